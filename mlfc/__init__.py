@@ -1,0 +1,1 @@
+"""A compiler from ONNX models to Model Library Format archives."""

@@ -1,0 +1,73 @@
+"""One compiled module as an archive holds it: its description and its files."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+Blob = bytes | memoryview
+
+ALIGNMENT = 64
+"""Bytes to which an `llvm` module's constants and workspace are aligned: one cache line."""
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output of a model, under its ONNX name."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """An operator function, with the ONNX nodes that its calls compute."""
+
+    name: str
+    workspace_bytes: int
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Linkage:
+    """What `mlfc.load` needs in order to link the objects of an `llvm` module."""
+
+    triple: str
+    features: tuple[str, ...]
+    """The CPU features that the code uses, in LLVM's spelling."""
+    objects: tuple[str, ...]
+    """The members to link. The constants' object is not among them: it is used in place."""
+    constants_member: str
+    constants_offset: int
+    """Where in `constants_member` the constant pool starts."""
+
+
+@dataclass(frozen=True)
+class Module:
+    """Everything that an archive says about one module."""
+
+    name: str
+    target: str
+    """The canonical target string."""
+    executor: str
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    workspace_bytes: int
+    constants_bytes: int
+    alignment: int
+    """Bytes to which the workspace must be aligned."""
+    threads: int
+    """The thread count that the kernels were scheduled for."""
+    kernels: tuple[KernelInfo, ...]
+    faults: Mapping[int, str]
+    """What each non-zero status of the run function means."""
+    linkage: Linkage | None
+    files: Mapping[str, Blob] = field(default_factory=dict, repr=False, compare=False)
+    """The module's members by path, without the leading `./`; never `metadata.json`."""
