@@ -1,0 +1,30 @@
+"""Fixtures and settings common to the whole suite."""
+
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from tests.external import unavailable
+from tests.sampling import FULL
+
+pytest_plugins = ["pytester"]
+
+# Derandomised, so that a failure is the commit's fault; no deadlines, since examples compile code.
+hypothesis.settings.register_profile(
+    "mlfc",
+    derandomize=True,
+    deadline=None,
+    max_examples=1000 if FULL else 100,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("mlfc")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of other people's models and archives, which lies beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        unavailable("the reference data in ../shared is not there")
+    return folder
