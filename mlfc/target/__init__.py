@@ -1,0 +1,15 @@
+"""Targets: what to compile for, and whether this machine can run the result."""
+
+from mlfc.target.host import available_cores, missing_features, runs_here
+from mlfc.target.parse import parse_target, split_target
+from mlfc.target.target import Machine, Target
+
+__all__ = [
+    "Machine",
+    "Target",
+    "available_cores",
+    "missing_features",
+    "parse_target",
+    "runs_here",
+    "split_target",
+]

@@ -1,0 +1,132 @@
+"""Finds out what this machine is: its CPU, its caches and the cores that this process may use."""
+
+import ctypes
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+
+from llvmlite import binding as llvm
+
+from mlfc.target.cpus import BASE_FEATURES, CPUS, FEATURES, KIB, plain_cpu, with_implied
+from mlfc.target.triples import arch_of, normalize, system_of
+
+# LLVM reports few of an Arm host's features, so the kernel is asked: Linux for a bit of
+# AT_HWCAP (16) or AT_HWCAP2 (26), and macOS by name.
+_ARM_PROBES = {
+    "fullfp16": (16, 10, b"hw.optional.arm.FEAT_FP16"),
+    "dotprod": (16, 20, b"hw.optional.arm.FEAT_DotProd"),
+    "i8mm": (26, 13, b"hw.optional.arm.FEAT_I8MM"),
+}
+
+
+@cache
+def host_triple() -> str:
+    return normalize(llvm.get_process_triple())
+
+
+@cache
+def host_features() -> frozenset[str]:
+    """The features that generated code may use and that both CPU and operating system support."""
+    match arch := arch_of(host_triple()):
+        case "x86_64":
+            reported = llvm.get_host_cpu_features()
+            present = {feature for feature in FEATURES[arch] if reported.get(feature)}
+        case "aarch64":
+            present = {feature for feature, probe in _ARM_PROBES.items() if _arm_has(*probe)}
+        case _:
+            return frozenset()
+    present.add(BASE_FEATURES[arch])
+    # A hypervisor can hide a feature and still show those that build on it.
+    return frozenset(f for f in present if with_implied(arch, [f]) <= present)
+
+
+def _arm_has(entry: int, bit: int, sysctl: bytes) -> bool:
+    match sys.platform:
+        case "linux":
+            getauxval = ctypes.CDLL(None).getauxval
+            getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
+            return bool(getauxval(entry) >> bit & 1)
+        case "darwin":
+            value, size = ctypes.c_int(0), ctypes.c_size_t(4)
+            ctypes.CDLL(None).sysctlbyname(
+                sysctl, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
+            )
+            return bool(value.value)
+    return False
+
+
+def host_cpu() -> tuple[str, frozenset[str]]:
+    """The name and the features to compile for, when the target is this machine."""
+    arch, name, features = arch_of(host_triple()), llvm.get_host_cpu_name(), host_features()
+    if "avx512vnni" in features:
+        # It repeats the same instructions, and would shut out most other AVX-512 machines.
+        features -= {"avxvnni"}
+    if name not in CPUS or CPUS[name].arch != arch:
+        name = plain_cpu(arch, features)
+    return name, features
+
+
+def missing_features(features: Iterable[str]) -> list[str]:
+    """Those of `features` that this machine lacks."""
+    return sorted(set(features) - host_features())
+
+
+def runs_here(triple: str) -> bool:
+    """Whether code for `triple` has this machine's architecture and operating system."""
+    host = host_triple()
+    return arch_of(triple) == arch_of(host) and system_of(triple) == system_of(host)
+
+
+@cache
+def cache_sizes(cpu: Path = Path("/sys/devices/system/cpu/cpu0")) -> dict[int, int]:
+    """One core's share of each level of data cache, in bytes, as far as the system tells."""
+    threads = _count_cpus(_read(cpu / "topology/thread_siblings_list"))
+    sizes = {}
+    for index in sorted(cpu.glob("cache/index*")):
+        level, kib = _read(index / "level"), _read(index / "size").removesuffix("K")
+        if _read(index / "type") != "Instruction" and level.isdigit() and kib.isdigit():
+            cores = max(1, _count_cpus(_read(index / "shared_cpu_list")) // threads)
+            sizes[int(level)] = int(kib) * KIB // cores
+    return sizes
+
+
+def _count_cpus(text: str) -> int:
+    """The length of a list such as `0-3,8`, and at least 1."""
+    spans = (span.split("-") for span in text.split(",") if span)
+    return max(1, sum(int(ends[-1]) - int(ends[0]) + 1 for ends in spans))
+
+
+def available_cores() -> int:
+    """How many threads this process can keep busy, given its affinity and its CPU quota."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    quotas = cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+    # Rounded down: once a quota is spent every thread stops, which costs more than one thread less.
+    return max(1, min([cores, *map(math.floor, quotas)]))
+
+
+def cpu_quotas(membership: Path, root: Path) -> Iterator[float]:
+    """The limits, in cores, of this process's control groups and of all their ancestors."""
+    for line in _read(membership).splitlines():
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        leaf = Path(group.lstrip("/"))
+        for ancestor in (leaf, *leaf.parents):
+            if controllers:
+                folder = root / "cpu" / ancestor
+                words = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
+            else:
+                words = _read(root / ancestor / "cpu.max").split()
+            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+                yield int(words[0]) / int(words[1])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,212 @@
+"""Turns a TVM-style target string into a Target, settling its CPU and features."""
+
+import difflib
+import json
+import logging
+import re
+import shlex
+from collections.abc import Iterable
+
+from mlfc.errors import OptionError
+from mlfc.target import cpus, host
+from mlfc.target.cpus import BASE_CPUS, BASE_FEATURES, CPUS, FEATURES, KIB, UNUSED_FEATURES
+from mlfc.target.target import Machine, Target
+from mlfc.target.triples import arch_of, normalize
+
+log = logging.getLogger("mlfc")
+
+_LABELS = ("keys", "device", "model", "tag")
+_OPTIONS = {
+    "llvm": ("mtriple", "mcpu", "mattr", "num-cores", *_LABELS),
+    "c": ("mcpu", "march", "workspace-byte-alignment", "constants-byte-alignment", *_LABELS),
+}
+# TVM's options that would change nothing in what mlfc writes.
+_IGNORED = ("libs", "opt-level", "mfloat-abi", "mabi", "system-lib", "link-params", "jit")
+
+# Nothing is known of the core that will run C source, so this describes a modest one.
+_SCALAR = Machine(0, 16, False, 1, 1, 32 * KIB, 256 * KIB)
+
+
+def parse_target(text: str | Target) -> Target:
+    """The target that `text` describes, as `kind -key=value ...` or as a JSON object."""
+    if isinstance(text, Target):
+        return text
+    if not isinstance(text, str):
+        raise OptionError(f"the target is {text!r}; give a string such as 'llvm' or 'c'")
+    kind, options = split_target(text)
+    for key in list(options):
+        if key in _IGNORED:
+            log.warning("the target option -%s has no effect in mlfc", key)
+            del options[key]
+        else:
+            _check_option(kind, key, options[key])
+    if kind == "llvm":
+        return _llvm_target(options)
+    return Target(kind, _canonical(options), (), _SCALAR)
+
+
+def split_target(text: str) -> tuple[str, dict[str, str]]:
+    """The kind of a target and its options as written, which are not checked."""
+    kind, options = _from_json(text) if text.lstrip().startswith("{") else _from_words(text)
+    if kind not in _OPTIONS:
+        raise OptionError(
+            f"mlfc has no target kind {kind!r}; use 'llvm' for object code on x86-64 and AArch64, "
+            "or 'c' for C source"
+        )
+    return kind, options
+
+
+def _from_json(text: str) -> tuple[str, dict[str, str]]:
+    def spell(value: object) -> str:
+        return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+    try:
+        options = {key: spell(value) for key, value in json.loads(text).items()}
+    except (ValueError, RecursionError) as error:
+        raise OptionError(
+            f'the target is not valid JSON ({error}); write it like {{"kind": "llvm"}}'
+        ) from None
+    return options.pop("kind", ""), options
+
+
+def _from_words(text: str) -> tuple[str, dict[str, str]]:
+    # CMSIS-NN stands before the host in a list, and supplies kernels that mlfc generates itself.
+    if listed := re.fullmatch(r"\s*cmsis-nn\b.*?,\s*((?:c|llvm)(?:\s.*)?)", text, re.DOTALL):
+        text = listed[1]
+        log.warning("mlfc generates its own kernels and calls no CMSIS-NN; the target is %r", text)
+    try:
+        kind, *words = shlex.split(text) or [""]
+    except ValueError:
+        raise OptionError(f"the target {text!r} has an open quote or escape; close it") from None
+    options: dict[str, str] = {}
+    while words:
+        word = words.pop(0)
+        if not word.startswith("-"):
+            raise OptionError(
+                f"cannot read {word!r} in the target {text!r}; give one kind and then its "
+                "options, as in 'llvm -mcpu=haswell'"
+            )
+        key, equals, value = word.lstrip("-").partition("=")
+        if not equals:
+            value = words.pop(0) if words and not words[0].startswith("-") else "1"
+        if key in options:
+            raise OptionError(f"the target {text!r} gives -{key} twice; keep one")
+        options[key] = value
+    return kind, options
+
+
+def _check_option(kind: str, key: str, value: str) -> None:
+    if key not in _OPTIONS[kind]:
+        known = ", ".join(f"-{option}" for option in _OPTIONS[kind])
+        raise OptionError(f"the {kind} target has no option -{key}; its options are {known}")
+    if not re.fullmatch(r"[\w.,+:/= -]+", value):
+        raise OptionError(
+            f"the target option -{key} is {value!r}; give it a value made of letters, digits "
+            "and the signs . , + - _ : / ="
+        )
+    number = int(value) if re.fullmatch(r"[0-9]{1,9}", value) else 0
+    if key == "num-cores" and not number:
+        raise OptionError(f"-num-cores is {value!r}; give a whole number from 1 up")
+    if key.endswith("alignment") and number.bit_count() != 1:
+        raise OptionError(f"-{key} is {value!r}; give a power of two, such as 16")
+
+
+def _canonical(options: dict[str, str]) -> tuple[tuple[str, str], ...]:
+    rest = dict(options)
+    default = "arm_cpu,cpu" if rest.get("device") == "arm_cpu" else "cpu"
+    return (("keys", rest.pop("keys", default)), *sorted(rest.items()))
+
+
+def _llvm_target(options: dict[str, str]) -> Target:
+    changes = [change.strip() for change in options.pop("mattr", "").split(",") if change.strip()]
+    triple, name = options.get("mtriple"), options.get("mcpu")
+    if triple is None and name is None and all(change.startswith("-") for change in changes):
+        name = "native"
+    triple = normalize(triple) if triple else _default_triple(name)
+    arch = arch_of(triple)
+    if arch not in BASE_CPUS:
+        raise OptionError(
+            f"the llvm target serves x86_64 and aarch64, not {arch!r}; use the target 'c' and "
+            "that machine's C compiler"
+        )
+    name, features = _find_cpu(name, arch)
+    for change in changes:
+        features = _change_features(arch, features, change)
+
+    own = CPUS[name].features
+    mattr = [f"+{f}" for f in sorted(features - own)] + [f"-{f}" for f in sorted(own - features)]
+    options |= {"mtriple": triple, "mcpu": name} | ({"mattr": ",".join(mattr)} if mattr else {})
+    machine = _machine(triple, name, features)
+    return Target("llvm", _canonical(options), tuple(sorted(features)), machine)
+
+
+def _default_triple(name: str | None) -> str:
+    """This machine's triple, unless the CPU belongs to another architecture."""
+    triple = host.host_triple()
+    if name in CPUS and name != "generic" and CPUS[name].arch != arch_of(triple):
+        return f"{CPUS[name].arch}-unknown-linux-gnu"
+    return triple
+
+
+def _find_cpu(name: str | None, arch: str) -> tuple[str, frozenset[str]]:
+    if name == "native":
+        if arch != arch_of(host.host_triple()):
+            raise OptionError(
+                f"-mcpu=native means this machine, which is not {arch}; name the CPU, or leave "
+                "-mcpu out"
+            )
+        return host.host_cpu()
+    if name is None or name == "generic":
+        name = BASE_CPUS[arch]
+    known = [other for other, cpu in CPUS.items() if cpu.arch == arch]
+    if name in known:
+        return name, CPUS[name].features
+    if name in CPUS:
+        raise OptionError(
+            f"-mcpu={name} is an {CPUS[name].arch} CPU, but -mtriple says {arch}; change one"
+        )
+    if name.startswith(("cortex-m", "cortex-r")):
+        raise OptionError(f"the llvm target does not serve {name}; use 'c -mcpu={name}'")
+    raise OptionError(
+        f"mlfc does not know the CPU {name!r}; {_suggest(name, CPUS)}leave -mcpu out and list its "
+        f"features with -mattr, or choose from {', '.join(sorted(known))}"
+    )
+
+
+def _change_features(arch: str, features: frozenset[str], change: str) -> frozenset[str]:
+    feature, removed = change.lstrip("+-"), change.startswith("-")
+    if feature not in FEATURES[arch]:
+        if UNUSED_FEATURES[arch].fullmatch(feature):
+            log.warning("-mattr=%s has no effect: mlfc's code does not depend on it", change)
+            return features
+        raise OptionError(
+            f"mlfc does not know the {arch} feature {feature!r}; "
+            f"{_suggest(feature, FEATURES[arch])}choose from {', '.join(FEATURES[arch])}"
+        )
+    if not removed:
+        return cpus.with_implied(arch, [*features, feature])
+    if feature == BASE_FEATURES[arch]:
+        raise OptionError(f"{arch} code needs {feature}; for scalar code use the target 'c'")
+    return cpus.without(arch, features, feature)
+
+
+def _suggest(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"write {close[0]!r} if you meant that, or else " if close else ""
+
+
+def _machine(triple: str, name: str, features: frozenset[str]) -> Machine:
+    cpu = cpus.with_features(name, features)
+    # Decided by what the target is and not by how it was written, so that its canonical text
+    # reads back as the same target.
+    is_host = host.runs_here(triple) and (name, features) == host.host_cpu()
+    measured = host.cache_sizes() if is_host else {}
+    return Machine(
+        vector_bytes=cpus.vector_bytes(features),
+        registers=32 if features & {"avx512f", "neon"} else 16,
+        fma=bool(features & {"fma", "neon"}),
+        fma_per_cycle=cpu.fma_per_cycle,
+        loads_per_cycle=cpu.loads_per_cycle,
+        l1_bytes=measured.get(1) or cpu.l1_bytes,
+        l2_bytes=measured.get(2) or cpu.l2_bytes,
+    )

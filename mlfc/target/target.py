@@ -1,0 +1,82 @@
+"""A target as the compiler uses it: what code may contain, and what the machine is good at."""
+
+from dataclasses import dataclass
+
+from mlfc.target.cpus import BASE_CPUS
+from mlfc.target.triples import arch_of
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The figures of one core that schedules are derived from."""
+
+    vector_bytes: int
+    """0 where code is scalar."""
+    registers: int
+    fma: bool
+    fma_per_cycle: int
+    """Full-width multiply-adds a cycle; without `fma`, pairs of a multiply and an add."""
+    loads_per_cycle: int
+    l1_bytes: int
+    l2_bytes: int
+
+
+@dataclass(frozen=True)
+class Target:
+    """What to compile for. `parse_target` makes one, and `str` gives its canonical text.
+
+    An `llvm` target is compiled for `base_cpu` plus exactly `features`. `tune_cpu` only orders
+    instructions, so `features` is all that a machine needs in order to run the code.
+    """
+
+    kind: str
+    options: tuple[tuple[str, str], ...]
+    """In canonical order: `keys`, then the rest by name."""
+    features: tuple[str, ...]
+    """Sorted and closed under implication, in LLVM's spelling without the `+`."""
+    machine: Machine
+
+    def __str__(self) -> str:
+        words = (f"-{k}='{v}'" if v.split() != [v] else f"-{k}={v}" for k, v in self.options)
+        return " ".join([self.kind, *words])
+
+    def option(self, name: str) -> str | None:
+        return dict(self.options).get(name)
+
+    @property
+    def triple(self) -> str:
+        """Empty for `c`, as are `base_cpu` and `tune_cpu`."""
+        return self.option("mtriple") or ""
+
+    @property
+    def arch(self) -> str | None:
+        return arch_of(self.triple) or None
+
+    @property
+    def base_cpu(self) -> str:
+        return BASE_CPUS[self.arch] if self.arch else ""
+
+    @property
+    def tune_cpu(self) -> str:
+        if not self.arch:
+            return ""
+        cpu = self.option("mcpu") or self.base_cpu
+        # These name instruction sets; LLVM would tune for the oldest core that has each.
+        return "generic" if cpu.startswith("x86-64") else cpu
+
+    @property
+    def num_cores(self) -> int | None:
+        """The thread count to schedule for, where the target states one."""
+        return self._number("num-cores")
+
+    @property
+    def workspace_alignment(self) -> int | None:
+        return self._number("workspace-byte-alignment")
+
+    @property
+    def constants_alignment(self) -> int | None:
+        return self._number("constants-byte-alignment")
+
+    def _number(self, name: str) -> int | None:
+        value = self.option(name)
+        return None if value is None else int(value)
