@@ -1,0 +1,43 @@
+"""A script that exits with the reason why a GPU driver has no device to offer, or with 0.
+
+It runs in a process of its own and imports nothing from mlfc. Starting a driver adds threads and
+signal handlers to a process, and a broken driver can crash it.
+"""
+
+import ctypes
+import ctypes.util
+import sys
+
+_CL_DEVICE_TYPE_ALL = ctypes.c_uint64(0xFFFFFFFF)
+
+
+def _cuda() -> str | None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "the NVIDIA driver (libcuda.so.1) is not installed"
+    count = ctypes.c_int()
+    if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return f"the NVIDIA driver does not start (CUDA error {status})"
+    return None if count.value else "the NVIDIA driver finds no device"
+
+
+def _opencl() -> str | None:
+    try:
+        loader = ctypes.CDLL(ctypes.util.find_library("OpenCL") or "libOpenCL.so.1")
+    except OSError:
+        return "the OpenCL loader (libOpenCL.so.1) is not installed"
+    count = ctypes.c_uint32()
+    if loader.clGetPlatformIDs(0, None, ctypes.byref(count)) or not count.value:
+        return "no OpenCL platform is installed"
+    platforms = (ctypes.c_void_p * count.value)()
+    loader.clGetPlatformIDs(count, platforms, None)
+    for platform in map(ctypes.c_void_p, platforms):
+        status = loader.clGetDeviceIDs(platform, _CL_DEVICE_TYPE_ALL, 0, None, ctypes.byref(count))
+        if status == 0 and count.value:
+            return None
+    return "no OpenCL platform has a device"
+
+
+if __name__ == "__main__":
+    sys.exit({"cuda": _cuda, "opencl": _opencl}[sys.argv[1]]())
