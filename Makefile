@@ -1,0 +1,53 @@
+# Needs only make and Python 3.11 or newer. Every target sets up its own environment.
+PYTHON ?= python3
+VENV ?= .venv
+ZOO ?= build/zoo
+# Passed on to pytest, or to the benchmark.
+ARGS ?=
+
+BIN := $(VENV)/bin
+ZOO_VENV := build/zoo-venv
+PYTEST := $(BIN)/python -m pytest -n auto -ra
+
+.PHONY: demo test test-quick test-full lint benchmark zoo
+
+demo: $(VENV)/.has-mlfc
+	$(BIN)/python -m apps.digits.demo
+
+test: $(VENV)/.has-dev
+	$(PYTEST) $(ARGS)
+
+test-quick: $(VENV)/.has-dev
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-full: $(VENV)/.has-dev
+	MLFC_TEST_FULL=1 $(PYTEST) $(ARGS)
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.has-benchmark zoo
+	$(BIN)/python -m apps.benchmarks --folder $(ZOO) $(ARGS)
+
+zoo: $(ZOO)/resnet50_int8.npz
+
+# zoo.py writes this file last. PyTorch is large and only makes the models, so it is kept apart.
+$(ZOO)/resnet50_int8.npz:
+	$(PYTHON) -m venv $(ZOO_VENV)
+	$(ZOO_VENV)/bin/python -m pip install --quiet -r apps/benchmarks/zoo-requirements.txt
+	$(ZOO_VENV)/bin/python apps/benchmarks/zoo.py $(ZOO)
+
+$(VENV)/.has-pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "mlfc needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(VENV)/.has-mlfc: pyproject.toml | $(VENV)/.has-pip
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.has-dev $(VENV)/.has-benchmark: $(VENV)/.has-%: pyproject.toml | $(VENV)/.has-pip
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@ $(VENV)/.has-mlfc
