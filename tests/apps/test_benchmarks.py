@@ -1,0 +1,83 @@
+"""The benchmark's arithmetic and its command. No test looks at how long anything takes."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from apps.benchmarks.compare import Comparison, Measurement, mean_speeds
+from apps.benchmarks.engines import JobError, in_new_process, relative_error
+from apps.benchmarks.report import as_markdown
+
+ROOT = Path(__file__).parents[2]
+
+
+def comparison(threads, failures=None, **latencies):
+    engines = {name: Measurement(ms, (ms,), None, 0.0, 0.0) for name, ms in latencies.items()}
+    return Comparison("model", threads, engines, failures or {})
+
+
+def test_speed_is_against_the_faster_peer():
+    results = [
+        comparison(1, mlfc=1, onnxruntime=8, openvino=9),
+        comparison(1, mlfc=4, onnxruntime=3, openvino=2),
+        comparison(2, mlfc=2, onnxruntime=1),
+    ]
+    assert [result.speed for result in results] == [8, 0.5, 0.5]
+    assert mean_speeds(results) == pytest.approx({1: 2, 2: 0.5})
+
+
+def test_a_failure_shows_and_voids_the_mean():
+    results = [comparison(1, mlfc=1, onnxruntime=2), comparison(1, {"mlfc": "no"}, onnxruntime=2)]
+    report = as_markdown(results, ["mlfc", "onnxruntime"])
+    assert "failed" in report
+    assert "2.00x" in report
+    assert "mean" not in report
+
+
+def test_error_is_the_worst_relative_norm():
+    expected = [np.array([3, 4], np.uint8), np.zeros(2)]
+    assert relative_error([np.array([3, 3], np.uint8), np.zeros(2)], expected) == 0.2
+    with pytest.raises(ValueError, match="not finite"):
+        relative_error([expected[0], np.array([0, np.nan])], expected)
+    with pytest.raises(ValueError, match="shape"):
+        relative_error([expected[0], np.zeros((1, 2))], expected)
+
+
+def test_an_engine_that_fails_leaves_the_benchmark_running():
+    with pytest.raises(JobError, match="ValueError"):
+        in_new_process(int, "one")
+    with pytest.raises(JobError, match="crashed"):
+        in_new_process(os._exit, 1)
+
+
+def benchmark(folder, *arguments):
+    command = [sys.executable, "-m", "apps.benchmarks", "digits", "--folder", folder, *arguments]
+    command += ["--engines", "mlfc", "onnxruntime"]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def test_a_missing_model_says_how_to_get_it(tmp_path):
+    result = benchmark(tmp_path)
+    assert result.returncode == 2
+    assert "digits.onnx is missing. Run `make zoo`" in result.stderr
+
+
+@pytest.mark.slow
+def test_the_command(tmp_path):
+    shutil.copy(ROOT / "apps/digits/digits.onnx", tmp_path)
+    np.savez(tmp_path / "digits.npz", image=np.load(ROOT / "apps/digits/samples.npz")["images"][:1])
+    file = tmp_path / "report.json"
+    result = benchmark(tmp_path, "--threads=2", "--rounds=2", "--seconds=0", "--json", file)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(file.read_text())
+    (row,) = report["results"]
+    assert row["engines"]["mlfc"]["error"] < 1e-4
+    assert len(row["engines"]["onnxruntime"]["medians_ms"]) == 2
+    assert report["mean_speed"] == {"2": pytest.approx(row["speed"])}
+    assert f"{row['speed']:.2f}x" in result.stdout
