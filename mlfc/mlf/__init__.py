@@ -1,0 +1,32 @@
+"""The Model Library Format: the description of a module, its members, and the archive."""
+
+from mlfc.mlf.archive import read_archive, read_summaries, write_archive
+from mlfc.mlf.header import render_header
+from mlfc.mlf.metadata import Summary
+from mlfc.mlf.module import ALIGNMENT, Blob, KernelInfo, Linkage, Module, TensorInfo
+from mlfc.mlf.names import POOL_NAME, c_comment, c_names, c_string, io_names, module_name
+from mlfc.mlf.params import read_params, write_params
+from mlfc.mlf.relay import relay_signature
+
+__all__ = [
+    "ALIGNMENT",
+    "POOL_NAME",
+    "Blob",
+    "KernelInfo",
+    "Linkage",
+    "Module",
+    "Summary",
+    "TensorInfo",
+    "c_comment",
+    "c_names",
+    "c_string",
+    "io_names",
+    "module_name",
+    "read_archive",
+    "read_params",
+    "read_summaries",
+    "relay_signature",
+    "render_header",
+    "write_archive",
+    "write_params",
+]

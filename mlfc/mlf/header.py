@@ -1,0 +1,43 @@
+"""Renders `tvmgen_<mod>.h`, the C interface of a module under the AOT executor."""
+
+from functools import cache
+from typing import TYPE_CHECKING
+
+from mlfc.errors import OptionError
+from mlfc.mlf.module import Module
+from mlfc.mlf.names import POOL_NAME, c_comment, io_names, module_name
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+
+def render_header(
+    module: Module, *, workspace: str = "static", io_in_workspace: bool = False
+) -> str:
+    """The header's text. With `io_in_workspace` the caller owns the pool in any case."""
+    if workspace not in ("static", "caller"):
+        raise OptionError(f"workspace is {workspace!r}; choose 'static' or 'caller'")
+    input_names, output_names = io_names(module.inputs, module.outputs)
+    return _template().render(
+        module=module,
+        prefix=f"tvmgen_{module_name(module.name)}",
+        inputs=list(zip(input_names, module.inputs, strict=True)),
+        outputs=list(zip(output_names, module.outputs, strict=True)),
+        pool=POOL_NAME if workspace == "caller" or io_in_workspace else None,
+        io_in_workspace=io_in_workspace,
+    )
+
+
+@cache
+def _template() -> "Template":
+    # Imported here so that a process which only runs archives does not pay for it.
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("mlfc.mlf"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["comment"] = c_comment
+    return environment.get_template("header.h.jinja")

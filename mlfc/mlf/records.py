@@ -1,0 +1,52 @@
+"""Converts dataclasses to JSON values and back, checking each value against its annotation."""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, fields, is_dataclass
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+# Looked up rather than parsed, so that a file cannot ask NumPy for objects or structures.
+_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhiqBHIQefd"}
+
+
+def encode(value: Any) -> Any:
+    """`value` in JSON's types. Fields that take no part in comparison are left out."""
+    match value:
+        case np.dtype():
+            return value.name
+        case np.integer():
+            return int(value)
+        case tuple() | list():
+            return [encode(item) for item in value]
+        case Mapping():
+            return {str(key): encode(item) for key, item in value.items()}
+    if is_dataclass(value):
+        return {f.name: encode(getattr(value, f.name)) for f in fields(value) if f.compare}
+    return value
+
+
+def decode(kind: Any, value: Any, where: str) -> Any:
+    """The `kind` that `encode` gave `value` for; a ValueError names the place of a misfit."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is UnionType and arguments[1:] == (NoneType,):
+        return None if value is None else decode(arguments[0], value, where)
+    if origin is tuple and isinstance(value, list):
+        return tuple(decode(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value))
+    if origin is Mapping and isinstance(value, dict):
+        key, item = arguments
+        return {key(k): decode(item, v, f"{where}.{k}") for k, v in value.items()}
+    if origin is np.dtype and isinstance(value, str) and value in _DTYPES:
+        return _DTYPES[value]
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        hints = get_type_hints(kind)
+        wanted = [f.name for f in fields(kind) if f.compare and (f.name in value or _required(f))]
+        return kind(**{n: decode(hints[n], value.get(n, MISSING), f"{where}.{n}") for n in wanted})
+    if type(value) is kind:
+        return value
+    raise ValueError(f"{where} is {'missing' if value is MISSING else 'of the wrong type'}")
+
+
+def _required(field: Any) -> bool:
+    return field.default is MISSING and field.default_factory is MISSING

@@ -1,0 +1,66 @@
+"""What is found out about this machine."""
+
+import os
+
+import pytest
+
+from mlfc.target import available_cores, host, missing_features, runs_here
+
+
+def write_tree(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+
+
+def test_missing_features_are_named():
+    assert missing_features(["neon", "sse2"]) in (["neon"], ["sse2"])
+    assert missing_features(["from-the-future"]) == ["from-the-future"]
+
+
+def test_runs_here_compares_architecture_and_system(monkeypatch):
+    monkeypatch.setattr(host, "host_triple", lambda: "arm64-apple-darwin24.1.0")
+    assert runs_here("aarch64-apple-macosx14.0")
+    assert not runs_here("x86_64-apple-darwin")
+    assert not runs_here("aarch64-linux-gnu")
+    assert not runs_here("")
+
+
+def test_a_shared_cache_is_divided_among_cores_but_not_threads(tmp_path):
+    caches = [(1, "Data", "48K", "0,8"), (1, "Instruction", "32K", "0,8")]
+    caches.append((2, "Unified", "4096K", "0-3,8-11"))
+    write_tree(tmp_path, {"topology/thread_siblings_list": "0,8"})
+    for index, row in enumerate(caches):
+        files = dict(zip(["level", "type", "size", "shared_cpu_list"], row, strict=True))
+        write_tree(tmp_path / f"cache/index{index}", files)
+    assert host.cache_sizes(tmp_path) == {1: 48 << 10, 2: 1 << 20}
+    assert host.cache_sizes(tmp_path / "absent") == {}
+
+
+@pytest.mark.parametrize(
+    ("files", "quotas"),
+    [
+        ({}, []),
+        ({"own": "0::/a/b", "a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, [2.5]),
+        ({"own": "0::/", "cpu.max": "50000 100000"}, [0.5]),
+        (
+            {
+                "own": "3:cpuset:/\n2:cpu,cpuacct:/docker/unmounted",
+                "cpu/cpu.cfs_quota_us": 300000,
+                "cpu/cpu.cfs_period_us": 100000,
+            },
+            [3],
+        ),
+        ({"own": "1:cpu:/", "cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, []),
+    ],
+)
+def test_quotas_of_both_cgroup_versions(tmp_path, files, quotas):
+    write_tree(tmp_path, files)
+    assert list(host.cpu_quotas(tmp_path / "own", tmp_path)) == quotas
+
+
+@pytest.mark.parametrize(("quotas", "cores"), [([], 8), ([16], 8), ([6, 2.5], 2), ([0.5], 1)])
+def test_cores_are_the_least_of_affinity_and_quota(monkeypatch, quotas, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(host, "cpu_quotas", lambda *_: quotas)
+    assert available_cores() == cores
