@@ -1,0 +1,111 @@
+"""`mlfc run`: runs an archive on this machine, and shows or saves what comes out."""
+
+import logging
+import statistics
+import timeit
+from collections.abc import Callable
+from enum import StrEnum, auto
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from typer import Argument, Option
+
+import mlfc
+from mlfc.cli.files import check_destination, read_arrays, write_arrays
+from mlfc.errors import OptionError
+from mlfc.mlf import TensorInfo
+
+log = logging.getLogger("mlfc")
+
+
+class Fill(StrEnum):
+    zeros = auto()
+    ones = auto()
+    random = auto()
+
+
+def run_model(
+    archive: Annotated[Path, Argument(metavar="MODEL.tar", show_default=False)],
+    inputs: Annotated[
+        Path | None, Option("--inputs", "-i", metavar="IN.npz", help="Arrays by input name.")
+    ] = None,
+    outputs: Annotated[
+        Path | None, Option("--outputs", "-o", metavar="OUT.npz", help="Save the outputs here.")
+    ] = None,
+    fill_mode: Annotated[Fill, Option(help="What goes into inputs not given.")] = Fill.random,
+    print_top: Annotated[
+        int | None, Option(min=1, metavar="N", help="Print the first output's N largest values.")
+    ] = None,
+    print_time: Annotated[bool, Option("--print-time", help="Print the time of a run.")] = False,
+    repeat: Annotated[int, Option(min=1, metavar="N", help="Timings to take.")] = 10,
+    number: Annotated[int, Option(min=1, metavar="N", help="Runs in each timing.")] = 1,
+    threads: Annotated[int | None, Option(min=1, metavar="N", help="Threads to run on.")] = None,
+    module_name: Annotated[
+        str | None, Option(metavar="NAME", help="The module to run, if there are several.")
+    ] = None,
+    device: Annotated[str, Option(hidden=True)] = "cpu",
+    end_to_end: Annotated[bool, Option("--end-to-end", hidden=True)] = False,
+) -> None:
+    """Run an archive on this machine."""
+    if device != "cpu":
+        raise OptionError(f"--device {device} is not supported: archives run on the CPU; drop it")
+    if end_to_end:
+        log.warning("--end-to-end has no effect: times always include passing inputs and outputs")
+    if outputs:
+        check_destination(outputs, archive, inputs)
+    arrays = read_arrays(inputs) if inputs else {}
+    model = mlfc.load(archive, threads=threads, name=module_name)
+
+    # Seeded, so that runs of two archives can be compared.
+    rng = np.random.default_rng(0)
+    filled = {x.name: _fill(x, fill_mode, rng) for x in model.inputs if x.name not in arrays}
+    arrays |= filled
+    results = model.run(arrays)
+    if filled:
+        values = "random values" if fill_mode is Fill.random else fill_mode
+        log.warning("filled %s with %s; --inputs gives your own", ", ".join(filled), values)
+
+    if outputs:
+        write_arrays(outputs, results)
+    if print_top:
+        first = next(iter(results))
+        _print_top(first, results[first], print_top)
+    if print_time:
+        _print_time(lambda: model.run(arrays), repeat, number)
+    if not (outputs or print_top or print_time):
+        for name, array in results.items():
+            print(f"{name}: {array.dtype.name} {list(array.shape)}")
+            print(np.array2string(array, threshold=32))
+
+
+def _fill(tensor: TensorInfo, mode: Fill, rng: np.random.Generator) -> NDArray[Any]:
+    if mode is not Fill.random:
+        return np.full(tensor.shape, mode is Fill.ones, tensor.dtype)
+    if tensor.dtype.kind == "f":
+        return np.asarray(rng.uniform(-1, 1, tensor.shape), tensor.dtype)
+    # Integers are mostly indices or masks, for which larger values may be out of range.
+    return np.asarray(rng.integers(0, 2, tensor.shape), tensor.dtype)
+
+
+def _print_top(name: str, array: NDArray[Any], count: int) -> None:
+    """One table for each row of the array, along its last axis that has more than one value."""
+    rows = np.atleast_1d(array.squeeze())
+    for position in np.ndindex(rows.shape[:-1]):
+        row = rows[position]
+        print(f"{name}{list(position) if position else ''}: index and value")
+        for index in np.argsort(-row.astype(np.float64), kind="stable")[:count]:
+            print(f"{index:7}  {row[index]!s}")
+
+
+def _print_time(run: Callable[[], object], repeat: int, number: int) -> None:
+    times = [1000 * total / number for total in timeit.repeat(run, repeat=repeat, number=number)]
+    figures = {
+        "median": statistics.median(times),
+        "mean": statistics.fmean(times),
+        "min": min(times),
+        "max": max(times),
+        "std": statistics.pstdev(times),
+    }
+    print(", ".join(f"{name} {value:.4f} ms" for name, value in figures.items()))

@@ -1,0 +1,169 @@
+"""Translates the flags that only `tvmc compile` has, so that its command lines keep working."""
+
+import logging
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+from mlfc.errors import OptionError
+from mlfc.mlf import ALIGNMENT, POOL_NAME
+from mlfc.target import split_target
+
+log = logging.getLogger("mlfc")
+
+Flags = Sequence[tuple[str, str]]
+
+_SHORT = {"-f": "--output-format", "-O": "--opt-level"}
+_SWITCH = re.compile(r"-v+|--(verbose|print-pass-times|mixed-precision|use-vm)")
+_VALUED = re.compile(
+    r"--(output-format|opt-level|model-format|disabled-pass|pass-config|tuning-records"
+    r"|dump-offloads|print-ir-(before|after)|(target|executor-aot|executor-graph)-[\w-]+"
+    r"|(runtime|cross-compiler|desired-layout|mixed-precision|(workspace|constant)-pools)"
+    r"(-[\w-]+)?)"
+)
+# The second and later values of the flags that take several words: layouts and Relay operators.
+_FURTHER_VALUE = re.compile(r"[NOIHW][A-Z]{2,4}(:[A-Z]{3,5})?|(q?nn|image)\.(?!onnx$)\w+")
+_ALIGNMENTS = {
+    "--executor-aot-workspace-byte-alignment": "workspace-byte-alignment",
+    "--executor-aot-constant-byte-alignment": "constants-byte-alignment",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `mlfc.build` that tvmc's flags bear on."""
+
+    target: str
+    interface: str
+    workspace: str
+    io_in_workspace: bool
+
+
+class TvmcCommand(TyperCommand):
+    """Sets tvmc's flags aside in `ctx.obj`. Their names form families, so none is declared."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        own, ctx.obj = split_flags(args)
+        return super().parse_args(ctx, own)
+
+
+def split_flags(arguments: Sequence[str]) -> tuple[list[str], Flags]:
+    """The arguments that are mlfc's own, and tvmc's flags with their values."""
+    own, flags, rest = [], [], list(arguments)
+    while rest and rest[0] != "--":
+        word = rest.pop(0)
+        flag, attached, value = word.partition("=")
+        if word[:2] in _SHORT:
+            flag, attached, value = _SHORT[word[:2]], word[2:], word[2:].removeprefix("=")
+        if _SWITCH.fullmatch(word):
+            flags.append((word, ""))
+        elif _VALUED.fullmatch(flag):
+            if not attached:
+                if not rest or rest[0].startswith("--"):
+                    raise typer.BadParameter("it needs a value", param_hint=flag)
+                value = rest.pop(0)
+            while flag.startswith("--desired-layout") and rest:
+                if not _FURTHER_VALUE.fullmatch(rest[0]):
+                    break
+                value += f" {rest.pop(0)}"
+            flags.append((flag, value))
+        else:
+            own.append(word)
+    return own + rest, flags
+
+
+def translate(flags: Flags, settings: Settings) -> Settings:
+    """`settings` as tvmc's flags change them. A flag that changes nothing gets a note."""
+    for flag, value in flags:
+        if refusal := _refusal(flag, value):
+            raise OptionError(f"{_spell(flag, value)} is not supported: {refusal}")
+    for flag, value in flags:
+        settings = _apply(flag, value, settings)
+    return settings
+
+
+def _refusal(flag: str, value: str) -> str | None:
+    """Why the flag asks for a result that mlfc does not give, and what to do instead."""
+    match flag:
+        case "--output-format" if value != "mlf":
+            return "mlfc writes the Model Library Format only; use -f mlf, or leave it out"
+        case "--model-format" if value != "onnx":
+            return "mlfc reads ONNX only; convert the model first"
+        case "--runtime" if value not in ("crt", "cpp"):
+            return "the runtimes are crt and cpp; leave it out"
+        case "--mixed-precision":
+            return "mlfc keeps the model's own types; convert the model first, or leave it out"
+        case "--use-vm":
+            return "mlfc has no virtual machine; use --executor aot or --executor graph"
+        case "--executor-aot-link-params" if not _is_on(value):
+            return "AOT code always holds its weights; use --executor graph for a parameter file"
+        case "--executor-graph-link-params" if _is_on(value):
+            return "a graph's weights are always in its parameter file; use --executor aot"
+        case "--workspace-pools" if "," in value:
+            return "mlfc plans one workspace; name one pool"
+        case "--constant-pools":
+            return "the weights stay in the generated code's read-only data; leave it out"
+    return None
+
+
+def _apply(flag: str, value: str, settings: Settings) -> Settings:
+    key, _, switch = value.partition("=")
+    match flag:
+        case "--output-format" | "--model-format":
+            pass
+        case "--executor-aot-interface-api":
+            return replace(settings, interface=value)
+        case "--pass-config" if key == "tir.usmp.use_workspace_io" and _is_on(switch):
+            return replace(settings, io_in_workspace=True)
+        case "--workspace-pools":
+            if value != POOL_NAME:
+                log.warning("the header calls the pool %s, not %s", POOL_NAME, value)
+            return replace(settings, workspace="caller")
+        case _ if flag in _ALIGNMENTS:
+            return replace(settings, target=_aligned(settings.target, flag, value))
+        case _ if flag.startswith("--target-") and not flag.startswith("--target-cmsis-nn-"):
+            return replace(settings, target=_with_option(settings.target, flag, value))
+        case _:
+            log.warning("%s has no effect in mlfc", _spell(flag, value))
+    return settings
+
+
+def _aligned(target: str, flag: str, value: str) -> str:
+    kind, options = split_target(target)
+    if kind == "c":
+        options[_ALIGNMENTS[flag]] = value
+    elif value in [str(1 << n) for n in range(ALIGNMENT.bit_length())]:
+        log.warning("%s has no effect: llvm modules align to %d bytes", flag, ALIGNMENT)
+    else:
+        raise OptionError(
+            f"{_spell(flag, value)} is not supported: llvm modules align to {ALIGNMENT} bytes; "
+            "leave it out"
+        )
+    return _join(kind, options)
+
+
+def _with_option(target: str, flag: str, value: str) -> str:
+    kind, options = split_target(target)
+    option = flag.removeprefix(f"--target-{kind}-")
+    if option == flag:
+        raise OptionError(
+            f"{flag} does not apply to the target {kind}; change --target, or leave the flag out"
+        )
+    return _join(kind, options | {option: value})
+
+
+def _join(kind: str, options: dict[str, str]) -> str:
+    return shlex.join([kind, *(f"-{key}={value}" for key, value in options.items())])
+
+
+def _is_on(value: str) -> bool:
+    return value.lower() not in ("0", "false")
+
+
+def _spell(flag: str, value: str) -> str:
+    return f"{flag} {value}".rstrip()

@@ -1,0 +1,156 @@
+"""How `mlfc compile` turns flags, tvmc's included, into the arguments of `mlfc.build`."""
+
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import mlfc
+from mlfc.cli.shapes import parse_dims, parse_shapes
+from mlfc.mlf import read_archive, write_archive
+from mlfc.target import parse_target
+from tests.mlf.modules import module
+
+
+@pytest.fixture(autouse=True)
+def built(monkeypatch):
+    """Stands in for the compiler, and records its arguments."""
+    arguments = {}
+
+    def build(model, **options):
+        arguments.update(options, model=model, target=str(parse_target(options["target"])))
+        if dump := options["dump"]:
+            dump("tir", "lowered", lambda: "one")
+            dump("tir", "simplified", lambda: "two")
+            dump("asm", "unwanted", lambda: pytest.fail("printed code that nobody asked for"))
+        return SimpleNamespace(module=module(), export=partial(write_archive, [module()]))
+
+    monkeypatch.setitem(vars(mlfc), "build", build)
+    return arguments
+
+
+def test_every_flag_reaches_build(cli, built):
+    np.savez("fixed.npz", axes=[1])
+    result = cli(
+        "compile m.onnx -o out.tar --target 'c -mcpu=cortex-m4' --executor graph --threads 3 "
+        "--input-shapes x:[1,3] --dim n=2 --module-name kws --constants fixed.npz "
+        "--interface packed --workspace caller --io-in-workspace"
+    )
+    assert built.pop("constants")["axes"].tolist() == [1]
+    assert built == {
+        "model": Path("m.onnx"),
+        "target": "c -keys=cpu -mcpu=cortex-m4",
+        "executor": "graph",
+        "threads": 3,
+        "shapes": {"x": (1, 3)},
+        "dims": {"n": 2},
+        "name": "kws",
+        "interface": "packed",
+        "workspace": "caller",
+        "io_in_workspace": True,
+        "dump": None,
+    }
+    assert result.out.startswith("out.tar: 1,000 bytes of constants") and not result.err
+    assert read_archive("out.tar") == [module()]
+
+
+def test_shape_syntax():
+    assert parse_shapes(["input:0:[1, 3],/a b/c[0]: [2,] s:[]", "z:[0]"]) == {
+        "input:0": (1, 3),
+        "/a b/c[0]": (2,),
+        "s": (),
+        "z": (0,),
+    }
+    assert parse_dims(["a=b=1", "sequence=1:512"]) == {"a=b": 1, "sequence": range(1, 513)}
+
+
+def test_dumps_lie_beside_the_archive(cli):
+    Path("module.tar.tir").write_text("stale")
+    assert cli("compile m.onnx --dump-code tir,c").err == "note: this build has no c code to dump\n"
+    assert Path("module.tar.tir").read_text() == "// lowered\none\n\n// simplified\ntwo\n\n"
+
+
+def test_a_typical_tvmc_line(cli, built):
+    result = cli(
+        "compile --target-c-mcpu cortex-m7 m.onnx --target=cmsis-nn,c --runtime=crt --executor=aot "
+        "--executor-aot-interface-api=c --executor-aot-unpacked-api=1 --output-format=mlf "
+        "--pass-config tir.disable_vectorize=1 --target-cmsis-nn-mcpu=cortex-m7 -O3 -o m.tar"
+    )
+    assert (built["model"], built["target"]) == (Path("m.onnx"), "c -keys=cpu -mcpu=cortex-m7")
+    notes = result.err.splitlines()
+    assert len(notes) == 6 and all(note.startswith("note: ") for note in notes)
+    assert "note: --pass-config tir.disable_vectorize=1 has no effect in mlfc" in notes
+
+
+@pytest.mark.parametrize(
+    ("flags", "argument", "value"),
+    [
+        ("--executor-aot-interface-api packed", "interface", "packed"),
+        ("--pass-config tir.usmp.use_workspace_io=true", "io_in_workspace", True),
+        ("--pass-config tir.usmp.use_workspace_io=0", "io_in_workspace", False),
+        ("--workspace-pools sram --workspace-pools-targets sram:c", "workspace", "caller"),
+        ("--desired-layout NHWC:HWIO NCHW -v -f mlf", "model", Path("m.onnx")),
+        ("--target target.json", "target", "c -keys=cpu -model=esp32"),
+        (
+            "--target c --executor-aot-workspace-byte-alignment 4",
+            "target",
+            "c -keys=cpu -workspace-byte-alignment=4",
+        ),
+        (
+            "--target-llvm-mattr -avx2 --target-llvm-mcpu haswell",
+            "target",
+            str(parse_target("llvm -mcpu=haswell -mattr=-avx2")),
+        ),
+    ],
+)
+def test_tvmc_flags_with_a_meaning(cli, built, flags, argument, value):
+    Path("target.json").write_text('{"kind": "c", "model": "esp32"}')
+    cli(f"compile {flags} m.onnx")
+    assert built[argument] == value
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-O3 -f so", "use -f mlf"),
+        ("--model-format tflite", "ONNX only"),
+        ("--mixed-precision", "own types"),
+        ("--executor-graph-link-params 1", "--executor aot"),
+        ("--workspace-pools a,b", "one pool"),
+        ("--executor-aot-constant-byte-alignment 128", "64 bytes"),
+        ("--target-c-mcpu cortex-m4", "does not apply to the target llvm"),
+        ("--target metal", "no target kind"),
+        ("--constants absent.npz", "check the path"),
+        ("-o absent/m.tar", "no folder absent"),
+        ("-o .", "is a folder"),
+        ("-o ./m.onnx", "this command reads it"),
+    ],
+)
+def test_an_error_is_one_line(cli, flags, message):
+    result = cli(f"compile m.onnx {flags}", status=1)
+    (line,) = result.err.splitlines()
+    assert line.startswith("error: ") and message in line
+    assert not result.out and not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--input-shapes x:1,3",
+        "--input-shapes x:[1,?]",
+        "--input-shapes x:[-1]",
+        "--input-shapes 'x:[1] x:[2]'",
+        "--input-shapes 'x:[1] y'",
+        "--dim batch",
+        "--dim n=5:0",
+        "--dump-code ptx",
+        "--threads 0",
+        "--runtime",
+        "--no-such-flag",
+    ],
+)
+def test_wrong_usage_names_the_flag(cli, built, flags):
+    assert flags.split()[0] in cli(f"compile m.onnx {flags}", status=2).err
+    assert not built
