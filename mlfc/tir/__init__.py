@@ -1,0 +1,1 @@
+"""The tensor IR: expressions, stages, schedules, loop functions and the passes over them."""

@@ -1,0 +1,66 @@
+"""exp, erf and tanh of float32 without a branch or a call, so that they vectorise.
+
+The coefficients are minimax fits of the relative error, by iteratively reweighted least squares.
+Each result is within 5e-7 of the true one, relatively, and NaN gives NaN.
+"""
+
+import math
+from collections.abc import Sequence
+
+from mlfc.tir.dtype import INT32
+from mlfc.tir.expr import Expr, const, op
+
+_ROUNDER = 1.5 * 2**23
+"""Adding this rounds a small float to an integer, and leaves that integer in the low bits."""
+
+# ln 2 in two parts. The first has so few bits that its multiples are exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+_EXP = (1.0, 1.0, 0.49999994, 0.1666652, 0.041668396, 0.008368797, 0.0013814433)
+_ERF = (
+    (1.1283791, 0.19237567, 0.052980937, 0.0038412279, 0.00028511017, 2.016964e-06),
+    (1.0, 0.50382113, 0.11489719, 0.01512324, 0.0011780135, 3.7756374e-05),
+)
+_TANH = (
+    (1.0, 0.13428801, 0.003552047, 2.1528456e-05, 1.4615866e-08),
+    (1.0, 0.46762142, 0.026092492, 0.0003377521, 8.295081e-07),
+)
+
+
+def exp(x: Expr) -> Expr:
+    # Underflow costs some processors a hundred cycles, and masked attention is full of it.
+    vanishes = x < -104
+    x = op("select", vanishes, 0, op("min", x, 89))
+    shifted = op("fma", x, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    result = _polynomial(op("fma", n, -_LN2_LOW, op("fma", n, -_LN2_HIGH, x)), _EXP)
+    # 2**n is applied in halves: near the ends of the range it is not itself a normal float.
+    integer = INT32.with_lanes(x.dtype.lanes)
+    power = op("bitcast", shifted, dtype=integer) - 0x4B400000 + 2 * 127
+    half = op("shr", power, 1)
+    for exponent in (half, power - half):
+        result *= op("bitcast", op("shl", exponent, 23), dtype=x.dtype)
+    return op("select", vanishes, 0, result)
+
+
+def erf(x: Expr) -> Expr:
+    return _sigmoidal(x, 4.0, *_ERF)
+
+
+def tanh(x: Expr) -> Expr:
+    return _sigmoidal(x, 9.0, *_TANH)
+
+
+def _sigmoidal(x: Expr, limit: float, above: Sequence[float], below: Sequence[float]) -> Expr:
+    """An odd rational function. The fit passes 1 just before `limit`, so the ends are exact."""
+    x = op("max", op("min", x, limit), -limit)
+    ratio = x * _polynomial(x * x, above) / _polynomial(x * x, below)
+    return op("max", op("min", ratio, 1), -1)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = op("fma", result, x, coefficient)
+    return result

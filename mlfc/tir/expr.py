@@ -1,0 +1,393 @@
+"""Expressions: immutable, interned, and put in canonical form as they are built.
+
+Equal expressions are the same object, so `is` compares them. Building applies only the rules that
+hold everywhere. What depends on the range of a variable is the `Analyzer`'s work.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from mlfc.tir import primitives
+from mlfc.tir.dtype import BOOL, INDEX, POINTER, DType
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A dense, row-major array. Two buffers are the same only if they are one object."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.bytes
+
+    def __getitem__(self, indices: Operand | Sequence[Operand]) -> Load:
+        return load(self, indices if isinstance(indices, Sequence) else (indices,))
+
+
+class Expr:
+    """A value. The operators build expressions, except `==`, which compares them."""
+
+    dtype: DType
+    args: tuple[Expr, ...] = ()
+
+    def with_args(self, args: Sequence[Expr]) -> Expr:
+        return self
+
+    @cached_property
+    def vars(self) -> frozenset[Var]:
+        return frozenset().union(*(arg.vars for arg in self.args))
+
+    @cached_property
+    def buffers(self) -> frozenset[Buffer]:
+        return frozenset().union(*(arg.buffers for arg in self.args))
+
+    @cached_property
+    def rank(self) -> tuple[Any, ...]:
+        """A key that orders the terms of a sum, and depends on no address or hash."""
+        label = getattr(self, "name", "")
+        return (1, type(self).__name__, label, tuple(arg.rank for arg in self.args))
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no truth value: ask an Analyzer to prove it")
+
+    def __add__(self, other: Operand) -> Expr:
+        return op("add", self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return op("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return op("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return op("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return op("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return op("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return op("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return op("div", other, self)
+
+    def __floordiv__(self, other: Operand) -> Expr:
+        return op("floordiv", self, other)
+
+    def __mod__(self, other: Operand) -> Expr:
+        return op("mod", self, other)
+
+    def __neg__(self) -> Expr:
+        return op("neg", self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return op("lt", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return op("le", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return op("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return op("le", other, self)
+
+    def __and__(self, other: Operand) -> Expr:
+        return op("and", self, other)
+
+    def __or__(self, other: Operand) -> Expr:
+        return op("or", self, other)
+
+    def __invert__(self) -> Expr:
+        return op("not", self)
+
+
+Operand = Expr | int | float
+Terms = tuple[tuple[Expr, int], ...]
+
+
+class Const(Expr):
+    __match_args__ = ("value",)
+
+    def __init__(self, value: Any, dtype: DType) -> None:
+        self.value, self.dtype = value, dtype
+        self.rank = (2, value)
+
+
+class Var(Expr):
+    """A variable. It is not interned: each one is distinct, whatever its name."""
+
+    _serials = itertools.count()
+
+    def __init__(self, name: str, dtype: DType = INDEX) -> None:
+        self.name, self.dtype = name, dtype
+        self.rank = (0, next(Var._serials))
+        self.vars = frozenset({self})
+
+
+class Sum(Expr):
+    """An index in canonical form: a constant plus multiples of atoms, none of which is a sum."""
+
+    __match_args__ = ("terms", "constant")
+    dtype = INDEX
+
+    def __init__(self, terms: Terms, constant: int) -> None:
+        self.terms, self.constant = terms, constant
+        self.args = tuple(atom for atom, _ in terms)
+        self.rank = (3, tuple((atom.rank, factor) for atom, factor in terms), constant)
+
+    def with_args(self, args: Sequence[Expr]) -> Expr:
+        return linear(zip(args, (factor for _, factor in self.terms), strict=True), self.constant)
+
+
+class Op(Expr):
+    """A primitive applied to values.
+
+    Besides those of `primitives`, three deal in vectors: `broadcast(x)`, `ramp(base, stride)`,
+    and `reduce_<primitive>(x)`, which combines the lanes of `x` in any order.
+    """
+
+    __match_args__ = ("name", "args")
+
+    def __init__(self, name: str, args: tuple[Expr, ...], dtype: DType) -> None:
+        self.name, self.args, self.dtype = name, args, dtype
+
+    def with_args(self, args: Sequence[Expr]) -> Expr:
+        return op(self.name, *args, dtype=self.dtype)
+
+
+class Load(Expr):
+    """An element of a buffer. Lanes that `mask` turns off read no memory, and give zero."""
+
+    __match_args__ = ("buffer", "indices")
+
+    def __init__(self, buffer: Buffer, indices: tuple[Expr, ...], mask: Expr | None) -> None:
+        self.buffer, self.indices, self.mask = buffer, indices, mask
+        self.name = buffer.name
+        self.args = indices if mask is None else (*indices, mask)
+        self.dtype = buffer.dtype.with_lanes(indices[-1].dtype.lanes if indices else 1)
+        self.buffers = frozenset({buffer}).union(*(arg.buffers for arg in self.args))
+
+    def with_args(self, args: Sequence[Expr]) -> Expr:
+        rank = len(self.indices)
+        return load(self.buffer, args[:rank], *args[rank:])
+
+
+class Address(Expr):
+    """A pointer to the element at an offset in a buffer."""
+
+    __match_args__ = ("buffer", "offset")
+    dtype = POINTER
+
+    def __init__(self, buffer: Buffer, offset: Expr) -> None:
+        self.buffer, self.offset, self.args = buffer, offset, (offset,)
+        self.buffers = offset.buffers | {buffer}
+
+    def with_args(self, args: Sequence[Expr]) -> Expr:
+        return address(self.buffer, args[0])
+
+
+class Call(Expr):
+    """A call of a function, by its symbol. It may write the buffers whose addresses it gets."""
+
+    __match_args__ = ("name", "args")
+
+    def __init__(self, name: str, args: tuple[Expr, ...], dtype: DType) -> None:
+        self.name, self.args, self.dtype = name, args, dtype
+
+    def with_args(self, args: Sequence[Expr]) -> Expr:
+        return call(self.name, self.dtype, *args)
+
+
+_Node = TypeVar("_Node", bound=Expr)
+_interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+
+
+def _intern(kind: type[_Node], *fields: Hashable, key: Hashable = None) -> _Node:
+    key = (kind, fields if key is None else key)
+    node: _Node | None = _interned.get(key)
+    if node is None:
+        node = _interned[key] = kind(*fields)
+    return node
+
+
+def const(value: Any, dtype: DType = INDEX) -> Expr:
+    if dtype.lanes > 1:
+        return broadcast(const(value, dtype.scalar), dtype.lanes)
+    if dtype.kind == "index":
+        return _intern(Const, int(value), dtype)
+    with np.errstate(over="ignore"):
+        stored = np.array(value, dtype.numpy)
+    # The bits are the key, because 0.0 equals -0.0 and NaN does not equal itself.
+    return _intern(Const, stored.item(), dtype, key=(stored.tobytes(), dtype))
+
+
+TRUE, FALSE = const(True, BOOL), const(False, BOOL)
+ZERO, ONE = const(0), const(1)
+
+
+def as_expr(value: Operand, dtype: DType = INDEX) -> Expr:
+    return value if isinstance(value, Expr) else const(value, dtype)
+
+
+def load(buffer: Buffer, indices: Sequence[Operand], mask: Expr | None = None) -> Load:
+    assert len(indices) == len(buffer.shape), f"{buffer} is indexed {len(indices)} times"
+    return _intern(Load, buffer, tuple(map(as_expr, indices)), mask)
+
+
+def address(buffer: Buffer, offset: Operand = 0) -> Expr:
+    return _intern(Address, buffer, as_expr(offset))
+
+
+def call(name: str, dtype: DType, *args: Expr) -> Expr:
+    return _intern(Call, name, args, dtype)
+
+
+def broadcast(value: Expr, lanes: int) -> Expr:
+    if value.dtype.lanes == lanes:
+        return value
+    return op("broadcast", value, dtype=value.dtype.with_lanes(lanes))
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    return op("cast", value, dtype=dtype.with_lanes(value.dtype.lanes))
+
+
+def terms_of(index: Expr) -> tuple[Terms, int]:
+    """Any index as the terms and the constant of a sum."""
+    if isinstance(index, Sum):
+        return index.terms, index.constant
+    if isinstance(index, Const):
+        return (), index.value
+    return ((index, 1),), 0
+
+
+def linear(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
+    """The index `constant + sum(index * factor)`."""
+    factors: dict[Expr, int] = {}
+    for index, scale in parts:
+        terms, offset = terms_of(index)
+        constant += offset * scale
+        for atom, factor in terms:
+            factors[atom] = factors.get(atom, 0) + factor * scale
+    terms = tuple(sorted((t for t in factors.items() if t[1]), key=lambda term: term[0].rank))
+    if not terms:
+        return const(constant)
+    if len(terms) == 1 and terms[0][1] == 1 and not constant:
+        return terms[0][0]
+    return _intern(Sum, terms, constant)
+
+
+def op(name: str, *operands: Operand, dtype: DType | None = None) -> Expr:
+    """Apply a primitive. Python numbers take the type of the expressions beside them."""
+    conditions = 1 if name in ("select", "guard") else 0
+    common = next((x.dtype for x in operands[conditions:] if isinstance(x, Expr)), INDEX)
+    args = tuple(as_expr(x, common) for x in operands)
+    assert all(arg.dtype == common for arg in args[conditions:]), f"{name} of mixed types"
+    if dtype is None:
+        dtype = BOOL.with_lanes(common.lanes) if name in primitives.COMPARISONS else common
+    folded = _fold_index(name, args) if common == INDEX else None
+    if folded is None:
+        folded = _fold(name, args, dtype)
+    return _intern(Op, name, args, dtype) if folded is None else folded
+
+
+def _fold_index(name: str, args: tuple[Expr, ...]) -> Expr | None:
+    match name, args:
+        case "add", (a, b):
+            return linear([(a, 1), (b, 1)])
+        case "sub", (a, b):
+            return linear([(a, 1), (b, -1)])
+        case "neg", (a,):
+            return linear([(a, -1)])
+        case ("mul", (a, Const(factor))) | ("mul", (Const(factor), a)):
+            return linear([(a, factor)])
+        case "floordiv" | "mod", (a, Const(divisor)) if divisor > 0:
+            return _divide(name, a, divisor)
+        case "lt", (a, b):
+            return _nonnegative(b - a - 1)
+        case "le", (a, b):
+            return _nonnegative(b - a)
+        case "min" | "max", (a, b) if isinstance(gap := a - b, Const):
+            return a if (gap.value < 0) == (name == "min") else b
+    return None
+
+
+def _nonnegative(index: Expr) -> Expr:
+    """`0 <= index`, the form of every inequality between indices."""
+    terms, constant = terms_of(index)
+    if not terms:
+        return TRUE if constant >= 0 else FALSE
+    shared = math.gcd(*(factor for _, factor in terms))
+    index = linear(((atom, factor // shared) for atom, factor in terms), constant // shared)
+    return _intern(Op, "le", (ZERO, index), BOOL)
+
+
+def _divide(name: str, index: Expr, divisor: int) -> Expr:
+    terms, constant = terms_of(index)
+    whole = linear(((a, f // divisor) for a, f in terms if f % divisor == 0), constant // divisor)
+    rest = linear(((a, f) for a, f in terms if f % divisor), constant % divisor)
+    if isinstance(rest, Const):
+        return whole if name == "floordiv" else rest
+    terms, constant = terms_of(rest)
+    shared = math.gcd(divisor, *(factor for _, factor in terms))
+    if shared > 1:
+        reduced = linear(((atom, factor // shared) for atom, factor in terms), constant // shared)
+        part = _divide(name, reduced, divisor // shared)
+        return whole + part if name == "floordiv" else part * shared + constant % shared
+    match name, rest:
+        case "floordiv", Op("floordiv", (inner, Const(first))) if first > 0:
+            return whole + inner // (first * divisor)
+        case "floordiv", Op("mod", (inner, Const(first))) if first > 0 and first % divisor == 0:
+            return whole + inner // divisor % (first // divisor)
+        case "mod", Op("mod", (inner, Const(first))) if first > 0 and first % divisor == 0:
+            return inner % divisor
+    atom = _intern(Op, name, (rest, const(divisor)), INDEX)
+    return whole + atom if name == "floordiv" else atom
+
+
+def _fold(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
+    """The rules that change no bit of any result."""
+    if name in primitives.SCALAR_PRIMITIVES and all(isinstance(arg, Const) for arg in args):
+        values = (np.array(arg.value, arg.dtype.numpy) for arg in args if isinstance(arg, Const))
+        return const(primitives.apply(name, dtype, *values), dtype)
+    match name, args:
+        case "cast" | "bitcast", (a,) if a.dtype == dtype:
+            return a
+        case "select" | "guard", (Const(condition), a, b):
+            return a if condition else b
+        case "select" | "guard", (_, a, b) if a is b:
+            return a
+        case "min" | "max" | "and" | "or", (a, b) if a is b:
+            return a
+        case ("mul" | "div", (a, Const(1))) | ("mul", (Const(1), a)):
+            return a
+        case ("add", (a, Const(0) as zero)) | ("add", (Const(0) as zero, a)):
+            # -0.0 + 0.0 is 0.0, so only a negative zero leaves every float as it was.
+            return a if not dtype.is_float or math.copysign(1, zero.value) < 0 else None
+        case ("and" | "or", (Const(known), a)) | ("and" | "or", (a, Const(known))) if dtype == BOOL:
+            return a if known == (name == "and") else const(known, BOOL)
+        case "not", (Op("not", (a,)),):
+            return a
+        case "not", (Op("le", (a, b)),) if a.dtype == INDEX:
+            return b < a
+    return None

@@ -1,0 +1,55 @@
+"""Row-major offsets, and the affine structure of an index."""
+
+import math
+from collections.abc import Sequence
+
+from mlfc.tir.expr import ZERO, Expr, Load, Var, linear, terms_of
+
+
+def strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def ravel(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
+    return linear(zip(indices, strides(shape), strict=True))
+
+
+def unravel(offset: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
+    """The indices of an offset that lies inside `shape`."""
+    size = math.prod(shape)
+    indices: list[Expr] = []
+    for extent, stride in zip(shape, strides(shape), strict=True):
+        if extent == 1 or size == 0:
+            indices.append(ZERO)
+        else:
+            indices.append(
+                offset // stride if extent * stride == size else offset // stride % extent
+            )
+    return tuple(indices)
+
+
+def offset_of(load: Load) -> Expr:
+    return ravel(load.indices, load.buffer.shape)
+
+
+def coefficient(index: Expr, var: Var) -> int | None:
+    """How far `index` moves when `var` grows by one, or None if that is not a constant."""
+    found = 0
+    for atom, factor in terms_of(index)[0]:
+        if atom is var:
+            found = factor
+        elif var in atom.vars:
+            return None
+    return found
+
+
+def is_affine(index: Expr) -> bool:
+    return all(isinstance(atom, Var) for atom, _ in terms_of(index)[0])
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple

@@ -1,0 +1,307 @@
+"""Turns a schedule into a function of loops.
+
+Lowering walks each nest from the outside in, and carries the span that every axis still has to
+cover. A tail or a border is the same body lowered again for a smaller span, so the inner loops
+need no guards.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from mlfc.tir.analyzer import Analyzer
+from mlfc.tir.dtype import INT32
+from mlfc.tir.expr import FALSE, ONE, ZERO, Buffer, Const, Expr, Load, Op, Var, const, op
+from mlfc.tir.indexing import coefficient
+from mlfc.tir.region import Span, Spans, hull, region_read, whole
+from mlfc.tir.schedule import Loop, Nest, Schedule
+from mlfc.tir.stage import Axis, Check, Reduce
+from mlfc.tir.stmt import (
+    NOTHING,
+    Allocate,
+    For,
+    Function,
+    Let,
+    LoopKind,
+    Return,
+    Stmt,
+    Store,
+    branch,
+    seq,
+)
+from mlfc.tir.visit import conjunction, conjuncts, rewrite_loads, substitute
+
+_FIXED_LENGTH = (LoopKind.UNROLLED, LoopKind.VECTORIZED)
+
+
+def lower(schedule: Schedule, name: str) -> Function:
+    """The function takes the inputs that it still reads, the packed constants, then the outputs."""
+    lowering, root = _Lowering(schedule), _Place(Analyzer(), {}, {})
+    nests = [nest for nest in schedule.nests if nest.site is None]
+    body = seq(*(lowering.nest(nest, _whole_spans(nest), root) for nest in nests))
+    for nest in nests[:-1]:
+        for buffer in nest.stage.outputs:
+            body = Allocate(buffer, body)
+    read = {buffer for nest in schedule.nests for buffer in nest.stage.inputs}
+    inputs = [*schedule.kernel.inputs, *(packing.output for packing in schedule.packings)]
+    return Function(name, (*(x for x in inputs if x in read), *schedule.kernel.outputs), body)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A point in the function being built."""
+
+    analyzer: Analyzer
+    spans: Spans
+    windows: Mapping[Buffer, tuple[Buffer, tuple[Expr, ...]]]
+    """For a buffer of which only a part is kept: that part, and where it starts."""
+    conditions: tuple[Expr, ...] = ()
+    """What a reduction's `where` requires, and no enclosing statement has yet ensured."""
+
+    def element(self, buffer: Buffer, indices: Sequence[Expr]) -> Load:
+        if buffer not in self.windows:
+            return buffer[indices]
+        part, origin = self.windows[buffer]
+        return part[[index - start for index, start in zip(indices, origin, strict=True)]]
+
+    def resolve(self, expr: Expr) -> Expr:
+        expr = substitute(expr, {axis: span.start for axis, span in self.spans.items()})
+        return rewrite_loads(expr, lambda load: self.element(load.buffer, load.indices))
+
+    def take_ready(self) -> tuple[list[Expr], _Place]:
+        """The conditions that can be tested here, and this place without them."""
+        moving = {axis for axis, span in self.spans.items() if span.extent is not ONE}
+        # Memory that a condition reads may be computed further in, or guarded by another one.
+        waiting = tuple(x for x in self.conditions if x.buffers or not moving.isdisjoint(x.vars))
+        ready = [self.resolve(x) for x in self.conditions if x not in waiting]
+        return ready, replace(self, conditions=waiting)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Iterations of a loop that share their code: `count` steps, the last cut short at `stop`."""
+
+    count: Expr
+    start: Expr
+    step: int
+    stop: Expr | None = None
+
+    def span(self, iteration: Expr) -> Span:
+        start = self.start + iteration * self.step
+        if self.stop is None:
+            return Span(start, const(self.step))
+        return Span(start, op("min", self.stop - start, self.step))
+
+
+_Body = Callable[[_Place], Stmt]
+
+
+class _Lowering:
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+
+    def nest(self, nest: Nest, spans: Spans, place: _Place) -> Stmt:
+        stage = nest.stage
+        place = _Place(place.analyzer, spans, place.windows)
+
+        def targets(at: _Place) -> list[Load]:
+            indices = [at.spans[axis].start for axis in stage.axes]
+            return [at.element(output, indices) for output in stage.outputs]
+
+        def assign(at: _Place) -> Stmt:
+            values = [at.resolve(value) for value in stage.values]
+            if isinstance(stage, Check):
+                return branch(~values[0], Return(const(1, INT32)))
+            return _store(targets(at), values)
+
+        if not isinstance(stage, Reduce):
+            return self._loops(nest, nest.loops, place, assign)
+
+        first = next((n for n, x in enumerate(nest.loops) if nest.reduces(x)), len(nest.loops))
+        outer, inner = nest.loops[:first], nest.loops[first:]
+
+        def update(at: _Place) -> Stmt:
+            values = stage.combine(targets(at), [at.resolve(value) for value in stage.values])
+            body = _store(targets(at), values)
+            for condition in reversed(at.conditions):
+                body = branch(at.resolve(condition), body)
+            return body
+
+        def clear_and_update(at: _Place) -> Stmt:
+            # The copies host no stage: clearing reads nothing.
+            spatial = [replace(loop) for loop in inner if not nest.reduces(loop)]
+            clear = self._loops(nest, spatial, at, lambda x: _store(targets(x), stage.identity))
+            at = replace(at, conditions=tuple(conjuncts(stage.where)))
+            return seq(clear, self._loops(nest, inner, at, update))
+
+        return self._loops(nest, outer, place, clear_and_update)
+
+    def _loops(self, nest: Nest, loops: Sequence[Loop], place: _Place, body: _Body) -> Stmt:
+        if not loops:
+            return body(place)
+        size = next(n for n, loop in enumerate(loops, 1) if not loop.fused)
+        group, rest = loops[:size], loops[size:]
+
+        def inside(at: _Place) -> Stmt:
+            return self._host(nest, group[-1], at, lambda x: self._loops(nest, rest, x, body))
+
+        pieces = [_pieces(loop, rest, place) for loop in group]
+        # A parallel loop stays whole, so that the threads meet only once.
+        if size > 1 or group[0].kind is LoopKind.PARALLEL:
+            return _fused_loop(group, pieces, place, inside)
+        return seq(*(_plain_loop(group[0], piece, place, inside) for piece in pieces[0]))
+
+    def _host(self, host: Nest, loop: Loop, place: _Place, body: _Body) -> Stmt:
+        """Compute the stages placed in this loop, and then the rest of its body."""
+        guests = [nest for nest in self._schedule.nests if nest.site == (host, loop)]
+        if not guests:
+            return body(place)
+        needed = self._needed(host, loop, place)
+        windows = dict(place.windows)
+        parts = []
+        for nest in guests:
+            spans = [needed[nest][axis] for axis in nest.stage.axes]
+            shape = tuple(
+                int(max(0, min(place.analyzer.bounds(span.extent).high, axis.extent)))
+                for span, axis in zip(spans, nest.stage.axes, strict=True)
+            )
+            for buffer in nest.stage.outputs:
+                parts.append(replace(buffer, shape=shape))
+                windows[buffer] = parts[-1], tuple(span.start for span in spans)
+        place = replace(place, windows=windows)
+        result = seq(*(self.nest(nest, needed[nest], place) for nest in guests), body(place))
+        for part in reversed(parts):
+            result = Allocate(part, result)
+        return result
+
+    def _needed(self, host: Nest, loop: Loop, place: _Place) -> dict[Nest, Spans]:
+        """How much of each stage in this loop one iteration needs, from consumers to producers."""
+        needed = {host: place.spans}
+        for nest in reversed(self._schedule.nests):
+            if not self._schedule.is_inside(nest, (host, loop)):
+                continue
+            regions = [
+                region_read(reader.stage, needed[reader], load, place.analyzer)
+                for reader in self._schedule.readers(nest)
+                for load in reader.stage.loads
+                if load.buffer in nest.stage.outputs
+            ]
+            spans = _whole_spans(nest)
+            for axis, (span, *others) in zip(
+                nest.stage.axes, zip(*regions, strict=True), strict=False
+            ):
+                for other in others:
+                    span = hull(span, other, axis.extent)
+                spans[axis] = span
+            needed[nest] = spans
+        return needed
+
+
+def _whole_spans(nest: Nest) -> dict[Axis, Span]:
+    return {axis: whole(axis.extent) for axis in nest.stage.all_axes}
+
+
+def _store(targets: Sequence[Load], values: Sequence[Expr]) -> Stmt:
+    if len(values) == 1:
+        return Store(targets[0].buffer, targets[0].indices, values[0])
+    # Each value may read any target, so all are computed before one is stored.
+    held = [Var("next", value.dtype) for value in values]
+    body = seq(*(Store(x.buffer, x.indices, var) for x, var in zip(targets, held, strict=True)))
+    for var, value in zip(held, values, strict=True):
+        body = Let(var, value, body)
+    return body
+
+
+def _pieces(loop: Loop, inner: Sequence[Loop], place: _Place) -> list[_Piece]:
+    analyzer, step = place.analyzer, loop.step
+    span = place.spans[loop.axis]
+    low, high = span.start, span.start + span.extent
+    cuts = [op("min", op("max", low, cut), high) for cut in loop.cuts]
+    following = next((x for x in inner if x.axis is loop.axis), None)
+    needs_length = following is not None and following.kind in _FIXED_LENGTH
+    pieces = []
+    for start, stop in pairwise(map(analyzer.simplify, [low, *cuts, high])):
+        extent = stop - start
+        tails = sorted(analyzer.residues(extent, step) - {0})
+        if tails and not needs_length:
+            pieces.append(_Piece((extent + (step - 1)) // step, start, step, stop))
+            continue
+        pieces.append(_Piece(extent // step, start, step))
+        for tail in tails:
+            present = op("select", op("eq", extent % step, tail), ONE, ZERO)
+            pieces.append(_Piece(present, stop - tail, tail))
+    pieces = [replace(piece, count=analyzer.simplify(piece.count)) for piece in pieces]
+    return [piece for piece in pieces if analyzer.bounds(piece.count).high > 0]
+
+
+def _enter(place: _Place, loop: Loop, span: Span, analyzer: Analyzer) -> _Place:
+    span = Span(analyzer.simplify(span.start), analyzer.simplify(span.extent))
+    return replace(place, analyzer=analyzer, spans={**place.spans, loop.axis: span})
+
+
+def _plain_loop(loop: Loop, piece: _Piece, place: _Place, body: _Body) -> Stmt:
+    var = Var(loop.name)
+    start, stop = ZERO, piece.count
+    inner = _enter(place, loop, piece.span(var), place.analyzer.within(var, start, stop))
+    ready, inner = inner.take_ready()
+    tests = []
+    for condition in map(inner.analyzer.simplify, ready):
+        narrowed = _narrow(var, start, stop, condition, place.analyzer)
+        # Only a serial loop can have bounds that are not known until it runs.
+        if narrowed and (
+            loop.kind is LoopKind.SERIAL or all(isinstance(x, Const) for x in narrowed)
+        ):
+            start, stop = narrowed
+        else:
+            tests.append(condition)
+    test = conjunction(tests)
+    if test is FALSE:
+        return NOTHING
+    return For(var, start, stop, branch(test, body(inner)), loop.kind)
+
+
+def _narrow(
+    var: Var, start: Expr, stop: Expr, condition: Expr, analyzer: Analyzer
+) -> tuple[Expr, Expr] | None:
+    """The bounds of the iterations in which `condition` holds, if they are a range."""
+    match condition:
+        case Op("le", (zero, index)) if zero is ZERO and (slope := coefficient(index, var)):
+            room = (index - var * slope) // abs(slope)
+            if slope > 0:
+                return analyzer.simplify(op("max", start, -room)), stop
+            return start, analyzer.simplify(op("min", stop, room + 1))
+    return None
+
+
+def _fused_loop(
+    group: Sequence[Loop], pieces: Sequence[Sequence[_Piece]], place: _Place, body: _Body
+) -> Stmt:
+    if not all(pieces):
+        return NOTHING
+    analyzer = place.analyzer
+    counts = [analyzer.simplify(sum((x.count for x in part), ZERO)) for part in pieces]
+
+    def level(depth: int, remainder: Expr, at: _Place) -> Stmt:
+        if depth == len(group):
+            return body(at)
+        loop, var = group[depth], Var(group[depth].name)
+        stride = math.prod(counts[depth + 1 :], start=ONE)
+
+        def choose(options: Sequence[_Piece], first: Expr, known: Analyzer) -> Stmt:
+            piece, *others = options
+            here = var < first + piece.count
+            inner = _enter(at, loop, piece.span(var - first), known.assuming(here))
+            taken = level(depth + 1, remainder % stride, inner)
+            if not others:
+                return taken
+            return branch(here, taken, choose(others, first + piece.count, known.assuming(~here)))
+
+        known = at.analyzer.within(var, 0, counts[depth])
+        return Let(var, remainder // stride, choose(pieces[depth], ZERO, known))
+
+    fused = Var("task")
+    total = math.prod(counts, start=ONE)
+    return For(fused, ZERO, total, level(0, fused, place), group[0].kind)

@@ -1,0 +1,34 @@
+"""Makes every buffer one-dimensional."""
+
+from dataclasses import replace
+from functools import cache
+
+from mlfc.tir.expr import Buffer, Expr, Load, load
+from mlfc.tir.indexing import offset_of, ravel
+from mlfc.tir.passes.manager import FunctionPass
+from mlfc.tir.stmt import Allocate, Function, Stmt, Store, map_children, map_own_exprs
+from mlfc.tir.visit import rewrite_loads
+
+
+class FlattenBuffers(FunctionPass):
+    def run(self, function: Function) -> Function:
+        @cache
+        def flat(buffer: Buffer) -> Buffer:
+            return buffer if len(buffer.shape) == 1 else replace(buffer, shape=(buffer.size,))
+
+        def flat_load(old: Load) -> Expr:
+            return load(flat(old.buffer), [offset_of(old)], old.mask)
+
+        def visit(stmt: Stmt) -> Stmt:
+            stmt = map_children(map_own_exprs(stmt, lambda x: rewrite_loads(x, flat_load)), visit)
+            match stmt:
+                case Store(buffer, indices):
+                    return replace(
+                        stmt, buffer=flat(buffer), indices=(ravel(indices, buffer.shape),)
+                    )
+                case Allocate(buffer):
+                    return replace(stmt, buffer=flat(buffer))
+            return stmt
+
+        params = tuple(flat(x) if isinstance(x, Buffer) else x for x in function.params)
+        return replace(function, params=params, body=visit(function.body))

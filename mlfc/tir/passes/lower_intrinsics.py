@@ -1,0 +1,47 @@
+"""Applies the target's intrinsic rules until none applies."""
+
+from dataclasses import dataclass, replace
+
+from mlfc.tir.analyzer import Analyzer
+from mlfc.tir.dtype import INDEX
+from mlfc.tir.expr import Const, Expr, Op, op
+from mlfc.tir.intrinsics import apply_rule
+from mlfc.tir.passes.manager import FunctionPass
+from mlfc.tir.passes.simplify import map_children_knowing
+from mlfc.tir.stmt import Function, Stmt, map_own_exprs
+
+
+@dataclass(frozen=True)
+class LowerIntrinsics(FunctionPass):
+    keys: tuple[str, ...]
+
+    def run(self, function: Function) -> Function:
+        return replace(function, body=self._stmt(function.body, Analyzer(), {}))
+
+    def _stmt(self, stmt: Stmt, analyzer: Analyzer, done: dict[Expr, Expr]) -> Stmt:
+        def inside(child: Stmt, known: Analyzer) -> Stmt:
+            return self._stmt(child, known, done if known is analyzer else {})
+
+        stmt = map_children_knowing(stmt, analyzer, inside)
+        return map_own_exprs(stmt, lambda expr: self._expr(expr, analyzer, done))
+
+    def _expr(self, expr: Expr, analyzer: Analyzer, done: dict[Expr, Expr]) -> Expr:
+        if expr not in done:
+            better = _unsigned_division(expr, analyzer)
+            if better is None and isinstance(expr, Op):
+                better = apply_rule(expr, self.keys)
+            if better is not None:
+                done[expr] = self._expr(better, analyzer, done)
+            else:
+                args = tuple(self._expr(arg, analyzer, done) for arg in expr.args)
+                done[expr] = expr if args == expr.args else expr.with_args(args)
+        return done[expr]
+
+
+def _unsigned_division(expr: Expr, analyzer: Analyzer) -> Expr | None:
+    """Where nothing is negative, rounding down needs no correction."""
+    match expr:
+        case Op("floordiv" | "mod" as name, (a, Const(divisor) as b)) if a.dtype == INDEX:
+            if divisor > 0 and analyzer.bounds(a).low >= 0:
+                return op("raw_div" if name == "floordiv" else "raw_rem", a, b)
+    return None

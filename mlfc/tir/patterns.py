@@ -1,0 +1,87 @@
+"""Recognises what kind of work a stage does, from its structure alone."""
+
+import math
+from collections.abc import Container
+from typing import NamedTuple
+
+from mlfc.tir.expr import Buffer, Const, Expr, Load, Op
+from mlfc.tir.indexing import coefficient, is_affine, offset_of
+from mlfc.tir.stage import Axis, Map, Reduce, Stage, extents, positions
+
+
+class Contraction(NamedTuple):
+    """A sum of products that uses some element more than once: a matmul or a convolution."""
+
+    data: Load
+    weights: Load
+    """The operand that varies along the stage's last axis, and along fewer others if both do."""
+
+
+def points(stage: Stage) -> int:
+    return math.prod(extents(stage.all_axes))
+
+
+def last_axis(stage: Stage) -> Axis | None:
+    """The axis along which the output is dense."""
+    return next((axis for axis in reversed(stage.axes) if axis.extent > 1), None)
+
+
+def offset_in(stage: Stage, load: Load) -> Expr:
+    return stage.analyzer.simplify(offset_of(load))
+
+
+def stride_along(stage: Stage, load: Load, axis: Axis) -> int | None:
+    return coefficient(offset_in(stage, load), axis)
+
+
+def reads_affinely(stage: Stage, load: Load) -> bool:
+    return is_affine(offset_in(stage, load))
+
+
+def reads_in_place(stage: Stage, load: Load) -> bool:
+    """Whether each element of the output reads the element at its own position."""
+    return load.buffer.shape == extents(stage.axes) and load.indices == positions(stage.axes)
+
+
+def is_view(stage: Stage) -> bool:
+    """Whether the stage only rearranges or repeats what exists already."""
+    if not isinstance(stage, Map) or len(stage.values) > 1:
+        return False
+    return isinstance(stage.value, Const) or stage.loads == [stage.value]
+
+
+def _uncast(value: Expr) -> Expr:
+    return value.args[0] if isinstance(value, Op) and value.name == "cast" else value
+
+
+def as_contraction(stage: Stage) -> Contraction | None:
+    if not isinstance(stage, Reduce) or stage.reducer != "add":
+        return None
+    if not isinstance(stage.value, Op) or stage.value.name != "mul":
+        return None
+    operands = [x for x in map(_uncast, stage.value.args) if isinstance(x, Load)]
+    moving = {axis for axis in stage.axes if axis.extent > 1}
+    if len(operands) != 2 or all(moving <= x.vars for x in operands):
+        return None
+    last = last_axis(stage)
+    return Contraction(*sorted(operands, key=lambda x: (last in x.vars, -len(x.vars))))
+
+
+def row_axis(stage: Stage, constants: Container[Buffer]) -> Axis | None:
+    """For a reduction that is best vectorised along what it reduces, that axis."""
+    if not isinstance(stage, Reduce):
+        return None
+    last = last_axis(stage)
+    streams = [x for x in stage.loads if last is None or last in x.vars]
+    if contraction := as_contraction(stage):
+        shared = any(x.extent > 1 and x not in contraction.weights.vars for x in stage.axes)
+        if shared or contraction.weights.buffer in constants:
+            return None
+    if last is not None and any(stride_along(stage, x, last) == 1 for x in streams):
+        return None
+    for axis in reversed(stage.over):
+        # A short window is better served by lanes across outputs, even if they gather.
+        windowed = axis in stage.where.vars or (axis.extent < 8 and last is not None)
+        if not windowed and any(stride_along(stage, x, axis) == 1 for x in streams):
+            return axis
+    return None

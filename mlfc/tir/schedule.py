@@ -1,0 +1,346 @@
+"""Schedules: how a kernel's stages become loops. A schedule changes speed, never results.
+
+Each loop walks one axis of its stage in strides of `step`, and hands the stretch that it is on to
+the next loop of that axis. So a split is just one more loop, and need not divide anything.
+
+Stages and loops are addressed by name, which lets a trace of the primitives be replayed.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+from mlfc.tir.expr import Buffer, Expr, Var, linear, op
+from mlfc.tir.indexing import ceil_div
+from mlfc.tir.stage import (
+    Axis,
+    Check,
+    Kernel,
+    Map,
+    Reduce,
+    Stage,
+    extents,
+    make_map,
+    positions,
+)
+from mlfc.tir.stmt import LoopKind
+from mlfc.tir.visit import conjunction, rewrite_loads, substitute
+
+
+class ScheduleError(ValueError):
+    """A primitive does not apply, or would change the result."""
+
+
+@dataclass(eq=False)
+class Loop:
+    name: str
+    axis: Axis
+    step: int = 1
+    kind: LoopKind = LoopKind.SERIAL
+    cuts: tuple[int, ...] = ()
+    """Positions on the axis at which the loop ends, and a copy of it takes over."""
+    fused: bool = False
+    """Whether this loop and the next run as one."""
+
+
+@dataclass(eq=False)
+class Nest:
+    """A stage with its loops, outermost first."""
+
+    name: str
+    stage: Stage
+    loops: list[Loop]
+    site: tuple[Nest, Loop] | None = None
+    """The loop in which the stage is computed, as much of it as one iteration reads."""
+
+    def loop(self, name: str) -> Loop:
+        for loop in self.loops:
+            if loop.name == name:
+                return loop
+        raise ScheduleError(f"{self.name} has no loop {name}")
+
+    def reduces(self, loop: Loop) -> bool:
+        return loop.axis not in self.stage.axes
+
+
+class Step(NamedTuple):
+    """One entry of a trace. It survives a trip through JSON."""
+
+    primitive: str
+    args: tuple[Any, ...]
+
+
+_Args = ParamSpec("_Args")
+_Result = TypeVar("_Result")
+_PRIMITIVES: set[str] = set()
+
+
+def _primitive(
+    method: Callable[Concatenate[Schedule, _Args], _Result],
+) -> Callable[Concatenate[Schedule, _Args], _Result]:
+    _PRIMITIVES.add(method.__name__)
+
+    @functools.wraps(method)
+    def traced(schedule: Schedule, /, *args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+        assert not kwargs, "a trace records positional arguments"
+        result = method(schedule, *args, **kwargs)
+        schedule.trace.append(Step(method.__name__, args))
+        return result
+
+    return traced
+
+
+class Schedule:
+    """The loops of a kernel. With no primitive applied, each stage is a plain loop nest."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.trace: list[Step] = []
+        self.nests: list[Nest] = []
+        self.packings: list[Map] = []
+        """The stages that read only constants, and so run when compiling."""
+        for stage in kernel.stages:
+            self.nests.append(
+                self._new_nest(stage.output.name if stage.outputs else "check", stage)
+            )
+
+    @classmethod
+    def replay(cls, kernel: Kernel, trace: Iterable[Sequence[Any]]) -> Schedule:
+        schedule = cls(kernel)
+        for primitive, args in trace:
+            if primitive not in _PRIMITIVES:
+                raise ScheduleError(f"there is no primitive {primitive}")
+            getattr(schedule, primitive)(*args)
+        return schedule
+
+    def __getitem__(self, stage: str) -> Nest:
+        for nest in self.nests:
+            if nest.name == stage:
+                return nest
+        raise ScheduleError(f"there is no stage {stage}")
+
+    @_primitive
+    def split(self, stage: str, loop: str, factor: int, /) -> tuple[str, str]:
+        """Make two loops of one. The inner has at most `factor` iterations."""
+        nest = self[stage]
+        old = nest.loop(loop)
+        if factor < 1 or old.kind is not LoopKind.SERIAL or self._is_pinned(nest, old):
+            raise ScheduleError(f"cannot split {loop} by {factor}")
+        outer = Loop(f"{loop}o", old.axis, old.step * factor, cuts=old.cuts)
+        inner = Loop(f"{loop}i", old.axis, old.step)
+        at = nest.loops.index(old)
+        nest.loops[at : at + 1] = [outer, inner]
+        return outer.name, inner.name
+
+    @_primitive
+    def reorder(self, stage: str, loops: Sequence[str], /) -> None:
+        """Put the named loops in this order, in the places that they hold between them."""
+        nest = self[stage]
+        moved = [nest.loop(name) for name in loops]
+        if len(set(moved)) != len(moved) or any(self._is_pinned(nest, loop) for loop in moved):
+            raise ScheduleError(f"cannot reorder {', '.join(loops)}")
+        incoming = iter(moved)
+        order = [next(incoming) if loop in moved else loop for loop in nest.loops]
+        for axis in nest.stage.all_axes:
+            if [x for x in order if x.axis is axis] != [x for x in nest.loops if x.axis is axis]:
+                raise ScheduleError(f"the loops of {axis.name} must stay in order")
+        nest.loops = order
+
+    @_primitive
+    def fuse(self, stage: str, loops: Sequence[str], /) -> str:
+        """Run neighbouring loops, of different axes, as one that goes by the first's name."""
+        nest = self[stage]
+        group = [nest.loop(name) for name in loops]
+        at = nest.loops.index(group[0])
+        if (
+            nest.loops[at : at + len(group)] != group
+            or len({loop.axis for loop in group}) != len(group)
+            or any(nest.reduces(x) or self._is_pinned(nest, x) for x in group)
+            or any(loop.kind is not LoopKind.SERIAL for loop in group)
+        ):
+            raise ScheduleError(f"cannot fuse {', '.join(loops)}")
+        for loop in group[:-1]:
+            loop.fused = True
+        return loops[0]
+
+    @_primitive
+    def partition(self, stage: str, loop: str, cuts: Sequence[int], /) -> None:
+        """Give each stretch between cuts its own code, in which a guard may prove constant."""
+        self[stage].loop(loop).cuts = tuple(sorted(set(cuts)))
+
+    @_primitive
+    def unroll(self, stage: str, loop: str, /) -> None:
+        self[stage].loop(loop).kind = LoopKind.UNROLLED
+
+    @_primitive
+    def vectorize(self, stage: str, loop: str, /) -> None:
+        self[stage].loop(loop).kind = LoopKind.VECTORIZED
+
+    @_primitive
+    def parallel(self, stage: str, loop: str, /) -> None:
+        nest = self[stage]
+        if nest.reduces(nest.loop(loop)) or isinstance(nest.stage, Check):
+            raise ScheduleError(f"the iterations of {loop} are not independent")
+        nest.loop(loop).kind = LoopKind.PARALLEL
+
+    @_primitive
+    def compute_at(self, stage: str, consumer: str, loop: str, /) -> None:
+        """Compute, in each iteration of a consumer's loop, just what that iteration reads."""
+        nest, host = self[stage], self[consumer]
+        at = host.loops.index(host.loop(loop))
+        while host.loops[at].fused:
+            at += 1
+        if self.nests.index(nest) >= self.nests.index(host):
+            raise ScheduleError(f"{consumer} does not come after {stage}")
+        site = host, host.loops[at]
+        for reader in self.readers(nest):
+            if reader is not host and not self.is_inside(reader, site):
+                raise ScheduleError(f"{reader.name} reads {stage} outside {loop}")
+        if nest.site is not None or any(
+            x.site and nest in self.readers(x) and x.site[0] is not nest for x in self.nests
+        ):
+            raise ScheduleError(f"{stage} must be placed once, and before what it reads")
+        nest.site = site
+
+    @_primitive
+    def cache_write(self, stage: str, /) -> str:
+        """Compute into a new stage, which takes the old loops, and leave `stage` a copy of it."""
+        nest = self._unplaced(stage)
+        old = nest.stage
+        if isinstance(old, Check):
+            raise ScheduleError("a check writes nothing")
+        local = tuple(replace(output, name=f"{output.name}_local") for output in old.outputs)
+        cache = self._new_nest(f"{stage}_local", replace(old, outputs=local))
+        cache.loops = nest.loops
+        nest.stage = Map(old.outputs, old.axes, tuple(x[positions(old.axes)] for x in local))
+        nest.loops = _plain_loops(nest.stage)
+        self.nests.insert(self.nests.index(nest), cache)
+        return cache.name
+
+    @_primitive
+    def cache_read(self, stage: str, read: int, layout: Sequence[tuple[str, int]], /) -> str:
+        """Copy what the stage's `read`-th load reads, laid out as loops would visit it.
+
+        `layout` lists dimensions, outermost first, as an axis and a step. `[(n, 16), (k, 1),
+        (n, 1)]` packs a matrix in panels of 16 columns, with zeros after the last column.
+        The copy of a constant is made when compiling.
+        """
+        nest = self._unplaced(stage)
+        source = nest.stage.loads[read]
+        if not is_always_read(nest.stage, source):
+            raise ScheduleError(f"a guard protects {source.buffer.name}")
+        by_name = {axis.name: axis for axis in nest.stage.all_axes}
+        axes, digits, old = _digits([(by_name[name], step) for name, step in layout])
+        if not source.vars <= old.keys():
+            raise ScheduleError(f"the layout of {source.buffer.name} leaves out an axis")
+        inside = conjunction([old[x] < x.extent for x in by_name.values() if x in old])
+        name = self._unique(f"{source.buffer.name}_packed")
+        copy = make_map(name, axes, op("guard", inside, substitute(source, old), 0)).simplified()
+        nest.stage = nest.stage.map_exprs(
+            lambda expr: rewrite_loads(expr, lambda x: copy.output[digits] if x is source else x)
+        )
+        if source.buffers <= self.kernel.constants:
+            self.packings.append(copy)
+        else:
+            self.nests.insert(self.nests.index(nest), self._new_nest(name, copy))
+        return name
+
+    @_primitive
+    def rfactor(self, stage: str, axis: str, lanes: int, /) -> str:
+        """Reduce first into `lanes` partial results, which take turns along `axis`.
+
+        The new stage's last axis is `lane`, and `stage` is left to reduce over that.
+        """
+        nest = self._unplaced(stage)
+        old = nest.stage
+        if not isinstance(old, Reduce) or lanes < 1 or axis not in (x.name for x in old.over):
+            raise ScheduleError(f"{stage} does not reduce over {axis}")
+        if any(x.name == "lane" for x in old.all_axes):
+            raise ScheduleError(f"{stage} has lanes already")
+        whole = next(x for x in old.over if x.name == axis)
+        turn, lane = Axis(axis, ceil_div(whole.extent, lanes)), Axis("lane", lanes)
+        axes = (*old.axes, lane)
+        outputs = tuple(Buffer(f"{x.name}_lanes", extents(axes), x.dtype) for x in old.outputs)
+        over = tuple(turn if x is whole else x for x in old.over)
+        where = (whole < whole.extent) & old.where
+        partial = Reduce(outputs, axes, old.values, over, old.reducer, where)
+        partial = partial.map_exprs(lambda expr: substitute(expr, {whole: turn * lanes + lane}))
+        first = self._new_nest(f"{stage}_lanes", partial.simplified())
+        first.loop(axis).cuts = (whole.extent // lanes,)
+        values = tuple(output[positions(axes)] for output in outputs)
+        nest.stage = Reduce(old.outputs, old.axes, values, (lane,), old.reducer)
+        nest.loops = _plain_loops(nest.stage)
+        self.nests.insert(self.nests.index(nest), first)
+        return first.name
+
+    def readers(self, nest: Nest) -> list[Nest]:
+        return [x for x in self.nests if not set(nest.stage.outputs).isdisjoint(x.stage.inputs)]
+
+    def is_inside(self, nest: Nest, site: tuple[Nest, Loop]) -> bool:
+        """Whether `nest` is computed in that loop, at any depth."""
+        host, loop = site
+        while nest.site is not None:
+            nest, at = nest.site
+            if nest is host:
+                return host.loops.index(at) >= host.loops.index(loop)
+        return False
+
+    def _unplaced(self, stage: str) -> Nest:
+        """The nest of a stage that may still be rewritten, because no placement relies on it."""
+        nest = self[stage]
+        if nest.site or any(
+            x.site and (x.site[0] is nest or nest in self.readers(x)) for x in self.nests
+        ):
+            raise ScheduleError(f"{stage} must be rewritten before stages are placed")
+        return nest
+
+    def _is_pinned(self, nest: Nest, loop: Loop) -> bool:
+        at = nest.loops.index(loop)
+        fused = loop.fused or (at > 0 and nest.loops[at - 1].fused)
+        return fused or any(other.site == (nest, loop) for other in self.nests)
+
+    def _unique(self, name: str) -> str:
+        taken = {nest.name for nest in self.nests} | {x.output.name for x in self.packings}
+        while name in taken:
+            name += "_"
+        return name
+
+    def _new_nest(self, name: str, stage: Stage) -> Nest:
+        return Nest(self._unique(name), stage, _plain_loops(stage))
+
+
+def _plain_loops(stage: Stage) -> list[Loop]:
+    return [Loop(axis.name, axis) for axis in stage.all_axes]
+
+
+def is_always_read(stage: Stage, source: Expr) -> bool:
+    """Whether the load is in range at every point, so that copying it needs no guard."""
+    return all(
+        stage.analyzer.proves((index >= 0) & (index < extent))
+        for load in stage.loads
+        if load is source or load.buffer in frozenset().union(*(x.buffers for x in source.args))
+        for index, extent in zip(load.indices, load.buffer.shape, strict=True)
+    )
+
+
+def _digits(
+    layout: Sequence[tuple[Axis, int]],
+) -> tuple[list[Axis], list[Expr], dict[Var, Expr]]:
+    """A layout's own axes, their values in terms of the old axes, and the other way round."""
+    axes: list[Axis] = []
+    digits: list[Expr] = []
+    parts: dict[Var, list[tuple[Expr, int]]] = {}
+    for axis, step in layout:
+        above = parts.setdefault(axis, [])
+        span = above[-1][1] if above else None
+        if span is not None and span % step:
+            raise ScheduleError(f"the steps of {axis.name} must divide one another")
+        axes.append(Axis(axis.name + "_" * len(above), ceil_div(span or axis.extent, step)))
+        digits.append((axis % span if span else axis) // step)
+        above.append((axes[-1], step))
+    if any(above[-1][1] != 1 for above in parts.values()):
+        raise ScheduleError("the last step of each axis must be 1")
+    return axes, digits, {axis: linear(above) for axis, above in parts.items()}

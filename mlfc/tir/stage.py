@@ -1,0 +1,176 @@
+"""Stages: what a tensor holds, said without any loop order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from mlfc.tir.analyzer import Analyzer
+from mlfc.tir.dtype import DType
+from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Var, const, op
+from mlfc.tir.visit import loads, substitute
+
+ROW = "row"
+"""The name of the first axis in a kernel whose stages can run one row at a time."""
+
+
+class Axis(Var):
+    """A variable that takes each value from zero up to its extent."""
+
+    def __init__(self, name: str, extent: int) -> None:
+        super().__init__(name)
+        self.extent = extent
+
+
+def make_axes(shape: Iterable[int], prefix: str = "i") -> tuple[Axis, ...]:
+    return tuple(Axis(f"{prefix}{n}", extent) for n, extent in enumerate(shape))
+
+
+def extents(axes: Iterable[Axis]) -> tuple[int, ...]:
+    return tuple(axis.extent for axis in axes)
+
+
+def positions(axes: Iterable[Axis]) -> tuple[Expr, ...]:
+    """The axes as indices. One of extent 1 can only be zero, and so is written as zero."""
+    return tuple(ZERO if axis.extent == 1 else axis for axis in axes)
+
+
+def analyzer_over(axes: Iterable[Axis], outer: Analyzer | None = None) -> Analyzer:
+    analyzer = outer or Analyzer()
+    for axis in axes:
+        analyzer = analyzer.within(axis, 0, axis.extent)
+    return analyzer
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """For each point of `axes`, one element of each of `outputs`."""
+
+    outputs: tuple[Buffer, ...]
+    axes: tuple[Axis, ...]
+    values: tuple[Expr, ...]
+
+    @property
+    def output(self) -> Buffer:
+        return self.outputs[0]
+
+    @property
+    def value(self) -> Expr:
+        return self.values[0]
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return self.axes
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.values
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return loads(*self.exprs)
+
+    @cached_property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(load.buffer for load in self.loads))
+
+    @cached_property
+    def analyzer(self) -> Analyzer:
+        return analyzer_over(self.all_axes)
+
+    def map_exprs(self, function: Callable[[Expr], Expr]) -> Self:
+        return replace(self, values=tuple(map(function, self.values)))
+
+    def simplified(self) -> Self:
+        return self.map_exprs(self.analyzer.simplify)
+
+    def reindexed(self, axes: Sequence[Axis], old: Mapping[Var, Expr]) -> Self:
+        """The same elements over other axes, in new buffers. `old` gives each axis that goes."""
+        outputs = tuple(replace(output, shape=extents(axes)) for output in self.outputs)
+        moved = replace(self, outputs=outputs, axes=tuple(axes))
+        return moved.map_exprs(lambda expr: substitute(expr, old)).simplified()
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Stage):
+    """Each element is the value of an expression."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Stage):
+    """Each element combines the values at those points of `over` at which `where` holds.
+
+    `reducer` is `add`, `mul`, `min` or `max`, or `argmin` or `argmax`. The last two reduce a pair
+    of a value and a position, and among equal values keep the least position.
+    """
+
+    over: tuple[Axis, ...]
+    reducer: str
+    where: Expr = TRUE
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return self.axes + self.over
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (*self.values, self.where)
+
+    def map_exprs(self, function: Callable[[Expr], Expr]) -> Self:
+        return replace(self, values=tuple(map(function, self.values)), where=function(self.where))
+
+    @property
+    def identity(self) -> tuple[Expr, ...]:
+        first, *rest = (value.dtype for value in self.values)
+        return (_identity(self.reducer, first), *(_identity("min", dtype) for dtype in rest))
+
+    def combine(self, so_far: Sequence[Expr], new: Sequence[Expr]) -> tuple[Expr, ...]:
+        if self.reducer in ("argmin", "argmax"):
+            (best, best_at), (value, at) = so_far, new
+            ahead = value < best if self.reducer == "argmin" else value > best
+            best_is_nan, is_nan = op("ne", best, best), op("ne", value, value)
+            tie = op("eq", value, best) | (is_nan & best_is_nan)
+            wins = ahead | (is_nan & ~best_is_nan) | (tie & (at < best_at))
+            return op("select", wins, value, best), op("select", wins, at, best_at)
+        match self.reducer, new[0]:
+            case "add", Op("mul", (a, b)) if a.dtype.is_float:
+                return (op("fma", a, b, so_far[0]),)
+            case "min" | "max", value if value.dtype.kind == "bool":
+                return (op("and" if self.reducer == "min" else "or", so_far[0], value),)
+        return (op(self.reducer, so_far[0], new[0]),)
+
+
+@dataclass(frozen=True, eq=False)
+class Check(Stage):
+    """Computes nothing, but makes its function fail unless its value is true at every point."""
+
+
+def _identity(reducer: str, dtype: DType) -> Expr:
+    least, greatest = dtype.limits
+    values = {"add": 0, "mul": 1, "min": greatest, "max": least}
+    return const(values[reducer.removeprefix("arg")], dtype)
+
+
+def make_map(name: str, axes: Sequence[Axis], value: Expr) -> Map:
+    return Map((Buffer(name, extents(axes), value.dtype),), tuple(axes), (value,))
+
+
+def element_of(stage: Stage, indices: Sequence[Expr]) -> Expr:
+    """The value of a map at `indices`."""
+    return substitute(stage.value, dict(zip(stage.axes, indices, strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Stages that run as one function, each after those that it reads. The last is the result."""
+
+    inputs: tuple[Buffer, ...]
+    stages: tuple[Stage, ...]
+    constants: frozenset[Buffer] = frozenset()
+    """The inputs whose values are known when compiling, so that a schedule may lay them out."""
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return self.stages[-1].outputs

@@ -1,0 +1,181 @@
+"""Statements and functions: what schedules lower to, and what printers print."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from mlfc.tir.expr import Buffer, Const, Expr, Var
+
+SLOT = Var("slot")
+"""In a parallel loop, a number that is unique among the threads running it, counted from zero."""
+
+
+class LoopKind(Enum):
+    SERIAL = "range"
+    UNROLLED = "unrolled"
+    VECTORIZED = "vectorized"
+    PARALLEL = "parallel"
+
+
+@dataclass(frozen=True)
+class Store:
+    """Lanes that `mask` turns off write nothing."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+    mask: Expr | None = None
+
+
+@dataclass(frozen=True)
+class For:
+    var: Var
+    start: Expr
+    stop: Expr
+    body: Stmt
+    kind: LoopKind = LoopKind.SERIAL
+
+
+@dataclass(frozen=True)
+class Seq:
+    stmts: tuple[Stmt, ...] = ()
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    body: Stmt
+    otherwise: Stmt = Seq()
+
+
+@dataclass(frozen=True)
+class Let:
+    var: Var
+    value: Expr
+    body: Stmt
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """A buffer that lives as long as `body` runs: at `pointer`, or else on the stack."""
+
+    buffer: Buffer
+    body: Stmt
+    pointer: Expr | None = None
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """A call that is made for its effects."""
+
+    call: Expr
+
+
+@dataclass(frozen=True)
+class Return:
+    status: Expr
+
+
+Stmt = Store | For | Seq | If | Let | Allocate | Evaluate | Return
+NOTHING = Seq()
+
+
+@dataclass(frozen=True)
+class Function:
+    """A function of buffers that do not overlap. It returns an int32 status, zero at its end."""
+
+    name: str
+    params: tuple[Buffer | Var, ...]
+    body: Stmt
+    scratch: Buffer | None = None
+    """The parameter, if any, that is only working memory."""
+
+
+@dataclass(frozen=True)
+class Module:
+    functions: tuple[Function, ...]
+    globals: tuple[Buffer, ...] = ()
+    """Read-only buffers that are defined elsewhere, under their names."""
+
+
+def seq(*stmts: Stmt) -> Stmt:
+    flat = tuple(s for stmt in stmts for s in (stmt.stmts if isinstance(stmt, Seq) else (stmt,)))
+    return flat[0] if len(flat) == 1 else Seq(flat)
+
+
+def branch(condition: Expr, body: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
+    if isinstance(condition, Const):
+        return body if condition.value else otherwise
+    return NOTHING if body == otherwise == NOTHING else If(condition, body, otherwise)
+
+
+def children(stmt: Stmt) -> tuple[Stmt, ...]:
+    match stmt:
+        case Seq(stmts):
+            return stmts
+        case If(_, body, otherwise):
+            return body, otherwise
+        case For() | Let() | Allocate():
+            return (stmt.body,)
+    return ()
+
+
+def expressions(stmt: Stmt) -> tuple[Expr, ...]:
+    """The expressions that the statement itself evaluates."""
+    match stmt:
+        case Store(_, indices, value, mask):
+            return (*indices, value) if mask is None else (*indices, value, mask)
+        case For(_, start, stop):
+            return start, stop
+        case If(value) | Let(_, value) | Evaluate(value) | Return(value):
+            return (value,)
+        case Allocate(_, _, Expr() as pointer):
+            return (pointer,)
+    return ()
+
+
+def statements(root: Stmt) -> Iterator[Stmt]:
+    """Every statement under `root`, outermost first."""
+    stack = [root]
+    while stack:
+        stmt = stack.pop()
+        yield stmt
+        stack.extend(reversed(children(stmt)))
+
+
+def map_children(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
+    match stmt:
+        case Seq(stmts):
+            return seq(*map(function, stmts))
+        case If(condition, body, otherwise):
+            return branch(condition, function(body), function(otherwise))
+        case For() | Let() | Allocate():
+            return replace(stmt, body=function(stmt.body))
+    return stmt
+
+
+def map_own_exprs(stmt: Stmt, function: Callable[[Expr], Expr]) -> Stmt:
+    match stmt:
+        case Store(buffer, indices, value, mask):
+            mask = None if mask is None else function(mask)
+            return Store(buffer, tuple(map(function, indices)), function(value), mask)
+        case For(var, start, stop, body, kind):
+            return For(var, function(start), function(stop), body, kind)
+        case If(condition, body, otherwise):
+            return If(function(condition), body, otherwise)
+        case Let(var, value, body):
+            return Let(var, function(value), body)
+        case Allocate(buffer, body, Expr() as pointer):
+            return Allocate(buffer, body, function(pointer))
+        case Evaluate(call):
+            return Evaluate(function(call))
+        case Return(status):
+            return Return(function(status))
+    return stmt
+
+
+def map_exprs(stmt: Stmt, function: Callable[[Expr], Expr]) -> Stmt:
+    """Rewrite every expression under `stmt`."""
+    return map_children(map_own_exprs(stmt, function), lambda child: map_exprs(child, function))

@@ -1,0 +1,67 @@
+"""Walking and rewriting expressions. Each shared node is visited once."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from mlfc.tir.expr import TRUE, Expr, Load, Op, Var
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Every node under `roots`, operands first."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+
+
+def loads(*roots: Expr) -> list[Load]:
+    return [node for node in walk(*roots) if isinstance(node, Load)]
+
+
+def rewrite(
+    root: Expr, rule: Callable[[Expr], Expr], affects: Callable[[Expr], bool] = lambda _: True
+) -> Expr:
+    """Apply `rule` to each node, operands first, leaving out the trees that `affects` rejects."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node not in done:
+            if not affects(node):
+                return node
+            args = tuple(map(visit, node.args))
+            done[node] = rule(node if args == node.args else node.with_args(args))
+        return done[node]
+
+    return visit(root)
+
+
+def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
+    return rewrite(
+        root,
+        lambda node: values[node] if isinstance(node, Var) else node,
+        lambda node: any(var in values for var in node.vars),
+    )
+
+
+def rewrite_loads(root: Expr, rule: Callable[[Load], Expr]) -> Expr:
+    return rewrite(
+        root, lambda node: rule(node) if isinstance(node, Load) else node, lambda n: bool(n.buffers)
+    )
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    if isinstance(condition, Op) and condition.name == "and":
+        return [part for arg in condition.args for part in conjuncts(arg)]
+    return [] if condition is TRUE else [condition]
+
+
+def conjunction(conditions: list[Expr]) -> Expr:
+    result = TRUE
+    for condition in conditions:
+        result &= condition
+    return result
