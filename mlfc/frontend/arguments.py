@@ -1,0 +1,53 @@
+"""Reads the arguments of operators that must be known when compiling."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from mlfc.errors import ModelError, UnsupportedError
+from mlfc.relay_ir.tensor import Tensor
+from mlfc.tir.dtype import Array
+
+Ints = Tensor | Sequence[int]
+"""Integers that are an attribute in some opsets and an input in others."""
+
+_Choice = TypeVar("_Choice")
+
+
+def known(x: Tensor, what: str) -> Array:
+    value = x.value
+    if value is None:
+        raise UnsupportedError(
+            f"its {what} must be known when compiling; if that is an input of the model, "
+            "fix it with constants= (--constants)"
+        )
+    return value
+
+
+def ints(x: Ints, what: str) -> list[int]:
+    return [int(n) for n in (known(x, what).reshape(-1) if isinstance(x, Tensor) else x)]
+
+
+def axis_in(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"a tensor of rank {rank} has no axis {axis}")
+    return axis % rank
+
+
+def axes_in(axes: Iterable[int], rank: int) -> list[int]:
+    result = [axis_in(axis, rank) for axis in axes]
+    if len(set(result)) < len(result):
+        raise ModelError(f"the axes {result} repeat")
+    return result
+
+
+def one_of(value: _Choice, what: str, *choices: _Choice) -> _Choice:
+    if value not in choices:
+        raise UnsupportedError(
+            f"{what} is {value!r}; export the model with {' or '.join(map(repr, choices))}"
+        )
+    return value
+
+
+def expect(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ModelError(problem)

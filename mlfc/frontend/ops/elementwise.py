@@ -1,0 +1,92 @@
+"""Arithmetic, comparisons and logic."""
+
+import functools
+import math
+
+from mlfc.frontend.reader import element_type
+from mlfc.frontend.registry import onnx_op
+from mlfc.relay_ir.library import cast, maximum, minimum, sqrt, where
+from mlfc.relay_ir.tensor import Tensor, broadcast_shapes, primitive
+from mlfc.tir.dtype import FLOAT64
+
+_PRIMITIVES = {
+    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Neg": "neg", "Abs": "abs",
+    "Sqrt": "sqrt", "Exp": "exp", "Log": "log", "Tanh": "tanh", "Erf": "erf",
+    "Floor": "floor", "Ceil": "ceil", "Round": "round",
+    "Sin": "sin", "Cos": "cos", "Tan": "tan", "Asin": "asin", "Acos": "acos", "Atan": "atan",
+    "Sinh": "sinh", "Cosh": "cosh", "Asinh": "asinh", "Acosh": "acosh", "Atanh": "atanh",
+    "Equal": "eq", "Less": "lt", "LessOrEqual": "le",
+    "Not": "not", "And": "and", "Or": "or", "Xor": "xor", "Where": "select",
+}  # fmt: skip
+_MAX_MULTIPLIED_POWER = 4
+
+
+def _apply(name: str, *operands: Tensor) -> Tensor:
+    if name == "erf" and not operands[0].dtype.is_float:
+        return cast(primitive(name, cast(operands[0], FLOAT64)), operands[0].dtype)
+    return primitive(name, *operands)
+
+
+def _fold(name: str, *operands: Tensor) -> Tensor:
+    return functools.reduce(functools.partial(primitive, name), operands)
+
+
+for _op, _name in _PRIMITIVES.items():
+    onnx_op(_op)(functools.partial(_apply, _name))
+for _op, _name in {"Sum": "add", "Min": "min", "Max": "max"}.items():
+    onnx_op(_op)(functools.partial(_fold, _name))
+
+
+@onnx_op("Mean")
+def mean(*operands: Tensor) -> Tensor:
+    return _fold("add", *operands) / len(operands)
+
+
+@onnx_op("Greater")
+def greater(a: Tensor, b: Tensor) -> Tensor:
+    return a > b
+
+
+@onnx_op("GreaterOrEqual")
+def greater_or_equal(a: Tensor, b: Tensor) -> Tensor:
+    return a >= b
+
+
+@onnx_op("Reciprocal")
+def reciprocal(x: Tensor) -> Tensor:
+    return 1 / x
+
+
+@onnx_op("IsNaN")
+def is_nan(x: Tensor) -> Tensor:
+    return primitive("ne", x, x)
+
+
+@onnx_op("Pow")
+def power(x: Tensor, y: Tensor) -> Tensor:
+    exponent = y.value.item() if y.size == 1 and y.value is not None else None
+    if broadcast_shapes(x.shape, y.shape) == x.shape:
+        if exponent in range(1, _MAX_MULTIPLIED_POWER + 1):
+            return _fold("mul", *[x] * int(exponent))
+        if exponent == 0.5 and x.dtype.is_float:
+            return where(primitive("eq", x, -math.inf), math.inf, sqrt(x) + 0.0)
+    if x.dtype.is_float and y.dtype == x.dtype:
+        return primitive("pow", x, y)
+    return cast(primitive("pow", cast(x, FLOAT64), cast(y, FLOAT64)), x.dtype)
+
+
+@onnx_op("Clip")
+def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    x = x if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+@onnx_op("Cast")
+def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """`saturate` and `round_mode` bear only on 8-bit floats, which `element_type` refuses."""
+    return cast(x, element_type(to))
+
+
+@onnx_op("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return cast(x, like.dtype)

@@ -1,0 +1,124 @@
+"""Operators that pick, join and pad."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from mlfc.frontend.arguments import Ints, axes_in, axis_in, expect, ints, one_of
+from mlfc.frontend.registry import onnx_op
+from mlfc.relay_ir.library import concatenate, scalar, take, with_item
+from mlfc.relay_ir.tensor import Index, Tensor, compute, elementwise, require
+from mlfc.tir.dtype import INDEX, INT64
+from mlfc.tir.expr import Expr, as_expr, cast, op
+from mlfc.tir.indexing import ceil_div
+from mlfc.tir.visit import conjunction
+
+
+def checked_indices(indices: Tensor, extent: int) -> None:
+    """Make the model fail if an index is outside an axis of `extent`."""
+
+    def inside(index: Expr) -> Expr:
+        return (cast(index, INT64) >= -extent) & (cast(index, INT64) < extent)
+
+    require(elementwise(inside, indices), f"an index is outside {-extent} to {extent - 1}")
+
+
+def position(index: Expr, extent: int) -> Expr:
+    """Where an index points. It is clamped, so that no read depends on the check having run."""
+    index = cast(index, INDEX)
+    return op("min", op("max", op("select", index < 0, index + extent, index), 0), extent - 1)
+
+
+@onnx_op("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = axis_in(axis, x.rank)
+    extent, end = x.shape[axis], axis + indices.rank
+    checked_indices(indices, extent)
+    only = indices.value if indices.size == 1 else None
+
+    def element(i: Index) -> Expr:
+        at = position(indices[i[axis:end]], extent) if only is None else int(only.item()) % extent
+        return x[(*i[:axis], at, *i[end:])]
+
+    return compute(with_item(x.shape, axis, *indices.shape), element)
+
+
+@onnx_op("Slice")
+def slice_of(
+    x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+) -> Tensor:
+    firsts, lasts = ints(starts, "starts"), ints(ends, "ends")
+    along = axes_in(range(len(firsts)) if axes is None else ints(axes, "axes"), x.rank)
+    strides = [1] * len(firsts) if steps is None else ints(steps, "steps")
+    expect(len(firsts) == len(lasts) == len(along) == len(strides), "its lists differ in length")
+    expect(0 not in strides, "a step is zero")
+    for axis, start, end, step in zip(along, firsts, lasts, strides, strict=True):
+        # Python would take a start before the first element as an empty slice when going back.
+        x = take(x, axis, range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
+    return x
+
+
+@onnx_op("Split")
+def split_up(
+    x: Tensor,
+    split: Ints | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+    outputs: int,
+) -> Sequence[Tensor]:
+    axis = axis_in(axis, x.rank)
+    extent = x.shape[axis]
+    if split is None:
+        expect(num_outputs is not None or extent % outputs == 0, f"{extent} does not split evenly")
+        size = ceil_div(extent, outputs)
+        sizes = [min(size, max(0, extent - n * size)) for n in range(outputs)]
+    else:
+        sizes = ints(split, "split")
+    expect(len(sizes) == outputs == (num_outputs or outputs), f"it has {outputs} outputs")
+    expect(sum(sizes) == extent and min(sizes) >= 0, f"{extent} does not split into {sizes}")
+    return [take(x, axis, range(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+@onnx_op("Concat")
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    return concatenate(parts, axis_in(axis, parts[0].rank))
+
+
+@onnx_op("Pad")
+def pad(
+    x: Tensor,
+    pads: Ints,
+    value: Tensor | float | None = None,
+    axes: Ints | None = None,
+    *,
+    mode: str = "constant",
+) -> Tensor:
+    one_of(mode, "mode", "constant", "reflect", "edge", "wrap")
+    widths = ints(pads, "pads")
+    along = axes_in(range(x.rank) if axes is None else ints(axes, "axes"), x.rank)
+    expect(len(widths) == 2 * len(along), f"it needs {2 * len(along)} pads, not {len(widths)}")
+    before, shape = [0] * x.rank, list(x.shape)
+    for axis, low, high in zip(along, widths, widths[len(along) :], strict=False):
+        shape[axis] += low + high
+        before[axis] = max(low, 0)
+        x = take(x, axis, range(max(-low, 0), x.shape[axis] - max(-high, 0)))
+    expect(mode == "constant" or x.size > 0 or 0 in shape, "an empty tensor has nothing to repeat")
+    fill = scalar(value) if isinstance(value, Tensor) else as_expr(value or 0, x.dtype)
+
+    def element(i: Index) -> Expr:
+        places = [(n - low, extent) for n, low, extent in zip(i, before, x.shape, strict=True)]
+        inside = conjunction([(n >= 0) & (n < extent) for n, extent in places])
+        outside = fill if mode == "constant" else x[[_folded(*place, mode) for place in places]]
+        return op("guard", inside, x[[n for n, _ in places]], outside)
+
+    return compute(shape, element)
+
+
+def _folded(index: Expr, extent: int, mode: str) -> Expr:
+    """The element that padding repeats at an index beyond the axis."""
+    if mode == "edge" or extent <= 1:
+        return op("min", op("max", index, 0), extent - 1)
+    if mode == "wrap":
+        return index % extent
+    period = 2 * (extent - 1)
+    return op("min", index % period, period - index % period)

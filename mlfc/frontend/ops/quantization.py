@@ -1,0 +1,62 @@
+"""Conversions between floats and quantised integers."""
+
+from mlfc.frontend.arguments import axis_in, expect, one_of
+from mlfc.frontend.reader import element_type
+from mlfc.frontend.registry import onnx_op
+from mlfc.relay_ir.library import along, cast, reshape, with_item
+from mlfc.relay_ir.tensor import Tensor, compute, primitive
+from mlfc.tir.dtype import FLOAT32, INT32, UINT8
+from mlfc.tir.indexing import ceil_div
+
+
+def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """A scale or a zero point for the whole tensor, an axis or blocks, shaped to broadcast."""
+    if parameter.size == 1 and not block_size:
+        return reshape(parameter, ())
+    axis = axis_in(axis, x.rank)
+    problem = f"parameters of shape {parameter.shape} do not suit axis {axis} of {x.shape}"
+    if block_size <= 0:
+        expect(parameter.shape == (x.shape[axis],), problem)
+        return along(parameter, axis, x.rank)
+    expect(
+        parameter.shape == with_item(x.shape, axis, ceil_div(x.shape[axis], block_size)), problem
+    )
+    return compute(x.shape, lambda i: parameter[with_item(i, axis, i[axis] // block_size)])
+
+
+@onnx_op("DequantizeLinear")
+def dequantize_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    steps = cast(x, INT32)
+    if zero_point is not None:
+        steps -= cast(spread(zero_point, x, axis, block_size), INT32)
+    y = cast(steps, scale.dtype) * spread(scale, x, axis, block_size)
+    return cast(y, element_type(output_dtype)) if output_dtype else y
+
+
+@onnx_op("QuantizeLinear")
+def quantize_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    """`saturate` bears only on 8-bit floats, which `element_type` refuses."""
+    one_of(precision, "precision", 0, 1)
+    steps = cast(x, FLOAT32) / cast(spread(scale, x, axis, block_size), FLOAT32)
+    steps = primitive("round", steps)
+    if zero_point is None:
+        return cast(steps, element_type(output_dtype) if output_dtype else UINT8)
+    return cast(steps + cast(spread(zero_point, x, axis, block_size), FLOAT32), zero_point.dtype)

@@ -1,0 +1,134 @@
+"""Operators that make constants, or that give the same elements another shape."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlfc.errors import UnsupportedError
+from mlfc.frontend.arguments import Ints, axes_in, axis_in, expect, ints, known
+from mlfc.frontend.registry import onnx_op
+from mlfc.relay_ir import library
+from mlfc.relay_ir.library import scalar
+from mlfc.relay_ir.tensor import Tensor, compute, constant, full
+from mlfc.tir.dtype import BOOL, FLOAT32, INT64, Array, DType
+from mlfc.tir.expr import cast
+
+
+@onnx_op("Constant")
+def constant_node(
+    *,
+    value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+) -> Tensor:
+    forms = [(value, None), (value_float, FLOAT32), (value_floats, FLOAT32)]
+    forms += [(value_int, INT64), (value_ints, INT64)]
+    given = [constant(x, dtype) for x, dtype in forms if x is not None]
+    expect(len(given) == 1, "it must have exactly one value")
+    return given[0]
+
+
+@onnx_op("ConstantOfShape")
+def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
+    value = np.zeros(1, np.float32) if value is None else value
+    expect(value.size == 1, "its value must have one element")
+    return full(ints(shape, "shape"), value.item(), DType.of(value.dtype))
+
+
+@onnx_op("Range")
+def range_of(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    origin, step = scalar(start), scalar(delta)
+    expect(limit.size == 1, "its limit must be a scalar")
+    first, last, stride = (known(x, "bounds").item() for x in (start, limit, delta))
+    expect(stride != 0 and math.isfinite((last - first) / stride), "the range has no end")
+    count = (
+        math.ceil((last - first) / stride) if start.dtype.is_float else -((first - last) // stride)
+    )
+    return compute([max(count, 0)], lambda i: origin + cast(i[0], start.dtype) * step)
+
+
+@onnx_op("Identity")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@onnx_op("Dropout")
+def dropout(
+    x: Tensor,
+    ratio: Tensor | float | None = None,
+    training_mode: Tensor | None = None,
+    *,
+    seed: int = 0,
+    opset: int,
+) -> tuple[Tensor, Tensor]:
+    if training_mode is not None and known(training_mode, "training_mode").any():
+        raise UnsupportedError("training is not supported; export the model for inference")
+    return x, full(x.shape, 1, BOOL if opset >= 10 else x.dtype)
+
+
+@onnx_op("Shape")
+def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return constant(x.shape[start:end], INT64)
+
+
+@onnx_op("Size")
+def size_of(x: Tensor) -> Tensor:
+    return constant(x.size, INT64)
+
+
+@onnx_op("Reshape")
+def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    wanted = ints(shape, "shape")
+    problem = f"a tensor of shape {x.shape} cannot take the shape {wanted}"
+    if not allowzero:
+        expect(0 not in wanted[x.rank :], problem)
+        wanted = [extent or x.shape[axis] for axis, extent in enumerate(wanted)]
+    expect(min(wanted, default=0) >= -1 and wanted.count(-1) <= 1, problem)
+    if -1 in wanted:
+        others = -math.prod(wanted)
+        expect(others > 0 and x.size % others == 0, problem)
+        wanted[wanted.index(-1)] = x.size // others
+    return library.reshape(x, wanted)
+
+
+@onnx_op("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    axis = axis if axis == x.rank else axis_in(axis, x.rank)
+    return library.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@onnx_op("Squeeze")
+def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
+    ones = [axis for axis, extent in enumerate(x.shape) if extent == 1]
+    dropped = ones if axes is None else axes_in(ints(axes, "axes"), x.rank)
+    expect(set(dropped) <= set(ones), f"the axes {dropped} of {x.shape} do not all have extent 1")
+    return library.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in dropped])
+
+
+@onnx_op("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
+    shape, added = list(x.shape), ints(axes, "axes")
+    for axis in sorted(axes_in(added, x.rank + len(added))):
+        shape.insert(axis, 1)
+    return library.reshape(x, shape)
+
+
+@onnx_op("Transpose")
+def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+    return library.transpose(x, range(x.rank)[::-1] if perm is None else perm)
+
+
+@onnx_op("Expand")
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    return library.expand(x, tuple(ints(shape, "shape")))
+
+
+@onnx_op("Tile")
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    counts = ints(repeats, "repeats")
+    expect(len(counts) == x.rank, f"it needs {x.rank} repeats, not {len(counts)}")
+    shape = [extent * count for extent, count in zip(x.shape, counts, strict=True)]
+    return compute(shape, lambda i: x[[n % max(1, e) for n, e in zip(i, x.shape, strict=True)]])

@@ -1,0 +1,49 @@
+"""The values that are known when compiling, each computed when it is first asked for."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from mlfc.tir.dtype import Array
+from mlfc.tir.evaluate import evaluate_stage
+from mlfc.tir.expr import Buffer
+from mlfc.tir.stage import Stage
+
+
+class Constants:
+    def __init__(self, arrays: Mapping[Buffer, Array]) -> None:
+        self._arrays = dict(arrays)
+        self._stages: dict[Buffer, Stage] = {}
+
+    def __contains__(self, buffer: object) -> bool:
+        return buffer in self._arrays or buffer in self._stages
+
+    def __setitem__(self, buffer: Buffer, array: Array) -> None:
+        self._arrays[buffer] = array
+
+    def consider(self, stage: Stage) -> bool:
+        """Learn of a stage, and say whether its outputs are constants."""
+        if stage.outputs and not stage.output.size:
+            self._arrays |= {x: np.empty(x.shape, x.dtype.numpy) for x in stage.outputs}
+        elif all(buffer in self for buffer in stage.inputs):
+            self._stages |= dict.fromkeys(stage.outputs, stage)
+        else:
+            return False
+        return True
+
+    def __getitem__(self, buffer: Buffer) -> Array:
+        pending = [buffer]
+        while pending:
+            if pending[-1] in self._arrays:
+                pending.pop()
+                continue
+            stage = self._stages[pending[-1]]
+            if missing := [x for x in stage.inputs if x not in self._arrays]:
+                pending += missing
+            else:
+                values = evaluate_stage(stage, self._arrays)
+                self._arrays.update(zip(stage.outputs, values, strict=True))
+        return self._arrays[buffer]
+
+    def get(self, buffer: Buffer) -> Array | None:
+        return self.__getitem__(buffer) if buffer in self else None

@@ -1,0 +1,86 @@
+"""A model as a flat list of stages, and later as a list of kernel calls."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from mlfc.tir.dtype import Array
+from mlfc.tir.expr import Buffer
+from mlfc.tir.stage import Kernel, Stage
+
+
+class Origin(NamedTuple):
+    """The node of the source model that a stage came from."""
+
+    op: str
+    name: str
+
+
+class Port(NamedTuple):
+    """An input or output. Its buffer has the same elements in the same order, in any shape."""
+
+    name: str
+    shape: tuple[int, ...]
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    stage: Stage
+    origins: tuple[Origin, ...]
+    fault: str | None = None
+    """For a check, what its failure means."""
+
+    def with_stage(self, stage: Stage) -> "Node":
+        return self if stage is self.stage else replace(self, stage=stage)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Each buffer is an input, a constant, or an output of one node that precedes its readers."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    constants: Mapping[Buffer, Array]
+    nodes: tuple[Node, ...]
+
+    @cached_property
+    def results(self) -> frozenset[Buffer]:
+        return frozenset(port.buffer for port in self.outputs)
+
+    @cached_property
+    def readers(self) -> Mapping[Buffer, list[Node]]:
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for buffer in node.stage.inputs:
+                readers[buffer].append(node)
+        return readers
+
+    def readers_of(self, node: Node) -> list[Node]:
+        found = (reader for buffer in node.stage.outputs for reader in self.readers[buffer])
+        return list(dict.fromkeys(found))
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """Calls whose kernels have the same structure share one kernel object."""
+
+    kernel: Kernel
+    args: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+    origins: tuple[Origin, ...]
+    fault: str | None
+
+
+@dataclass(frozen=True)
+class FusedGraph:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    constants: Mapping[Buffer, Array]
+    calls: tuple[KernelCall, ...]
+
+
+def merge_origins(nodes: Iterable[Node]) -> tuple[Origin, ...]:
+    return tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))

@@ -1,0 +1,150 @@
+"""Operations on tensors that many operators share: views, reductions and products."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TypeVar
+
+from mlfc.errors import ModelError
+from mlfc.relay_ir.tensor import (
+    Index,
+    Shape,
+    Tensor,
+    TensorLike,
+    broadcast_shapes,
+    compute,
+    elementwise,
+    primitive,
+    reduce,
+)
+from mlfc.tir import expr
+from mlfc.tir.dtype import DType
+from mlfc.tir.expr import ZERO, Expr, op
+from mlfc.tir.indexing import ravel, unravel
+
+MAX_OPERANDS = 7
+"""The most tensors that one kernel reads. TVM's C runtime passes nine, a result and scratch too."""
+
+_Item = TypeVar("_Item")
+
+
+def with_item(items: Sequence[_Item], at: int, *new: _Item) -> tuple[_Item, ...]:
+    """`items` with the one at `at` replaced by any number of others."""
+    return (*items[:at], *new, *items[at + 1 :])
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype == dtype else elementwise(lambda value: expr.cast(value, dtype), x)
+
+
+def where(condition: Tensor, a: TensorLike, b: TensorLike) -> Tensor:
+    return primitive("select", condition, a, b)
+
+
+def maximum(a: TensorLike, b: TensorLike) -> Tensor:
+    return primitive("max", a, b)
+
+
+def minimum(a: TensorLike, b: TensorLike) -> Tensor:
+    return primitive("min", a, b)
+
+
+def exp(x: Tensor) -> Tensor:
+    return primitive("exp", x)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    return primitive("sqrt", x)
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    if math.prod(shape) != x.size:
+        raise ModelError(f"a tensor of shape {x.shape} cannot take the shape {tuple(shape)}")
+    if tuple(shape) == x.shape:
+        return x
+    return compute(shape, lambda i: x[unravel(ravel(i, shape), x.shape)])
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    if sorted(order) != list(range(x.rank)):
+        raise ModelError(f"{list(order)} is not an order of the {x.rank} axes")
+    shape = [x.shape[axis] for axis in order]
+    return compute(shape, lambda i: x[[i[order.index(axis)] for axis in range(x.rank)]])
+
+
+def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(x.rank))
+    order.insert(destination % x.rank, order.pop(source))
+    return transpose(x, order)
+
+
+def expand(x: Tensor, shape: Shape) -> Tensor:
+    return compute(broadcast_shapes(x.shape, shape), x.broadcast_at)
+
+
+def along(x: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector, shaped to broadcast along one axis of a tensor of `rank`."""
+    return reshape(x, with_item((1,) * rank, axis, x.size))
+
+
+def take(x: Tensor, axis: int, picked: range) -> Tensor:
+    shape = with_item(x.shape, axis, len(picked))
+    step = picked.step if len(picked) > 1 else 1
+    return compute(shape, lambda i: x[with_item(i, axis, i[axis] * step + picked.start)])
+
+
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    if len({(with_item(part.shape, axis), part.rank, part.dtype) for part in parts}) > 1:
+        described = ", ".join(f"{part.dtype}{list(part.shape)}" for part in parts)
+        raise ModelError(f"{described} cannot be joined along axis {axis}")
+    parts = [part for part in parts if part.shape[axis]] or parts[:1]
+    while len(parts) > MAX_OPERANDS:
+        groups = (parts[at : at + MAX_OPERANDS] for at in range(0, len(parts), MAX_OPERANDS))
+        parts = [concatenate(group, axis) for group in groups]
+    starts = list(accumulate((part.shape[axis] for part in parts), initial=0))
+
+    def element(i: Index) -> Expr:
+        *others, value = (
+            part[with_item(i, axis, i[axis] - start)]
+            for part, start in zip(parts, starts, strict=False)
+        )
+        for other, stop in reversed(list(zip(others, starts[1:], strict=False))):
+            value = op("guard", i[axis] < stop, other, value)
+        return value
+
+    return compute(with_item(parts[0].shape, axis, starts[-1]), element)
+
+
+def reduce_axes(reducer: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The reduced axes stay, with extent 1."""
+    axes = sorted(axes)
+    shape = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
+    return reduce(
+        reducer,
+        shape,
+        [x.shape[axis] for axis in axes],
+        lambda i, r: x[[r[axes.index(n)] if n in axes else i[n] for n in range(x.rank)]],
+    )
+
+
+def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce_axes("add", x, axes) / math.prod(x.shape[axis] for axis in axes)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """The product of matrices, or of stacks of them that broadcast."""
+    if a.shape[-1] != b.shape[-2] or a.dtype != b.dtype:
+        raise ModelError(f"{a.dtype}{list(a.shape)} cannot multiply {b.dtype}{list(b.shape)}")
+    shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+
+    def term(i: Index, r: Index) -> Expr:
+        *batch, row, column = i
+        return a.broadcast_at((*batch, row, *r)) * b.broadcast_at((*batch, *r, column))
+
+    return reduce("add", shape, [a.shape[-1]], term)
+
+
+def scalar(x: Tensor) -> Expr:
+    if x.size != 1:
+        raise ModelError(f"a scalar is needed, not a tensor of shape {x.shape}")
+    return x[(ZERO,) * x.rank]

@@ -1,0 +1,32 @@
+"""The passes from an imported graph to kernel calls, in order."""
+
+from functools import partial
+
+from mlfc.relay_ir.graph import FusedGraph, Graph
+from mlfc.relay_ir.passes.dead_code import remove_dead_code
+from mlfc.relay_ir.passes.fold_constants import fold_constants
+from mlfc.relay_ir.passes.fold_scales import fold_scales
+from mlfc.relay_ir.passes.fuse import fuse
+from mlfc.relay_ir.passes.inline import inline_maps
+from mlfc.relay_ir.passes.layout import assign_layouts
+from mlfc.relay_ir.text import graph_text
+from mlfc.relay_ir.verify import verify
+from mlfc.tir.passes.manager import Observer
+
+_PASSES = (fold_constants, assign_layouts, inline_maps, fold_scales)
+
+
+def optimize(graph: Graph, observe: Observer | None = None) -> FusedGraph:
+    if observe:
+        observe("as imported", partial(graph_text, graph))
+    graph = remove_dead_code(graph)
+    for run in _PASSES:
+        verify(graph)
+        graph = remove_dead_code(run(graph))
+        if observe:
+            observe(f"after {run.__name__}", partial(graph_text, graph))
+    verify(graph)
+    fused = fuse(graph)
+    if observe:
+        observe("after fuse", partial(graph_text, fused))
+    return fused

@@ -1,0 +1,49 @@
+"""Computes, when compiling, the stages that read only constants."""
+
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+
+from mlfc.relay_ir.constants import Constants
+from mlfc.relay_ir.graph import Graph
+from mlfc.tir.expr import Buffer, Const, Expr, Load, const
+from mlfc.tir.patterns import is_view
+from mlfc.tir.stage import Map, Stage
+from mlfc.tir.visit import rewrite_loads
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """A view of a constant stays a view: its readers will index the original."""
+    known = Constants(graph.constants)
+    constants = dict(graph.constants)
+
+    @cache
+    def uniform_value(buffer: Buffer) -> Expr | None:
+        bits = known[buffer].view(f"u{buffer.dtype.bytes}")
+        if bits.size and bits.flat[0] == bits.flat[-1] and np.all(bits == bits.flat[0]):
+            return const(known[buffer].flat[0], buffer.dtype)
+        return None
+
+    def literal(stage: Stage, load: Load) -> Expr:
+        # A reduction keeps its operands, so that it stays recognisable.
+        if load.buffer not in known or not (isinstance(stage, Map) or load.buffer.size == 1):
+            return load
+        if all(isinstance(index, Const) for index in load.indices):
+            at = tuple(index.value for index in load.indices if isinstance(index, Const))
+            if all(0 <= n < extent for n, extent in zip(at, load.buffer.shape, strict=True)):
+                return const(known[load.buffer][at], load.dtype)
+        value = uniform_value(load.buffer)
+        return load if value is None else value
+
+    nodes = []
+    for node in graph.nodes:
+        stage = node.stage
+        if not known.consider(stage) or not stage.outputs:
+            rule = partial(literal, stage)
+            nodes.append(node.with_stage(stage.map_exprs(partial(rewrite_loads, rule=rule))))
+        elif is_view(stage) and stage.output.size:
+            nodes.append(node)
+        else:
+            constants |= {buffer: known[buffer] for buffer in stage.outputs}
+    return replace(graph, constants=constants, nodes=tuple(nodes))

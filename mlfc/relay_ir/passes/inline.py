@@ -1,0 +1,56 @@
+"""Computes a map where it is read, instead of storing it, if that repeats no work."""
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+
+from mlfc.relay_ir.graph import Graph, Node, merge_origins
+from mlfc.relay_ir.library import MAX_OPERANDS
+from mlfc.tir.expr import Buffer, Expr, Load
+from mlfc.tir.patterns import as_contraction, points, reads_affinely
+from mlfc.tir.stage import Map, Stage, element_of
+from mlfc.tir.visit import rewrite_loads, walk
+
+_MAX_NODES = 160
+"""Bounds the size of an expression, and with it compile time and the depth of recursion."""
+
+
+def inline_maps(graph: Graph) -> Graph:
+    """Readers are settled first, so a value whose uses have met in one stage has one reader."""
+    nodes: list[Node] = []
+    readers: dict[Buffer, set[int]] = defaultdict(set)
+    for node in reversed(graph.nodes):
+        stage, at = node.stage, len(nodes)
+        users = [n for buffer in stage.outputs for n in readers[buffer]]
+        if (
+            len(users) == 1
+            and stage.output not in graph.results
+            and _fits(stage, nodes[users[0]].stage)
+        ):
+            at = users[0]
+            reader = nodes[at]
+            inlined = reader.stage.map_exprs(partial(rewrite_loads, rule=partial(_expand, stage)))
+            nodes[at] = Node(inlined.simplified(), merge_origins([node, reader]), reader.fault)
+        else:
+            nodes.append(node)
+        for buffer in nodes[at].stage.inputs:
+            readers[buffer].add(at)
+    return replace(graph, nodes=tuple(reversed(nodes)))
+
+
+def _expand(stage: Stage, load: Load) -> Expr:
+    return element_of(stage, load.indices) if load.buffer is stage.output else load
+
+
+def _fits(stage: Stage, reader: Stage) -> bool:
+    uses = [load for load in reader.loads if load.buffer in stage.outputs]
+    if not isinstance(stage, Map) or len(uses) != 1 or as_contraction(reader):
+        return False
+    # A concatenation or a padding is larger than its operand, yet reads each element once.
+    spanned = all(axis in uses[0].vars for axis in reader.axes if axis.extent > 1)
+    once = spanned and isinstance(reader, Map) and reads_affinely(reader, uses[0])
+    return (
+        (once or points(reader) <= stage.output.size)
+        and len({*stage.inputs, *reader.inputs}) - 1 <= MAX_OPERANDS
+        and sum(1 for _ in walk(*stage.exprs, *reader.exprs)) <= _MAX_NODES
+    )
