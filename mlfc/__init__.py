@@ -1,1 +1,48 @@
-"""A compiler from ONNX models to Model Library Format archives."""
+"""mlfc compiles ONNX models to Model Library Format archives, and runs them."""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from mlfc.errors import ArchiveError, Error, InputError, ModelError, OptionError, UnsupportedError
+from mlfc.library import Library, export
+from mlfc.runtime import Model, load
+
+if TYPE_CHECKING:
+    from mlfc.build import build
+
+__all__ = [
+    "ArchiveError",
+    "Error",
+    "InputError",
+    "Library",
+    "Model",
+    "ModelError",
+    "OptionError",
+    "UnsupportedError",
+    "build",
+    "export",
+    "load",
+]
+
+_COMPILER = {"build": "mlfc.build"}
+"""The functions that are imported on first use, so that running an archive never imports onnx."""
+
+
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name not in _COMPILER:
+            raise AttributeError(f"module 'mlfc' has no attribute {name!r}")
+        return getattr(importlib.import_module(_COMPILER[name]), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # Importing a submodule binds its name here, which would hide the function of that name.
+        if not (name in _COMPILER and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *_COMPILER})
+
+
+sys.modules[__name__].__class__ = _Package

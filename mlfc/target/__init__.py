@@ -1,6 +1,6 @@
 """Targets: what to compile for, and whether this machine can run the result."""
 
-from mlfc.target.host import available_cores, missing_features, runs_here
+from mlfc.target.host import available_cores, missing_features, runs_here, thread_count
 from mlfc.target.parse import parse_target, split_target
 from mlfc.target.target import Machine, Target
 
@@ -12,4 +12,5 @@ __all__ = [
     "parse_target",
     "runs_here",
     "split_target",
+    "thread_count",
 ]

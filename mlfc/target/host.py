@@ -6,10 +6,12 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
+from numbers import Integral
 from pathlib import Path
 
 from llvmlite import binding as llvm
 
+from mlfc.errors import OptionError
 from mlfc.target.cpus import BASE_FEATURES, CPUS, FEATURES, KIB, plain_cpu, with_implied
 from mlfc.target.triples import arch_of, normalize, system_of
 
@@ -130,3 +132,12 @@ def _read(path: Path) -> str:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
+
+
+def thread_count(asked: object) -> int:
+    """The number of threads that a user asked for, or else the cores available."""
+    if asked is None:
+        return available_cores()
+    if not isinstance(asked, Integral) or isinstance(asked, bool) or not 0 < int(asked) <= 1024:
+        raise OptionError(f"threads is {asked!r}; give a whole number from 1 to 1024")
+    return int(asked)

@@ -1,0 +1,52 @@
+"""The whole pipeline, from an ONNX model to a library."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from numpy.typing import ArrayLike
+
+from mlfc.codegen.backend import Dump
+from mlfc.codegen.llvm.backend import LLVMBackend
+from mlfc.codegen.options import settle_options
+from mlfc.codegen.package import package
+from mlfc.codegen.program import make_program
+from mlfc.frontend import ModelSource, import_model
+from mlfc.library import Library
+from mlfc.relay_ir.passes import optimize
+from mlfc.tir.passes import generic_passes
+from mlfc.tuning.default import default_schedule
+from mlfc.tuning.sketch import Task
+
+
+def build(
+    model: ModelSource,
+    *,
+    target: str = "llvm",
+    executor: str = "aot",
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int | range] | None = None,
+    name: str = "default",
+    threads: int | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    interface: str = "c",
+    workspace: str = "static",
+    io_in_workspace: bool = False,
+    dump: Dump | None = None,
+) -> Library:
+    """Compile a model, given as a path, as bytes or as an `onnx.ModelProto`.
+
+    docs/python.md describes the arguments.
+    """
+    options = settle_options(target, name, threads, executor, interface, workspace, io_in_workspace)
+    backend = LLVMBackend(options, dump)
+
+    graph = import_model(model, shapes or {}, dims or {}, constants or {})
+    kernels = optimize(graph, dump and partial(dump, "relay"))
+    program = make_program(
+        kernels,
+        lambda kernel: default_schedule(Task(kernel, options.target.machine, options.threads)),
+        [*generic_passes(), *backend.passes()],
+        options.prefix,
+        dump and partial(dump, "tir"),
+    )
+    return Library(package(program, backend, options))

@@ -1,0 +1,69 @@
+"""Remembers which expressions a printer has already computed."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+from mlfc.tir.expr import Address, Buffer, Call, Expr
+from mlfc.tir.stmt import Stmt, Store, expressions, statements
+from mlfc.tir.visit import walk
+
+_Value = TypeVar("_Value")
+
+
+class Available(Generic[_Value]):
+    """A value is forgotten when its block ends, or when a buffer that it read is written."""
+
+    def __init__(self) -> None:
+        self._values: dict[Expr, _Value] = {}
+        self._readers: dict[Buffer, list[Expr]] = defaultdict(list)
+        self._blocks: list[list[Expr]] = [[]]
+
+    def get(self, expr: Expr) -> _Value | None:
+        return self._values.get(expr)
+
+    def add(self, expr: Expr, value: _Value) -> None:
+        if any(isinstance(node, Call) and passed(node) for node in (expr, *expr.args)):
+            return
+        self._values[expr] = value
+        self._blocks[-1].append(expr)
+        for buffer in expr.offset.buffers if isinstance(expr, Address) else expr.buffers:
+            self._readers[buffer].append(expr)
+
+    def overwrite(self, buffers: Iterable[Buffer]) -> None:
+        for buffer in buffers:
+            for expr in self._readers.pop(buffer, ()):
+                self._values.pop(expr, None)
+
+    @contextmanager
+    def block(self) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        for expr in self._blocks.pop():
+            self._values.pop(expr, None)
+
+
+def written(stmt: Stmt) -> set[Buffer]:
+    """The buffers that a statement may change."""
+    found: set[Buffer] = set()
+    for inner in statements(stmt):
+        if isinstance(inner, Store):
+            found.add(inner.buffer)
+        else:
+            found.update(*map(passed, expressions(inner)))
+    return found
+
+
+def passed(expr: Expr) -> set[Buffer]:
+    """The buffers whose addresses a call receives, and which it may therefore write."""
+    return {node.buffer for node in walk(expr) if isinstance(node, Address)}
+
+
+def mentioned(stmt: Stmt) -> set[Expr | Buffer]:
+    """Every variable and buffer that appears in a statement."""
+    found: set[Expr | Buffer] = set(written(stmt))
+    for inner in statements(stmt):
+        for expr in expressions(inner):
+            found |= expr.vars | expr.buffers
+    return found

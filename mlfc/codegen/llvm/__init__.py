@@ -1,0 +1,1 @@
+"""The `llvm` back end: functions are printed as LLVM text, and llvmlite makes objects of it."""

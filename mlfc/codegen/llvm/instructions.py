@@ -1,0 +1,130 @@
+"""How LLVM spells our types, constants and primitives."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mlfc.tir.dtype import DType
+
+
+class Value(NamedTuple):
+    """An operand: a register or a constant."""
+
+    type: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def type_of(dtype: DType, *, in_memory: bool = False) -> str:
+    match dtype.kind:
+        case "float":
+            scalar = "float" if dtype.bits == 32 else "double"
+        case "pointer":
+            scalar = "ptr"
+        case _:
+            scalar = "i1" if dtype.kind == "bool" and not in_memory else f"i{dtype.bits}"
+    return scalar if dtype.lanes == 1 else f"<{dtype.lanes} x {scalar}>"
+
+
+def suffix_of(dtype: DType, *, in_memory: bool = False) -> str:
+    """The type as the name of an overloaded intrinsic has it."""
+    scalar = f"f{dtype.bits}" if dtype.is_float else type_of(dtype.scalar, in_memory=in_memory)
+    return scalar if dtype.lanes == 1 else f"v{dtype.lanes}{scalar}"
+
+
+def literal(value: float, dtype: DType) -> Value:
+    text = f"0x{struct.pack('>d', value).hex()}" if dtype.is_float else str(int(value))
+    if dtype.lanes > 1:
+        text = f"splat ({type_of(dtype.scalar)} {text})"
+    return Value(type_of(dtype), text)
+
+
+# For each primitive: the instruction for floats, for signed and for unsigned integers.
+_BINARY = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "", ""),
+    "raw_div": ("", "sdiv", "udiv"),
+    "raw_rem": ("", "srem", "urem"),
+    "raw_shl": ("", "shl", "shl"),
+    "raw_shr": ("", "ashr", "lshr"),
+    "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+}
+_INTRINSICS = {
+    "fma": ("fma", "", ""),
+    "abs": ("fabs", "", ""),
+    "sqrt": ("sqrt", "", ""),
+    "floor": ("floor", "", ""),
+    "ceil": ("ceil", "", ""),
+    # The rounding mode is never changed, and not every libm has `roundeven`.
+    "round": ("nearbyint", "", ""),
+    "reduce_add": ("vector.reduce.fadd", "vector.reduce.add", "vector.reduce.add"),
+    "reduce_mul": ("vector.reduce.fmul", "vector.reduce.mul", "vector.reduce.mul"),
+    "reduce_min": ("vector.reduce.fminimum", "vector.reduce.smin", "vector.reduce.umin"),
+    "reduce_max": ("vector.reduce.fmaximum", "vector.reduce.smax", "vector.reduce.umax"),
+    "reduce_or": ("", "vector.reduce.or", "vector.reduce.or"),
+}
+
+
+class Instruction(NamedTuple):
+    text: str
+    declaration: str | None = None
+
+
+def call(result: str, symbol: str, args: Sequence[Value], flags: str = "") -> Instruction:
+    types = ", ".join(arg.type.partition(" align")[0] for arg in args)
+    text = f"call {flags}{result} @{symbol}({', '.join(map(str, args))})"
+    return Instruction(text, f"declare {result} @{symbol}({types})")
+
+
+def instruction(name: str, dtype: DType, operand: DType, args: Sequence[Value]) -> Instruction:
+    """The primitive `name`, from values of type `operand` to one of type `dtype`."""
+    column = 0 if operand.is_float else 1 if operand.is_signed else 2
+    if name in _BINARY and (opcode := _BINARY[name][column]):
+        return Instruction(f"{opcode} {args[0]}, {args[1].name}")
+    if name in _INTRINSICS and (function := _INTRINSICS[name][column]):
+        flags = ""
+        if operand.is_float and name in ("reduce_add", "reduce_mul"):
+            flags, args = "reassoc ", [literal(-0.0 if name == "reduce_add" else 1, dtype), *args]
+        elif operand.is_float and name in ("reduce_min", "reduce_max"):
+            flags = "nsz "
+        return call(type_of(dtype), f"llvm.{function}.{suffix_of(operand)}", args, flags)
+    match name:
+        case "neg":
+            negated = f"sub {literal(0, dtype)}, {args[0].name}"
+            return Instruction(f"fneg {args[0]}" if dtype.is_float else negated)
+        case "not":
+            return Instruction(f"xor {args[0]}, {literal(-1, dtype).name}")
+        case "select":
+            return Instruction(f"select {', '.join(map(str, args))}")
+        case "bitcast":
+            return Instruction(f"bitcast {args[0]} to {type_of(dtype)}")
+        case "cast":
+            return _cast(args[0], operand, dtype)
+    raise NotImplementedError(f"LLVM has no instruction for {name} of {operand}")
+
+
+def _cast(value: Value, old: DType, new: DType) -> Instruction:
+    if new.kind == "bool":
+        return instruction("ne", new, old, [value, literal(0, old)])
+    if old.is_float and not new.is_float:
+        function = f"llvm.fpto{'s' if new.is_signed else 'u'}i.sat"
+        return call(type_of(new), f"{function}.{suffix_of(new)}.{suffix_of(old)}", [value])
+    if old.is_float:
+        opcode = "fpext" if new.bits > old.bits else "fptrunc"
+    elif new.is_float:
+        opcode = "sitofp" if old.is_signed else "uitofp"
+    elif new.bits > old.bits or old.kind == "bool":
+        opcode = "sext" if old.is_signed else "zext"
+    else:
+        opcode = "trunc" if new.bits < old.bits else "bitcast"
+    return Instruction(f"{opcode} {value} to {type_of(new)}")

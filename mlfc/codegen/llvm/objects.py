@@ -1,0 +1,88 @@
+"""Makes object files of LLVM text, and of the constants."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from mlfc.codegen.memory import Pool
+from mlfc.codegen.thread_pool import thread_pool_ir
+from mlfc.mlf import ALIGNMENT
+from mlfc.target import Target, parse_target
+from mlfc.target.cpus import BASE_CPUS
+from mlfc.target.triples import arch_of
+from mlfc.tir.dtype import Array
+from mlfc.tir.expr import Buffer
+
+_MARKER = b"mlfc: the constants start here."
+
+
+def function_attributes(target: Target) -> str:
+    values = {"target-cpu": target.base_cpu, "tune-cpu": target.tune_cpu}
+    values["target-features"] = _features(target)
+    return " ".join(f'"{key}"="{value}"' for key, value in values.items())
+
+
+def _features(target: Target) -> str:
+    return ",".join(f"+{feature}" for feature in target.features)
+
+
+@cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.base_cpu, features=_features(target), opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _optimized(text: str, target: Target) -> Any:
+    """Loops arrive tiled, unrolled and vectorised, so little is left for LLVM but registers."""
+    machine = _machine(target)
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def compile_object(text: str, target: Target) -> bytes:
+    return bytes(_machine(target).emit_object(_optimized(text, target)))
+
+
+@cache
+def thread_pool_object(triple: str) -> bytes:
+    """It uses no optional instruction, so that all modules for one triple can share it."""
+    baseline = parse_target(f"llvm -mtriple={triple} -mcpu={BASE_CPUS[arch_of(triple)]}")
+    return compile_object(thread_pool_ir(arch_of(triple)), baseline)
+
+
+def assembly(text: str, target: Target) -> str:
+    return str(_machine(target).emit_assembly(_optimized(text, target)))
+
+
+def constants_object(
+    symbol: str, pool: Pool, arrays: Mapping[Buffer, Array], target: Target
+) -> tuple[memoryview, int]:
+    """The object, and where the pool starts in it.
+
+    LLVM writes a pool of zeros, which is then filled in: as text, the weights would take minutes.
+    """
+    zeros = max(pool.size - len(_MARKER), 0)
+    marker, rest = f"[{len(_MARKER)} x i8]", f"[{zeros} x i8]"
+    value = f'{{{marker} c"{_MARKER.decode()}", {rest} zeroinitializer}}'
+    blank = compile_object(
+        f"@{symbol} = constant {{{marker}, {rest}}} {value}, align {ALIGNMENT}", target
+    )
+    start = blank.index(_MARKER)
+    data = np.frombuffer(blank, np.uint8).copy()
+    data[start : start + len(_MARKER)] = 0
+    for buffer, offset in pool.offsets.items():
+        place = data[start + offset :][: buffer.nbytes]
+        place.view(buffer.dtype.numpy).reshape(buffer.shape)[...] = arrays[buffer]
+    return data.data.toreadonly(), start

@@ -1,0 +1,23 @@
+"""Runs a module that has the AOT executor: one native call for each inference."""
+
+import ctypes
+from collections.abc import Sequence
+
+from mlfc.mlf import Module
+from mlfc.runtime.linker import LinkedCode
+from mlfc.runtime.memory import allocate
+
+
+class AotExecutor:
+    def __init__(self, module: Module, threads: int) -> None:
+        main = f"tvmgen_{module.name}___tvm_main__"
+        self._code = LinkedCode(module, [main], threads)
+        self._workspace = allocate(module.workspace_bytes)
+        self._pool = self._workspace.ctypes.data
+        pointers = [ctypes.c_void_p] * (len(module.inputs) + len(module.outputs) + 1)
+        self._main = ctypes.CFUNCTYPE(ctypes.c_int32, *pointers)(self._code[main])
+
+    def run(self, addresses: Sequence[int]) -> int:
+        """Takes the addresses of the inputs and then of the outputs, and returns the status."""
+        self._code.prepare()
+        return int(self._main(*addresses, self._pool))

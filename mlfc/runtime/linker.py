@@ -1,0 +1,78 @@
+"""Links the objects of an `llvm` module into this process, with no compiler or linker installed."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Sequence
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from mlfc.errors import ArchiveError
+from mlfc.mlf import Linkage, Module
+from mlfc.runtime.memory import allocate
+from mlfc.target import missing_features, runs_here
+
+
+class LinkedCode:
+    """The module's functions, with a thread pool of their own."""
+
+    def __init__(self, module: Module, symbols: Sequence[str], threads: int) -> None:
+        linkage = module.linkage
+        assert linkage is not None
+        _check_machine(linkage)
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for member in linkage.objects:
+            builder.add_object_img(bytes(module.files[member]))
+        self._constants = _copy_constants(module, linkage)
+        builder.import_symbol(f"tvmgen_{module.name}_constants", self._constants.ctypes.data)
+        for symbol in (*symbols, "mlfc_pool_start", "mlfc_pool_stop"):
+            builder.export_symbol(symbol)
+        jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        try:
+            self._library = builder.link(jit, module.name)
+        except RuntimeError as error:
+            raise ArchiveError(
+                f"the code of {module.name!r} does not link: {error}; build the archive again"
+            ) from error
+
+        self._threads, self._process = threads, 0
+        self._start = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32)(self["mlfc_pool_start"])
+        stop = ctypes.CFUNCTYPE(None)(self["mlfc_pool_stop"])
+        # The callback holds the code, so that it is freed only after the workers have left it.
+        # At exit another thread may still be running the model, so then nothing is done.
+        weakref.finalize(self, lambda *_code: stop(), self._library, jit).atexit = False
+
+    def __getitem__(self, symbol: str) -> int:
+        return int(self._library[symbol])
+
+    def prepare(self) -> None:
+        """Start the workers, if this process has none: those of a parent do not survive fork."""
+        if self._process != os.getpid():
+            self._process = os.getpid()
+            self._start(self._threads)
+
+
+def _check_machine(linkage: Linkage) -> None:
+    if not runs_here(linkage.triple):
+        raise ArchiveError(
+            f"the archive is for {linkage.triple}, which this machine is not; run it there, or "
+            "compile it again with the target 'llvm'"
+        )
+    if missing := missing_features(linkage.features):
+        raise ArchiveError(
+            f"the archive needs CPU features that this machine lacks: {', '.join(missing)}; "
+            "compile it again here, or for an older CPU with -mcpu"
+        )
+
+
+def _copy_constants(module: Module, linkage: Linkage) -> np.ndarray:
+    constants = allocate(module.constants_bytes)
+    stored = np.frombuffer(module.files.get(linkage.constants_member, b""), np.uint8)
+    stored = stored[linkage.constants_offset :][: constants.size]
+    if stored.size != constants.size:
+        raise ArchiveError(f"the constants of {module.name!r} are cut short; build it again")
+    constants[:] = stored
+    return constants

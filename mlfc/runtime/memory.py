@@ -1,0 +1,20 @@
+"""Aligned memory for the workspace and the constants."""
+
+import contextlib
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(size: int) -> NDArray[np.uint8]:
+    """At least page-aligned. A large block asks for huge pages, which spare the TLB."""
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else mmap.PAGESIZE
+    block = mmap.mmap(-1, size + 2 * alignment, flags=mmap.MAP_PRIVATE)
+    if alignment == _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            block.madvise(mmap.MADV_HUGEPAGE)
+    data = np.frombuffer(block, np.uint8)
+    return data[-data.ctypes.data % alignment :][:size]

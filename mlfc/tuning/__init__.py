@@ -1,0 +1,1 @@
+"""Chooses each kernel's schedule: sketches offer candidates, and a cost model ranks them."""

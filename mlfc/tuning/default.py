@@ -1,0 +1,28 @@
+"""Picks the sketch for a task, and the schedule to use when nothing has been measured."""
+
+from mlfc.tir.patterns import points, row_axis
+from mlfc.tir.schedule import Schedule
+from mlfc.tir.stage import ROW, Map, Reduce
+from mlfc.tuning.sketch import Sketch, Task
+from mlfc.tuning.streaming import StreamingSketch
+from mlfc.tuning.tiled import TiledSketch
+
+
+def sketch_for(task: Task) -> Sketch:
+    first, *rest = task.kernel.stages
+    tiled = (
+        isinstance(first, Reduce)
+        and len(first.values) == 1
+        and points(first) > 0
+        and row_axis(first, task.kernel.constants) is None
+        and first.axes
+        and first.axes[0].name != ROW
+        and len(rest) <= 1
+        and all(isinstance(x, Map) and x.axes == first.axes for x in rest)
+    )
+    return TiledSketch(task) if tiled else StreamingSketch(task)
+
+
+def default_schedule(task: Task) -> Schedule:
+    sketch = sketch_for(task)
+    return sketch.schedule(min(sketch.candidates(), key=lambda x: x.cycles).choices)

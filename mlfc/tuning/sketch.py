@@ -1,0 +1,80 @@
+"""What a sketch is, and the steps that several sketches share."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from mlfc.target import Machine
+from mlfc.tir.dtype import INDEX
+from mlfc.tir.indexing import ceil_div
+from mlfc.tir.schedule import Schedule
+from mlfc.tir.stage import Kernel, Stage
+from mlfc.tir.visit import walk
+
+Choices = Mapping[str, int]
+
+_MIN_PARALLEL_CYCLES = 4000
+"""Less work than this is done before another thread could have fetched its share."""
+_TASKS_PER_THREAD = 8
+"""Several, so that a thread which falls behind can be relieved."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """A kernel to schedule, and what it will run on."""
+
+    kernel: Kernel
+    machine: Machine
+    threads: int
+
+    def lanes(self, stage: Stage) -> int:
+        """How many of the stage's widest values fill a vector."""
+        sizes = (node.dtype.bytes for node in walk(*stage.values) if node.dtype != INDEX)
+        return max(1, self.machine.vector_bytes // max(2, *sizes))
+
+    def threads_for(self, cycles: float) -> int:
+        return self.threads if cycles >= _MIN_PARALLEL_CYCLES else 1
+
+
+class Candidate(NamedTuple):
+    cycles: float
+    """An estimate, good only for comparing the candidates of one task."""
+    choices: Choices
+
+
+class Sketch(Protocol):
+    """A family of schedules for one task. Each is a deterministic function of named choices."""
+
+    def candidates(self) -> Iterator[Candidate]: ...
+
+    def schedule(self, choices: Choices) -> Schedule: ...
+
+
+def vectorize(schedule: Schedule, stage: str, loop: str, lanes: int) -> str:
+    """Give the loop an inner loop of one vector, and return what is left of it."""
+    if lanes == 1:
+        return loop
+    outer, inner = schedule.split(stage, loop, lanes)
+    schedule.vectorize(stage, inner)
+    return outer
+
+
+def share_out(schedule: Schedule, stage: str, loops: Sequence[str], threads: int) -> list[str]:
+    """Make a few tasks for each thread out of the first of `loops`, and return the new loops."""
+    if threads == 1 or not loops:
+        return list(loops)
+    wanted = threads * _TASKS_PER_THREAD
+    shared: list[str] = []
+    rest = list(loops)
+    while rest and wanted > 1:
+        loop = schedule[stage].loop(rest.pop(0))
+        count = ceil_div(loop.axis.extent, loop.step)
+        if count >= 2 * wanted:
+            outer, inner = schedule.split(stage, loop.name, count // wanted)
+            rest.insert(0, inner)
+        else:
+            outer = loop.name
+        shared.append(outer)
+        wanted = ceil_div(wanted, count)
+    schedule.parallel(stage, schedule.fuse(stage, shared))
+    return shared + rest
