@@ -71,7 +71,8 @@ def make_program(
     functions = dict(zip(schedules, zip(lowered, module.functions, strict=True), strict=True))
 
     constants = _Constants(graph.constants)
-    calls, faults = [], {}
+    calls: list[Call] = []
+    faults: dict[int, str] = {}
     for call in graph.calls:
         signature, function = functions[call.kernel]
         bound = constants.bind(call, schedules[call.kernel].packings)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import AttributeProto, TensorProto, external_data_helper, helper, numpy_helper
 
 from mlfc.errors import ModelError, OptionError, UnsupportedError
@@ -13,7 +13,7 @@ from mlfc.tir.dtype import Array, DType
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
-_ELEMENT_TYPES = {
+_ELEMENT_TYPES: dict[int, DType] = {
     code: DType.of(helper.tensor_dtype_to_np_dtype(code))
     for code in (
         *(TensorProto.BOOL, TensorProto.FLOAT, TensorProto.DOUBLE),

@@ -67,7 +67,7 @@ def _checked(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
         )
     if array.flags.carray and array.dtype.isnative:
         return array
-    return np.require(array, info.dtype, "CA")
+    return np.require(array, info.dtype, ["C", "A"])
 
 
 def load(

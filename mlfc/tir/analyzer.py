@@ -233,5 +233,6 @@ def _recombine(index: Sum) -> Expr:
                         case _ if other is quotient:
                             return rest + x * factor
                         case Op("mod", (y, Const(span))) if (quotient, 1) in terms_of(y)[0]:
-                            return rest + ((y - quotient) * base + x) % (base * span) * factor
+                            digits: Expr = (y - quotient) * base + x
+                            return rest + digits % int(base * span) * factor
     return index

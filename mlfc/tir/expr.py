@@ -223,10 +223,10 @@ _interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
 
 def _intern(kind: type[_Node], *fields: Hashable, key: Hashable = None) -> _Node:
-    key = (kind, fields if key is None else key)
-    node: _Node | None = _interned.get(key)
+    identity = kind, fields if key is None else key
+    node: _Node | None = _interned.get(identity)
     if node is None:
-        node = _interned[key] = kind(*fields)
+        node = _interned[identity] = kind(*fields)
     return node
 
 
@@ -356,9 +356,9 @@ def _divide(name: str, index: Expr, divisor: int) -> Expr:
         return whole + part if name == "floordiv" else part * shared + constant % shared
     match name, rest:
         case "floordiv", Op("floordiv", (inner, Const(first))) if first > 0:
-            return whole + inner // (first * divisor)
+            return whole + inner // int(first * divisor)
         case "floordiv", Op("mod", (inner, Const(first))) if first > 0 and first % divisor == 0:
-            return whole + inner // divisor % (first // divisor)
+            return whole + inner // divisor % int(first // divisor)
         case "mod", Op("mod", (inner, Const(first))) if first > 0 and first % divisor == 0:
             return inner % divisor
     atom = _intern(Op, name, (rest, const(divisor)), INDEX)

@@ -72,7 +72,8 @@ def row_axis(stage: Stage, constants: Container[Buffer]) -> Axis | None:
     if not isinstance(stage, Reduce):
         return None
     last = last_axis(stage)
-    streams = [x for x in stage.loads if last is None or last in x.vars]
+    reduced = (x for x in stage.loads if not x.vars.isdisjoint(stage.over))
+    streams = [x for x in reduced if last is None or last in x.vars]
     if contraction := as_contraction(stage):
         shared = any(x.extent > 1 and x not in contraction.weights.vars for x in stage.axes)
         if shared or contraction.weights.buffer in constants:

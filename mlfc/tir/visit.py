@@ -23,10 +23,10 @@ def loads(*roots: Expr) -> list[Load]:
     return [node for node in walk(*roots) if isinstance(node, Load)]
 
 
-def rewrite(
-    root: Expr, rule: Callable[[Expr], Expr], affects: Callable[[Expr], bool] = lambda _: True
+def _rewrite(
+    root: Expr, rule: Callable[[Expr, Expr], Expr], affects: Callable[[Expr], bool]
 ) -> Expr:
-    """Apply `rule` to each node, operands first, leaving out the trees that `affects` rejects."""
+    """`rule` gets each node as it was, and as rebuilt from its rewritten operands."""
     done: dict[Expr, Expr] = {}
 
     def visit(node: Expr) -> Expr:
@@ -34,23 +34,30 @@ def rewrite(
             if not affects(node):
                 return node
             args = tuple(map(visit, node.args))
-            done[node] = rule(node if args == node.args else node.with_args(args))
+            done[node] = rule(node, node if args == node.args else node.with_args(args))
         return done[node]
 
     return visit(root)
 
 
 def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
-    return rewrite(
+    return _rewrite(
         root,
-        lambda node: values[node] if isinstance(node, Var) else node,
+        lambda old, new: values[old] if isinstance(old, Var) else new,
         lambda node: any(var in values for var in node.vars),
     )
 
 
+def replace_node(root: Expr, node: Expr, replacement: Expr) -> Expr:
+    return _rewrite(root, lambda old, new: replacement if old is node else new, lambda _: True)
+
+
 def rewrite_loads(root: Expr, rule: Callable[[Load], Expr]) -> Expr:
-    return rewrite(
-        root, lambda node: rule(node) if isinstance(node, Load) else node, lambda n: bool(n.buffers)
+    """Replace each load, after those in its indices."""
+    return _rewrite(
+        root,
+        lambda old, new: rule(new) if isinstance(old, Load) and isinstance(new, Load) else new,
+        lambda node: bool(node.buffers),
     )
 
 

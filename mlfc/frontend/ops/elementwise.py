@@ -64,7 +64,7 @@ def is_nan(x: Tensor) -> Tensor:
 
 @onnx_op("Pow")
 def power(x: Tensor, y: Tensor) -> Tensor:
-    exponent = y.value.item() if y.size == 1 and y.value is not None else None
+    exponent = y.value.item() if y.size == 1 and y.value is not None else math.nan
     if broadcast_shapes(x.shape, y.shape) == x.shape:
         if exponent in range(1, _MAX_MULTIPLIED_POWER + 1):
             return _fold("mul", *[x] * int(exponent))

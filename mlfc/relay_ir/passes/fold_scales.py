@@ -10,7 +10,7 @@ from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.expr import Buffer, Const, Expr, Load, Op, Var, const, op
 from mlfc.tir.patterns import Contraction, as_contraction, reads_in_place
 from mlfc.tir.stage import Axis, Stage, make_map
-from mlfc.tir.visit import rewrite, substitute, walk
+from mlfc.tir.visit import replace_node, substitute, walk
 
 Arrays = dict[Buffer, Array]
 
@@ -89,4 +89,4 @@ def _tabulate(value: Expr, stage: Stage, constants: Arrays) -> Load:
 
 
 def _replaced(stage: Stage, old: Expr, new: Expr) -> Stage:
-    return stage.map_exprs(lambda expr: rewrite(expr, lambda x: new if x is old else x))
+    return stage.map_exprs(lambda expr: replace_node(expr, old, new))
