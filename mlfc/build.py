@@ -6,7 +6,7 @@ from functools import partial
 from numpy.typing import ArrayLike
 
 from mlfc.codegen.backend import Dump
-from mlfc.codegen.llvm.backend import LLVMBackend
+from mlfc.codegen.backends import backend_for
 from mlfc.codegen.options import settle_options
 from mlfc.codegen.package import package
 from mlfc.codegen.program import make_program
@@ -38,7 +38,7 @@ def build(
     docs/python.md describes the arguments.
     """
     options = settle_options(target, name, threads, executor, interface, workspace, io_in_workspace)
-    backend = LLVMBackend(options, dump)
+    backend = backend_for(options, dump)
 
     graph = import_model(model, shapes or {}, dims or {}, constants or {})
     kernels = optimize(graph, dump and partial(dump, "relay"))

@@ -50,9 +50,10 @@ def settle_options(
     _check_choice("workspace", workspace, "static", "caller")
     _check_choice("io_in_workspace", io_in_workspace, False, True)
     parsed = parse_target(target)
-    if (parsed.kind, executor, interface) != ("llvm", "aot", "c"):
-        raise UnsupportedError("only llvm is built, with the AOT executor and the C interface")
+    if (executor, interface) != ("aot", "c"):
+        raise UnsupportedError("only the AOT executor with the C interface is built; choose those")
     count = thread_count(parsed.num_cores if threads is None else threads)
+    count = 1 if parsed.kind == "c" else count
     return Options(
         parsed, module_name(name), count, executor, interface, workspace, bool(io_in_workspace)
     )

@@ -6,17 +6,15 @@ from importlib import resources
 from mlfc.codegen.backend import Backend
 from mlfc.codegen.memory import lifetimes, plan_workspace
 from mlfc.codegen.options import Options
-from mlfc.codegen.program import Program
+from mlfc.codegen.program import Program, tensor_info
 from mlfc.mlf import (
     Blob,
     KernelInfo,
     Module,
-    TensorInfo,
     relay_signature,
     render_header,
     write_params,
 )
-from mlfc.relay_ir.graph import Port
 
 
 def package(program: Program, backend: Backend, options: Options) -> Module:
@@ -27,8 +25,8 @@ def package(program: Program, backend: Backend, options: Options) -> Module:
         name=options.name,
         target=str(options.target),
         executor=options.executor,
-        inputs=tuple(map(_tensor_info, program.inputs)),
-        outputs=tuple(map(_tensor_info, program.outputs)),
+        inputs=tuple(map(tensor_info, program.inputs)),
+        outputs=tuple(map(tensor_info, program.outputs)),
         workspace_bytes=workspace.size,
         constants_bytes=code.constants_bytes,
         alignment=options.workspace_alignment,
@@ -48,10 +46,6 @@ def package(program: Program, backend: Backend, options: Options) -> Module:
         **_runtime_files(),
     }
     return replace(module, files=files)
-
-
-def _tensor_info(port: Port) -> TensorInfo:
-    return TensorInfo(port.name, port.shape, port.buffer.dtype.numpy)
 
 
 def _kernel_infos(program: Program) -> tuple[KernelInfo, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from mlfc.mlf import TensorInfo
 from mlfc.relay_ir.graph import FusedGraph, KernelCall, Origin, Port
 from mlfc.tir.dtype import Array
 from mlfc.tir.evaluate import evaluate_stage
@@ -46,6 +47,10 @@ class Program:
     kernels: Module
     calls: tuple[Call, ...]
     faults: Mapping[int, str]
+
+
+def tensor_info(port: Port) -> TensorInfo:
+    return TensorInfo(port.name, port.shape, port.buffer.dtype.numpy)
 
 
 def make_program(

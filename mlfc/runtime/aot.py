@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Sequence
 
 from mlfc.mlf import Module
+from mlfc.runtime.compiler import CompiledCode
 from mlfc.runtime.linker import LinkedCode
 from mlfc.runtime.memory import allocate
 
@@ -11,7 +12,7 @@ from mlfc.runtime.memory import allocate
 class AotExecutor:
     def __init__(self, module: Module, threads: int) -> None:
         main = f"tvmgen_{module.name}___tvm_main__"
-        self._code = LinkedCode(module, [main], threads)
+        self._code = LinkedCode(module, [main], threads) if module.linkage else CompiledCode(module)
         self._workspace = allocate(module.workspace_bytes)
         self._pool = self._workspace.ctypes.data
         pointers = [ctypes.c_void_p] * (len(module.inputs) + len(module.outputs) + 1)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from mlfc.codegen.aot import aot_main
+from mlfc.codegen.aot import aot_main, interface_values
 from mlfc.codegen.backend import Code, Dump
 from mlfc.codegen.llvm.objects import (
     assembly,
@@ -47,17 +47,7 @@ class LLVMBackend:
         pool = Buffer(f"{options.prefix}_constants", (layout.size,), UINT8)
         places = {buffer: address(pool, offset) for buffer, offset in layout.offsets.items()}
         main = aot_main(program, options.prefix, workspace, places)
-        interface = render(
-            "run.ll",
-            prefix=options.prefix,
-            main=main.name,
-            inputs=[workspace.offsets.get(port.buffer) for port in program.inputs],
-            outputs=[workspace.offsets.get(port.buffer) for port in program.outputs],
-            size=workspace.size,
-            alignment=ALIGNMENT,
-            caller_owns_pool=options.workspace == "caller" or options.io_in_workspace,
-            io_in_workspace=options.io_in_workspace,
-        )
+        interface = render("run.ll", **interface_values(program, workspace, options))
         kernels = self.print(Module((*program.kernels.functions, main), (pool,)))
         files = self._objects([interface, kernels])
         # Python brings its own workspace, and so has no use for the interface's static one.

@@ -1,0 +1,97 @@
+"""How C spells each primitive.
+
+Where C's operator would be undefined, or would draw a warning, a small inline function stands in.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mlfc.codegen.c.literals import literal, type_of
+from mlfc.tir.dtype import DType
+
+_OPERATORS = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "raw_div": "/", "raw_rem": "%",
+    "raw_shl": "<<", "raw_shr": ">>", "and": "&", "or": "|", "xor": "^",
+    "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
+}  # fmt: skip
+_LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
+_MATH = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "nearbyint"}
+_WRAPPING = ("add", "sub", "mul", "raw_shl")
+
+
+class Text(NamedTuple):
+    """An expression in C."""
+
+    code: str
+    compound: bool = False
+    helper: str | None = None
+    """The definition of a function that the code calls."""
+
+    @property
+    def operand(self) -> str:
+        return f"({self.code})" if self.compound or self.code[0] == "-" else self.code
+
+
+def helper_call(
+    name: str, result: DType, params: Sequence[DType], body: str, args: Sequence[Text]
+) -> Text:
+    """A call of an inline function whose parameters are named `a`, `b`, and so on."""
+    declared = ", ".join(
+        f"{type_of(x)} {letter}" for x, letter in zip(params, "abcd", strict=False)
+    )
+    definition = f"static inline {type_of(result)} {name}({declared}) {{\n  {body}\n}}"
+    return Text(f"{name}({', '.join(arg.code for arg in args)})", helper=definition)
+
+
+def instruction(name: str, dtype: DType, operand: DType, args: Sequence[Text]) -> Text:
+    """The primitive `name`, from values of type `operand` to one of type `dtype`."""
+    codes = [arg.operand for arg in args]
+    sized = operand.kind in ("int", "uint")
+    match name:
+        case "select":
+            return Text(f"{codes[0]} ? {codes[1]} : {codes[2]}", compound=True)
+        case "cast":
+            return _cast(args[0], operand, dtype)
+        case "bitcast":
+            union = f"union {{ {type_of(operand)} from; {type_of(dtype)} to; }} value;"
+            body = f"{union}\n  value.from = a;\n  return value.to;"
+            return helper_call(f"{operand}_as_{dtype}", dtype, [operand], body, args)
+        case "not":
+            return Text(f"({type_of(dtype)})~{codes[0]}" if sized else f"!{codes[0]}", True)
+        case "neg" if sized:
+            return instruction("sub", dtype, operand, [Text("0"), *args])
+        case "neg":
+            return Text(f"-{codes[0]}", compound=True)
+        case _ if name in _MATH:
+            return Text(f"{_MATH[name]}{'f' if dtype.bits == 32 else ''}({args[0].code})")
+        case _ if name in _LOGICAL and operand.kind == "bool":
+            if name != "xor":
+                return Text(f" {_LOGICAL[name]} ".join(codes), compound=True)
+            return instruction("ne", dtype, operand, args)
+        case _ if name not in _OPERATORS:
+            raise NotImplementedError(f"C has no spelling for {name} of {operand}")
+    symbol = _OPERATORS[name]
+    if operand.is_float or operand.kind in ("index", "pointer"):
+        return Text(f" {symbol} ".join(codes), compound=True)
+    value = f"a {symbol} b"
+    if name in _WRAPPING:
+        wide = f"(uint{max(32, dtype.bits)}_t)"
+        value = f"{wide}a {symbol} {wide}b"
+    body = f"return ({type_of(dtype)})({value});"
+    return helper_call(f"{name.removeprefix('raw_')}_{operand}", dtype, [operand] * 2, body, args)
+
+
+def _cast(value: Text, old: DType, new: DType) -> Text:
+    if new.kind == "bool":
+        return Text(f"{value.operand} != 0", compound=True)
+    if not old.is_float or new.is_float:
+        return Text(f"({type_of(new)}){value.operand}")
+    least, greatest = new.limits
+    # Both bounds are powers of two, which every float type holds exactly.
+    low, high = literal(least, old), literal(math.ldexp(1, int(greatest).bit_length()), old)
+    body = (
+        f"return a != a ? 0 : a <= {low} ? {literal(least, new)} : "
+        f"a >= {high} ? {literal(greatest, new)} : ({type_of(new)})a;"
+    )
+    return helper_call(f"{old}_to_{new}", new, [old], body, [value])

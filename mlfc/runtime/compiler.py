@@ -1,0 +1,55 @@
+"""Compiles the source of a `c` module with the host's compiler, and loads the result."""
+
+import ctypes
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path, PurePosixPath
+
+from mlfc.errors import ArchiveError
+from mlfc.mlf import Module
+
+_FLAGS = ["-std=c99", "-O2", "-shared", "-fPIC", "-Icodegen/host/include", "-Iruntime/include"]
+
+
+class CompiledCode:
+    def __init__(self, module: Module) -> None:
+        sources = [name for name in module.files if name.startswith("codegen/host/src/")]
+        with tempfile.TemporaryDirectory(prefix="mlfc-") as folder:
+            for name, data in module.files.items():
+                if PurePosixPath(name).suffix in (".c", ".h"):
+                    Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                    Path(folder, name).write_bytes(data)
+            command = [*_compiler(), *_FLAGS, *sources, "-o", "module.so", "-lm"]
+            done = subprocess.run(command, cwd=folder, capture_output=True, check=False)
+            if done.returncode:
+                raise ArchiveError(
+                    f"{command[0]} cannot compile the module {module.name!r}; set CC to a C99 "
+                    f"compiler for this machine\n{done.stderr.decode(errors='replace')[:2000]}"
+                )
+            try:
+                self._library = ctypes.CDLL(str(Path(folder, "module.so")))
+            except OSError as error:
+                raise ArchiveError(
+                    f"cannot load the compiled module {module.name!r}: {error}; set CC to a "
+                    "compiler for this machine, and TMPDIR to a folder that allows executing"
+                ) from error
+
+    def __getitem__(self, symbol: str) -> int:
+        return ctypes.cast(self._library[symbol], ctypes.c_void_p).value or 0
+
+    def prepare(self) -> None:
+        """C runs on the calling thread alone, so there are no workers to start."""
+
+
+def _compiler() -> list[str]:
+    named = shlex.split(os.environ.get("CC", ""))
+    for command in [named] if named else (["cc"], ["gcc"], ["clang"]):
+        if shutil.which(command[0]):
+            return command
+    raise ArchiveError(
+        f"running a `c` archive needs a C compiler, and {named[0] if named else 'cc'} was not "
+        "found; install gcc or clang, set CC, or compile for the target 'llvm', which needs none"
+    )
