@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from mlfc.tir.expr import Address, Buffer, Call, Expr
-from mlfc.tir.stmt import Stmt, Store, expressions, statements
-from mlfc.tir.visit import walk
+from mlfc.tir.stmt import Stmt, expressions, passed, statements, written
+
+__all__ = ["Available", "mentioned", "passed", "written"]
 
 _Value = TypeVar("_Value")
 
@@ -42,22 +43,6 @@ class Available(Generic[_Value]):
         yield
         for expr in self._blocks.pop():
             self._values.pop(expr, None)
-
-
-def written(stmt: Stmt) -> set[Buffer]:
-    """The buffers that a statement may change."""
-    found: set[Buffer] = set()
-    for inner in statements(stmt):
-        if isinstance(inner, Store):
-            found.add(inner.buffer)
-        else:
-            found.update(*map(passed, expressions(inner)))
-    return found
-
-
-def passed(expr: Expr) -> set[Buffer]:
-    """The buffers whose addresses a call receives, and which it may therefore write."""
-    return {node.buffer for node in walk(expr) if isinstance(node, Address)}
 
 
 def mentioned(stmt: Stmt) -> set[Expr | Buffer]:

@@ -53,6 +53,11 @@ def _multiply_then_add(a: Expr, b: Expr, c: Expr) -> Expr:
     return a * b + c
 
 
+@intrinsic("fma")
+def _integer_fma(a: Expr, b: Expr, c: Expr) -> Expr | None:
+    return None if a.dtype.is_float else a * b + c
+
+
 def _constant(x: Expr) -> float | None:
     match x:
         case Const(value) | Op("broadcast", (Const(value),)):
@@ -114,12 +119,19 @@ def _rounded_up(a: Expr, b: Expr) -> Expr:
 
 @intrinsic("floordiv")
 def _floordiv(a: Expr, b: Expr) -> Expr:
+    if a.dtype.is_float:
+        return op("floor", a / b)
     return op("select", _rounded_up(a, b), a / b - 1, a / b)
 
 
 @intrinsic("mod")
 def _mod(a: Expr, b: Expr) -> Expr:
-    return op("select", _rounded_up(a, b), op("rem", a, b) + b, op("rem", a, b))
+    remainder = op("rem", a, b)
+    if a.dtype.is_float:
+        # Even a zero takes the divisor's sign.
+        size = op("abs", remainder)
+        return op("select", _rounded_up(a, b), remainder + b, op("select", b < 0, -size, size))
+    return op("select", _rounded_up(a, b), remainder + b, remainder)
 
 
 def _shift(name: str, a: Expr, count: Expr) -> Expr:

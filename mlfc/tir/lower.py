@@ -16,7 +16,7 @@ from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INT32
 from mlfc.tir.expr import FALSE, ONE, ZERO, Buffer, Const, Expr, Load, Op, Var, const, op
 from mlfc.tir.indexing import coefficient
-from mlfc.tir.region import Span, Spans, hull, region_read, whole
+from mlfc.tir.region import Span, Spans, clip, hull, region_read, whole
 from mlfc.tir.schedule import Loop, Nest, Schedule
 from mlfc.tir.stage import Axis, Check, Reduce
 from mlfc.tir.stmt import (
@@ -39,7 +39,7 @@ _FIXED_LENGTH = (LoopKind.UNROLLED, LoopKind.VECTORIZED)
 
 def lower(schedule: Schedule, name: str) -> Function:
     """The function takes the inputs that it still reads, the packed constants, then the outputs."""
-    lowering, root = _Lowering(schedule), _Place(Analyzer(), {}, {})
+    lowering, root = _Lowering(schedule), _Place(Analyzer(), {}, {}, {})
     nests = [nest for nest in schedule.nests if nest.site is None]
     body = seq(*(lowering.nest(nest, _whole_spans(nest), root) for nest in nests))
     for nest in nests[:-1]:
@@ -58,6 +58,8 @@ class _Place:
     spans: Spans
     windows: Mapping[Buffer, tuple[Buffer, tuple[Expr, ...]]]
     """For a buffer of which only a part is kept: that part, and where it starts."""
+    limits: Mapping[Nest, Spans]
+    """For a stage placed further in: how much of it those parts were computed to serve."""
     conditions: tuple[Expr, ...] = ()
     """What a reduction's `where` requires, and no enclosing statement has yet ensured."""
 
@@ -105,7 +107,7 @@ class _Lowering:
 
     def nest(self, nest: Nest, spans: Spans, place: _Place) -> Stmt:
         stage = nest.stage
-        place = _Place(place.analyzer, spans, place.windows)
+        place = _Place(place.analyzer, spans, place.windows, place.limits)
 
         def targets(at: _Place) -> list[Load]:
             indices = [at.spans[axis].start for axis in stage.axes]
@@ -171,7 +173,9 @@ class _Lowering:
             for buffer in nest.stage.outputs:
                 parts.append(replace(buffer, shape=shape))
                 windows[buffer] = parts[-1], tuple(span.start for span in spans)
-        place = replace(place, windows=windows)
+        readers = {reader for nest in guests for reader in self._schedule.readers(nest)}
+        limits = place.limits if readers <= {host, *guests} else {**place.limits, **needed}
+        place = replace(place, windows=windows, limits=limits)
         result = seq(*(self.nest(nest, needed[nest], place) for nest in guests), body(place))
         for part in reversed(parts):
             result = Allocate(part, result)
@@ -195,6 +199,9 @@ class _Lowering:
             ):
                 for other in others:
                     span = hull(span, other, axis.extent)
+                # Regions are estimates, so that of one iteration can exceed that of its loop.
+                if nest in place.limits:
+                    span = clip(span, place.limits[nest][axis], place.analyzer)
                 spans[axis] = span
             needed[nest] = spans
         return needed

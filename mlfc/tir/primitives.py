@@ -2,6 +2,7 @@
 
 * Integers wrap. Division and remainder by zero give zero.
 * `div` and `rem` truncate, as in C. `floordiv` and `mod` round down, as in Python.
+  Of floats, `floordiv` is the floor of the rounded quotient.
 * A shift by the type's width or more, or by a negative count, shifts every bit out.
 * `min` and `max` return NaN if either operand is NaN, and either zero if given both.
 * A cast from float to integer truncates and saturates, and turns NaN into zero.
@@ -50,7 +51,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "mul": np.multiply,
     "div": _divide,
     "rem": np.fmod,
-    "floordiv": np.floor_divide,
+    "floordiv": lambda a, b: np.floor(a / b) if a.dtype.kind == "f" else a // b,
     "mod": np.mod,
     "fma": lambda a, b, c: a * b + c,
     "neg": np.negative,

@@ -38,17 +38,25 @@ def region_read(stage: Stage, spans: Spans, load: Load, analyzer: Analyzer) -> l
         if span is None:
             span = whole(size)
         elif not exact or _is_guarded(stage) or _may_be_empty(spans, analyzer):
-            start = analyzer.simplify(op("max", span.start, 0))
-            stop = analyzer.simplify(op("min", span.start + span.extent, size))
-            span = Span(start, op("max", stop - start, 0))
+            span = clip(span, whole(size), analyzer)
         region.append(Span(*map(analyzer.simplify, span)))
     return region
 
 
+def clip(span: Span, limit: Span, analyzer: Analyzer) -> Span:
+    """The part of `span` that lies in `limit`."""
+    start = analyzer.simplify(op("max", span.start, limit.start))
+    stop = analyzer.simplify(op("min", span.start + span.extent, limit.start + limit.extent))
+    return Span(start, analyzer.simplify(op("max", stop - start, 0)))
+
+
 def hull(first: Span, second: Span, size: int) -> Span:
     """A span that covers both, in a dimension of `size`."""
-    if first == second:
+    # An empty span may start anywhere, even outside the dimension.
+    if first == second or second.extent is ZERO:
         return first
+    if first.extent is ZERO:
+        return second
     low, high = second.start - first.start, second.start + second.extent - first.start
     if isinstance(low, Const) and isinstance(high, Const) and isinstance(first.extent, Const):
         start = min(0, low.value)

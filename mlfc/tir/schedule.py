@@ -129,8 +129,9 @@ class Schedule:
         old = nest.loop(loop)
         if factor < 1 or old.kind is not LoopKind.SERIAL or self._is_pinned(nest, old):
             raise ScheduleError(f"cannot split {loop} by {factor}")
-        outer = Loop(f"{loop}o", old.axis, old.step * factor, cuts=old.cuts)
-        inner = Loop(f"{loop}i", old.axis, old.step)
+        taken = {x.name for x in nest.loops}
+        outer = Loop(_unused(f"{loop}o", taken), old.axis, old.step * factor, cuts=old.cuts)
+        inner = Loop(_unused(f"{loop}i", taken), old.axis, old.step)
         at = nest.loops.index(old)
         nest.loops[at : at + 1] = [outer, inner]
         return outer.name, inner.name
@@ -154,6 +155,8 @@ class Schedule:
         """Run neighbouring loops, of different axes, as one that goes by the first's name."""
         nest = self[stage]
         group = [nest.loop(name) for name in loops]
+        if not group:
+            raise ScheduleError("there are no loops to fuse")
         at = nest.loops.index(group[0])
         if (
             nest.loops[at : at + len(group)] != group
@@ -195,6 +198,8 @@ class Schedule:
             at += 1
         if self.nests.index(nest) >= self.nests.index(host):
             raise ScheduleError(f"{consumer} does not come after {stage}")
+        if isinstance(nest.stage, Check):
+            raise ScheduleError("nothing reads a check, so it has no place in another stage")
         site = host, host.loops[at]
         for reader in self.readers(nest):
             if reader is not host and not self.is_inside(reader, site):
@@ -229,10 +234,15 @@ class Schedule:
         The copy of a constant is made when compiling.
         """
         nest = self._unplaced(stage)
+        if not 0 <= read < len(nest.stage.loads):
+            raise ScheduleError(f"{stage} has no load {read}")
         source = nest.stage.loads[read]
         if not is_always_read(nest.stage, source):
             raise ScheduleError(f"a guard protects {source.buffer.name}")
         by_name = {axis.name: axis for axis in nest.stage.all_axes}
+        for axis, step in layout:
+            if axis not in by_name or step < 1:
+                raise ScheduleError(f"{stage} has no axis {axis} to walk in steps of {step}")
         axes, digits, old = _digits([(by_name[name], step) for name, step in layout])
         if not source.vars <= old.keys():
             raise ScheduleError(f"the layout of {source.buffer.name} leaves out an axis")
@@ -304,12 +314,16 @@ class Schedule:
 
     def _unique(self, name: str) -> str:
         taken = {nest.name for nest in self.nests} | {x.output.name for x in self.packings}
-        while name in taken:
-            name += "_"
-        return name
+        return _unused(name, taken)
 
     def _new_nest(self, name: str, stage: Stage) -> Nest:
         return Nest(self._unique(name), stage, _plain_loops(stage))
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
 
 
 def _plain_loops(stage: Stage) -> list[Loop]:

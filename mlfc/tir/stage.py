@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Self
 
 from mlfc.tir.analyzer import Analyzer
-from mlfc.tir.dtype import DType
+from mlfc.tir.dtype import INDEX, DType
 from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Var, const, op
 from mlfc.tir.visit import loads, substitute
 
@@ -148,7 +148,8 @@ class Check(Stage):
 
 
 def _identity(reducer: str, dtype: DType) -> Expr:
-    least, greatest = dtype.limits
+    # Indices are compared by their difference, which must not overflow.
+    least, greatest = (-(2**62), 2**62) if dtype == INDEX else dtype.limits
     values = {"add": 0, "mul": 1, "min": greatest, "max": least}
     return const(values[reducer.removeprefix("arg")], dtype)
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from mlfc.tir.expr import Buffer, Const, Expr, Var
+from mlfc.tir.expr import Address, Buffer, Const, Expr, Var
+from mlfc.tir.visit import walk
 
 SLOT = Var("slot")
 """In a parallel loop, a number that is unique among the threads running it, counted from zero."""
@@ -143,6 +144,22 @@ def statements(root: Stmt) -> Iterator[Stmt]:
         stmt = stack.pop()
         yield stmt
         stack.extend(reversed(children(stmt)))
+
+
+def written(stmt: Stmt) -> set[Buffer]:
+    """The buffers that a statement may change."""
+    found: set[Buffer] = set()
+    for inner in statements(stmt):
+        if isinstance(inner, Store):
+            found.add(inner.buffer)
+        else:
+            found.update(*map(passed, expressions(inner)))
+    return found
+
+
+def passed(expr: Expr) -> set[Buffer]:
+    """The buffers whose addresses a call receives, and which it may therefore write."""
+    return {node.buffer for node in walk(expr) if isinstance(node, Address)}
 
 
 def map_children(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from mlfc.codegen.available import Available, mentioned, passed, written
+from mlfc.codegen.available import Available, mentioned
 from mlfc.codegen.llvm.instructions import (
     Instruction,
     Value,
@@ -46,6 +46,8 @@ from mlfc.tir.stmt import (
     Seq,
     Stmt,
     Store,
+    passed,
+    written,
 )
 
 _STACK_ALIGNMENT = 64

@@ -15,9 +15,11 @@ from mlfc.tir.stmt import (
     Let,
     Stmt,
     branch,
+    expressions,
     map_children,
     map_exprs,
     map_own_exprs,
+    written,
 )
 from mlfc.tir.visit import substitute
 
@@ -26,7 +28,11 @@ def map_children_knowing(
     stmt: Stmt, analyzer: Analyzer, function: Callable[[Stmt, Analyzer], Stmt]
 ) -> Stmt:
     """Rewrite the statement's children, each with the analyzer that holds inside it."""
+    read = frozenset().union(*(expr.buffers for expr in expressions(stmt)))
     match stmt:
+        case For() | Let() | If() if read and read & written(stmt):
+            # After the store, the same load is another value.
+            pass
         case For(var, start, stop):
             analyzer = analyzer.within(var, start, stop)
         case Let(var, value) if var.dtype == INDEX:
