@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from mlfc.errors import ModelError, UnsupportedError
-from mlfc.relay_ir.tensor import Tensor
+from mlfc.relay_ir.tensor import Tensor, broadcast_shapes
 from mlfc.tir.dtype import Array
 
 Ints = Tensor | Sequence[int]
@@ -46,6 +46,13 @@ def one_of(value: _Choice, what: str, *choices: _Choice) -> _Choice:
             f"{what} is {value!r}; export the model with {' or '.join(map(repr, choices))}"
         )
     return value
+
+
+def fitting(parameter: Tensor, x: Tensor) -> Tensor:
+    """The parameter, which may be smaller than `x` but must not make the result larger."""
+    if broadcast_shapes(parameter.shape, x.shape) != x.shape:
+        raise ModelError(f"{parameter.shape} does not broadcast to {x.shape}")
+    return parameter
 
 
 def expect(condition: bool, problem: str) -> None:

@@ -38,7 +38,7 @@ def import_model(
     fixed = {x.name: fixed_value(x, constants[x.name]) for x in graph.input if x.name in constants}
     inputs = [info for info in graph.input if info.name in fixed or info.name not in weights]
     dtypes = {info.name: input_type(info) for info in inputs}
-    resolved = resolve_shapes(inputs, {**shapes, **{k: v.shape for k, v in fixed.items()}}, dims)
+    resolved = resolve_shapes(inputs, shapes, dims, fixed)
 
     outputs = [info.name for info in graph.output]
     used = {name for node in nodes.values() for name in node.input} | set(outputs)

@@ -38,7 +38,9 @@ def _declared(info: onnx.ValueInfoProto) -> Declared | None:
     )
 
 
-def check_names(option: str, given: Iterable[str], known: Iterable[str], kind: str) -> None:
+def check_names(option: str, given: object, known: Iterable[str], kind: str) -> None:
+    if not isinstance(given, Mapping):
+        raise OptionError(f"{option} is a {type(given).__name__}; give a dict by name")
     known = list(dict.fromkeys(known))
     for name in given:
         if name not in known:
@@ -48,7 +50,10 @@ def check_names(option: str, given: Iterable[str], known: Iterable[str], kind: s
 
 def fixed_value(info: onnx.ValueInfoProto, value: ArrayLike) -> Array:
     """The value of an input that the user fixes at compile time."""
-    array, dtype = np.asarray(value), input_type(info).numpy
+    try:
+        array, dtype = np.asarray(value), input_type(info).numpy
+    except (TypeError, ValueError) as error:
+        raise OptionError(f"constants gives no array for {info.name!r}: {error}") from error
     with np.errstate(all="ignore"):
         exact = array.dtype.kind in "biuf" and np.array_equal(array.astype(dtype), array)
     if not exact and not array.dtype.kind == dtype.kind == "f":
@@ -60,6 +65,7 @@ def resolve_shapes(
     inputs: Sequence[onnx.ValueInfoProto],
     shapes: Mapping[str, Sequence[int]],
     dims: Mapping[str, int | range],
+    fixed: Mapping[str, Array],
 ) -> dict[str, tuple[int, ...]]:
     declared = {info.name: _declared(info) for info in inputs}
     names = (dim for shape in declared.values() for dim in shape or () if isinstance(dim, str))
@@ -67,6 +73,10 @@ def resolve_shapes(
     check_names("dims", dims, names, "named dimensions")
     bound = {name: _extent(value, f"the dimension {name!r}") for name, value in dims.items()}
     resolved = {name: _match(name, declared[name], shape, bound) for name, shape in shapes.items()}
+    for name, value in fixed.items():
+        if resolved.get(name, value.shape) != value.shape:
+            raise OptionError(f"shapes and constants both name {name!r}, and differ; keep one")
+        resolved[name] = _match(name, declared[name], value.shape, bound)
 
     open_shapes = {name: shape for name, shape in declared.items() if name not in resolved}
     assumed = []

@@ -55,7 +55,7 @@ def _checked(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InputError(f"the input {info.name!r} is not an array: {error}") from error
-    if array.dtype != info.dtype and array.dtype.newbyteorder() != info.dtype:
+    if array.dtype != info.dtype and array.dtype != info.dtype.newbyteorder():
         raise InputError(
             f"the input {info.name!r} has dtype {array.dtype}, but the model takes {info.dtype}; "
             f"convert it with .astype({info.dtype.name!r})"

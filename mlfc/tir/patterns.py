@@ -7,6 +7,7 @@ from typing import NamedTuple
 from mlfc.tir.expr import Buffer, Const, Expr, Load, Op
 from mlfc.tir.indexing import coefficient, is_affine, offset_of
 from mlfc.tir.stage import Axis, Map, Reduce, Stage, extents, positions
+from mlfc.tir.visit import walk
 
 
 class Contraction(NamedTuple):
@@ -48,6 +49,15 @@ def is_view(stage: Stage) -> bool:
     if not isinstance(stage, Map) or len(stage.values) > 1:
         return False
     return isinstance(stage.value, Const) or stage.loads == [stage.value]
+
+
+def division_depth(stage: Stage) -> int:
+    """How deeply the stage's indices nest `//` and `%`."""
+    depths: dict[Expr, int] = {}
+    for node in walk(*stage.exprs):
+        divides = isinstance(node, Op) and node.name in ("floordiv", "mod")
+        depths[node] = divides + max((depths[arg] for arg in node.args), default=0)
+    return max(depths.values())
 
 
 def _uncast(value: Expr) -> Expr:

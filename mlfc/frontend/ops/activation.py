@@ -2,7 +2,7 @@
 
 import math
 
-from mlfc.frontend.arguments import one_of
+from mlfc.frontend.arguments import fitting, one_of
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.library import exp, maximum, minimum, where
 from mlfc.relay_ir.tensor import Tensor, primitive
@@ -20,7 +20,7 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 
 @onnx_op("PRelu")
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return where(x < 0, x * slope, x)
+    return where(x < 0, x * fitting(slope, x), x)
 
 
 @onnx_op("Sigmoid")

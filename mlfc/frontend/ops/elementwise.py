@@ -5,7 +5,7 @@ import math
 
 from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
-from mlfc.relay_ir.library import cast, maximum, minimum, sqrt, where
+from mlfc.relay_ir.library import cast, reshape, sqrt, where
 from mlfc.relay_ir.tensor import Tensor, broadcast_shapes, primitive
 from mlfc.tir.dtype import FLOAT64
 
@@ -77,8 +77,10 @@ def power(x: Tensor, y: Tensor) -> Tensor:
 
 @onnx_op("Clip")
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
-    x = x if min is None else maximum(x, min)
-    return x if max is None else minimum(x, max)
+    for name, bound in (("max", min), ("min", max)):
+        if bound is not None:
+            x = primitive(name, x, reshape(bound, ()) if isinstance(bound, Tensor) else bound)
+    return x
 
 
 @onnx_op("Cast")

@@ -1,9 +1,9 @@
 """Matrix products."""
 
-from mlfc.frontend.arguments import expect
+from mlfc.frontend.arguments import expect, fitting
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir import library
-from mlfc.relay_ir.library import cast, reshape, transpose
+from mlfc.relay_ir.library import cast, move_axis, reshape
 from mlfc.relay_ir.tensor import Tensor
 from mlfc.tir.dtype import FLOAT64
 
@@ -27,15 +27,15 @@ def gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
+    opset: int,
 ) -> Tensor:
-    expect(a.rank == b.rank == 2, f"{a.shape} and {b.shape} are not both matrices")
-    product = library.matmul(
-        transpose(a, (1, 0)) if transA else a, transpose(b, (1, 0)) if transB else b
+    expect(b.rank == 2 and (a.rank == 2 or opset >= 29), f"{a.shape} or {b.shape} is not a matrix")
+    product = matmul(
+        move_axis(a, -1, -2) if transA and a.rank > 1 else a, move_axis(b, 1, 0) if transB else b
     )
     exact = a.dtype.is_float or (alpha.is_integer() and beta.is_integer() and min(alpha, beta) >= 0)
     dtype = a.dtype if exact else FLOAT64
     y = cast(product, dtype) * alpha
     if c is not None and beta:
-        y += cast(c, dtype) * beta
-        expect(y.shape == product.shape, f"{c.shape} does not broadcast to {product.shape}")
+        y += cast(fitting(c, y), dtype) * beta
     return cast(y, a.dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mlfc.frontend.arguments import axis_in, expect, one_of
+from mlfc.frontend.arguments import axis_in, expect, fitting, one_of
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.library import along, cast, exp, mean, reduce_axes, sqrt
 from mlfc.relay_ir.tensor import Tensor, primitive
@@ -50,15 +50,19 @@ def layer_normalization(
 ) -> tuple[Tensor, Tensor, Tensor]:
     one_of(stash_type, "stash_type", 1)
     y, centre, inverse = standardize(x, range(axis_in(axis, x.rank), x.rank), epsilon)
-    y = y * scale if bias is None else y * scale + bias
+    y *= fitting(scale, x)
+    if bias is not None:
+        y += fitting(bias, x)
     return y, cast(centre, FLOAT32), cast(inverse, FLOAT32)
 
 
 def per_channel(x: Tensor, *vectors: Tensor) -> list[Tensor]:
-    expect(x.rank >= 2, "its input has no channel axis")
+    """A batch of scalars counts as having one channel."""
+    expect(x.rank > 0, "its input has no channel axis")
+    channels = x.shape[1] if x.rank > 1 else 1
     for vector in vectors:
-        expect(vector.shape == x.shape[1:2], f"{x.shape[1]} channels cannot use {vector.shape}")
-    return [along(cast(vector, x.dtype), 1, x.rank) for vector in vectors]
+        expect(vector.shape == (channels,), f"{channels} channels cannot use {vector.shape}")
+    return [along(cast(vector, x.dtype), min(1, x.rank - 1), x.rank) for vector in vectors]
 
 
 @onnx_op("InstanceNormalization")

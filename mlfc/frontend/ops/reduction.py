@@ -21,6 +21,13 @@ def _in_floats(reduction: Reduction) -> Reduction:
     )
 
 
+def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The sum of narrow integers can overflow where their mean does not."""
+    return cast(
+        mean(x if x.dtype.is_float or x.dtype.bits == 64 else cast(x, INT64), axes), x.dtype
+    )
+
+
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     peak = reduce_axes("max", x, axes)
     peak = where(primitive("abs", peak) < float("inf"), peak, 0)
@@ -29,7 +36,7 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 _REDUCTIONS: dict[str, Reduction] = {
     "ReduceSum": total,
-    "ReduceMean": mean,
+    "ReduceMean": _mean,
     "ReduceProd": partial(reduce_axes, "mul"),
     "ReduceMin": partial(reduce_axes, "min"),
     "ReduceMax": partial(reduce_axes, "max"),

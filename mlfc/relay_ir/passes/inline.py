@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from mlfc.relay_ir.graph import Graph, Node, merge_origins
-from mlfc.relay_ir.library import MAX_OPERANDS
+from mlfc.relay_ir.library import MAX_DIVISION_DEPTH, MAX_OPERANDS
 from mlfc.tir.expr import Buffer, Expr, Load
-from mlfc.tir.patterns import as_contraction, points, reads_affinely
+from mlfc.tir.patterns import as_contraction, division_depth, points, reads_affinely
 from mlfc.tir.stage import Map, Stage, element_of
 from mlfc.tir.visit import rewrite_loads, walk
 
@@ -49,8 +49,10 @@ def _fits(stage: Stage, reader: Stage) -> bool:
     # A concatenation or a padding is larger than its operand, yet reads each element once.
     spanned = all(axis in uses[0].vars for axis in reader.axes if axis.extent > 1)
     once = spanned and isinstance(reader, Map) and reads_affinely(reader, uses[0])
+    depths = division_depth(stage), division_depth(reader)
     return (
         (once or points(reader) <= stage.output.size)
         and len({*stage.inputs, *reader.inputs}) - 1 <= MAX_OPERANDS
         and sum(1 for _ in walk(*stage.exprs, *reader.exprs)) <= _MAX_NODES
+        and (0 in depths or sum(depths) <= MAX_DIVISION_DEPTH)
     )

@@ -10,11 +10,12 @@ import math
 from dataclasses import replace
 
 from mlfc.relay_ir.graph import Graph, Node, Origin, Port
-from mlfc.relay_ir.library import with_item
+from mlfc.relay_ir.library import MAX_DIVISION_DEPTH, with_item
 from mlfc.tir.expr import Buffer, Const, Expr, Load, Op, Var, terms_of
 from mlfc.tir.indexing import coefficient, ravel, strides, unravel
 from mlfc.tir.patterns import (
     as_contraction,
+    division_depth,
     is_view,
     last_axis,
     offset_in,
@@ -57,7 +58,7 @@ class _Layouts:
 
     def add(self, node: Node) -> None:
         stage = self._look_through(node.stage)
-        if is_view(stage):
+        if is_view(stage) and division_depth(stage) <= MAX_DIVISION_DEPTH:
             self._views[stage.output] = node.with_stage(stage)
             return
         if isinstance(stage, Reduce):

@@ -1,0 +1,109 @@
+"""Makes small ONNX models, and compares what mlfc computes with what onnxruntime does."""
+
+import platform
+
+import numpy as np
+import onnxruntime
+from onnx import ValueInfoProto, helper, numpy_helper
+
+import mlfc
+from mlfc.target import missing_features, parse_target
+
+
+def _targets():
+    older = ["llvm -mcpu=haswell", "llvm -mcpu=x86-64"] if platform.machine() == "x86_64" else []
+    return ["llvm", *(x for x in older if not missing_features(parse_target(x).features))]
+
+
+TARGETS = _targets()
+"""The host, and the CPUs with narrower vectors whose code it runs."""
+
+
+def normal(*shape, seed=0):
+    return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape), np.float32)
+
+
+def i64(*values):
+    return np.array(values, np.int64)
+
+
+class Net:
+    """A model under construction. Tensors are names, and `feeds` holds a value for each input.
+
+    `net.Conv("x", weights, pads=[1, 1])` adds a node. Among its operands, an array becomes an
+    initializer and None is an input left out.
+    """
+
+    def __init__(self, opset=17):
+        self.opset, self.feeds, self.weights, self.nodes, self._inputs = opset, {}, {}, [], []
+
+    def input(self, value, name=None, declared=None):
+        name = name or f"x{len(self.feeds)}"
+        self.feeds[name] = value = np.asarray(value)
+        dtype = helper.np_dtype_to_tensor_dtype(value.dtype)
+        self._inputs.append(helper.make_tensor_value_info(name, dtype, declared or value.shape))
+        return name
+
+    def constant(self, value):
+        name = f"w{len(self.weights)}"
+        self.weights[name] = np.asarray(value)
+        return name
+
+    def node(self, op, *operands, outputs=1, **attributes):
+        inputs = [
+            x if isinstance(x, str) else "" if x is None else self.constant(x) for x in operands
+        ]
+        names = [f"t{len(self.nodes)}" + "_" * n for n in range(outputs)]
+        self.nodes.append(helper.make_node(op, inputs, names, **attributes))
+        return names[0] if outputs == 1 else names
+
+    def __getattr__(self, op):
+        if not op[0].isupper():
+            raise AttributeError(op)
+        return lambda *operands, **attributes: self.node(op, *operands, **attributes)
+
+    def model(self, *outputs):
+        """Without `outputs`, those of the last node."""
+        results = [ValueInfoProto(name=name) for name in outputs or self.nodes[-1].output]
+        weights = [numpy_helper.from_array(value, name) for name, value in self.weights.items()]
+        graph = helper.make_graph(self.nodes, "test", self._inputs, results, weights)
+        opsets = [helper.make_opsetid("", self.opset)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=9)
+
+    def check(self, *outputs, **options):
+        return check(self.model(*outputs), self.feeds, **options)
+
+
+def reference(model, feeds):
+    """The outputs by name, from onnxruntime with its graph optimisations off."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(names, feeds), strict=True))
+
+
+def run(model, feeds, *, threads=1, **options):
+    """`options` go to `mlfc.build`."""
+    return mlfc.load(mlfc.build(model, threads=threads, **options), threads=threads).run(feeds)
+
+
+def assert_same(actual, expected, tolerance=1e-4):
+    """Floats may differ by `tolerance` times the largest finite one. Other types must be equal."""
+    assert list(actual) == list(expected)
+    for name, wanted in expected.items():
+        if wanted.dtype.kind == "f":
+            room = tolerance * np.abs(wanted[np.isfinite(wanted)]).max(initial=0.1)
+            np.testing.assert_allclose(actual[name], wanted, 0, room, err_msg=name, strict=True)
+        else:
+            np.testing.assert_array_equal(actual[name], wanted, err_msg=name, strict=True)
+
+
+def check(model, feeds, *, tolerance=1e-4, **options):
+    """Build with `options`, run, and assert that onnxruntime agrees. Returns the outputs."""
+    actual = run(model, feeds, **options)
+    assert_same(actual, reference(model, feeds), tolerance)
+    return actual

@@ -1,0 +1,264 @@
+"""Seeded random graphs, of the operators whose combinations stress layout, fusion and tiling."""
+
+import math
+import random
+
+import numpy as np
+from onnx import TensorProto
+
+from tests.models import Net, i64, reference
+
+_EXTENTS = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 33, 64)
+_MAX_SIZE = 30_000
+
+
+def random_model(seed):
+    """A model and its inputs."""
+    return _Generator(seed).generate()
+
+
+class _Generator:
+    """Each node is run as it is added, which gives its shape and weeds out the invalid ones."""
+
+    def __init__(self, seed):
+        self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
+        self.pick = self.random.choice
+        self.net, self.values = Net(19), {}
+
+    def generate(self):
+        shape = [self.pick(_EXTENTS) for _ in range(self.pick([0, 1, 2, 2, 3, 3, 4, 4, 4, 4, 5]))]
+        while math.prod(shape) > _MAX_SIZE // 3:
+            shape[shape.index(max(shape))] //= 2
+        if shape and self.chance(0.04):
+            shape[self.random.randrange(len(shape))] = 0
+        made = [self.operand(shape, fed=True)]
+        steps = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
+        steps += [self.add_conv, self.add_binary, self.add_transpose, self.add_reshape]
+        wanted = self.random.randint(3, 14)
+        for _ in range(100):
+            x, count = made[-1] if self.chance(0.8) else self.pick(made), len(self.net.nodes)
+            try:
+                y = self.pick(steps)(x, list(self.values[x].shape))
+            except _UnsuitedError:
+                del self.net.nodes[count:]
+                self.values = {k: v for k, v in self.values.items() if self.is_defined(k)}
+                continue
+            made.append(y)
+            if len(made) > wanted:
+                break
+        read = {name for node in self.net.nodes for name in node.input}
+        outputs = [x for x in made if x not in read or self.chance(0.1)]
+        if self.chance(0.2):
+            outputs.append(self.net.Identity(self.pick(outputs)))
+        if self.chance(0.1):
+            outputs.append(self.operand([3]))
+        return self.net.model(*dict.fromkeys(outputs)), self.net.feeds
+
+    def is_defined(self, name):
+        return not name.startswith("t") or any(name in node.output for node in self.net.nodes)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def operand(self, shape, scale=1.0, *, fed=None):
+        value = np.asarray(self.numbers.standard_normal(shape) * scale, np.float32)
+        if self.chance(0.05) and not fed:
+            value[...] = scale
+        return self.leaf(value, fed)
+
+    def leaf(self, value, fed=None):
+        fed = self.chance(0.3) if fed is None else fed
+        name = self.net.input(value) if fed else self.net.constant(value)
+        self.values[name] = value
+        return name
+
+    def node(self, op, *operands, outputs=1, **attributes):
+        alone = Net(self.net.opset)
+        fed = [alone.input(self.values[x]) if isinstance(x, str) else x for x in operands]
+        alone.node(op, *fed, outputs=outputs, **attributes)
+        try:
+            results = list(reference(alone.model(), alone.feeds).values())
+        except Exception as error:  # onnxruntime's errors have no other base
+            raise _UnsuitedError from error
+        for value in results:
+            _need(value.size <= _MAX_SIZE and value.ndim <= 6 and np.all(np.abs(value) < 100))
+        names = self.net.node(op, *operands, outputs=outputs, **attributes)
+        self.values |= zip([names] if outputs == 1 else names, results, strict=True)
+        return names
+
+    def axis(self, shape):
+        _need(shape)
+        return self.random.randrange(-len(shape), len(shape))
+
+    def window(self, shape):
+        _need(3 <= len(shape) <= 5 and 0 not in shape)
+        size = [self.pick([1, 1, 2, 3, 3, 3, 5]) for _ in shape[2:]]
+        window = {"kernel_shape": size, "strides": [self.pick([1, 1, 2, 3]) for _ in size]}
+        if self.chance(0.2):
+            # onnxruntime pads by a negative amount where a stride is longer than the window.
+            _need(all(stride <= n for stride, n in zip(window["strides"], size, strict=True)))
+            return window | {"auto_pad": self.pick(["SAME_UPPER", "SAME_LOWER"])}
+        pads = [self.random.randrange(n) for n in size * 2]
+        dilations = [self.pick([1, 1, 1, 2]) for _ in size]
+        for extent, n, dilation, *ends in zip(
+            shape[2:], size, dilations, pads, pads[len(size) :], strict=False
+        ):
+            _need(extent + sum(ends) > (n - 1) * dilation and extent >= dilation)
+        return window | {"pads": pads, "dilations": dilations}
+
+    def add_unary(self, x, shape):
+        ops = "Relu Sigmoid Tanh Neg Abs Erf Exp LeakyRelu HardSwish Identity Sin"
+        return self.node(self.pick(ops.split()), x)
+
+    def add_binary(self, x, shape):
+        if self.chance(0.5):
+            twins = [k for k, v in self.values.items() if v.dtype == np.float32 and k[0] == "t"]
+            same = [k for k in twins if list(self.values[k].shape) == shape]
+            other = self.pick(self.pick([twins, same, same]) or [x])
+        else:
+            own = [n if self.chance(0.6) else 1 if n != 1 else 3 for n in shape]
+            other = self.operand(own[self.random.randint(0, len(own)) * self.chance(0.4) :])
+        pair = self.random.sample([x, other], 2)
+        return self.node(self.pick(["Add", "Add", "Sub", "Mul", "Mul", "Max", "Min"]), *pair)
+
+    def add_where(self, x, shape):
+        mask = self.numbers.random([self.pick([n, 1]) for n in shape]) < 0.5
+        return self.node("Where", self.leaf(np.asarray(mask)), x, self.operand(shape[-1:]))
+
+    def add_doubles(self, x, shape):
+        wide = self.node("Cast", x, to=TensorProto.DOUBLE)
+        return self.node("Cast", self.node("Mul", wide, wide), to=TensorProto.FLOAT)
+
+    def add_transpose(self, x, shape):
+        _need(len(shape) > 1)
+        return self.node("Transpose", x, perm=self.random.sample(range(len(shape)), len(shape)))
+
+    def add_reshape(self, x, shape):
+        _need(0 not in shape)
+        if self.chance(0.3):
+            return self.node("Flatten", x, axis=self.random.randint(0, len(shape)))
+        start = self.random.randint(0, len(shape))
+        stop = self.random.randint(start, len(shape))
+        size = math.prod(shape[start:stop])
+        factor = self.pick([n for n in range(1, size + 1) if size % n == 0])
+        middle = self.pick([[size], [factor, -1], [factor, -1]])
+        return self.node("Reshape", x, i64(*shape[:start], *middle, *shape[stop:]))
+
+    def add_repeat(self, x, shape):
+        _need(shape)
+        if self.chance(0.5):
+            return self.node("Tile", x, i64(*(self.pick([1, 1, 2, 3]) for _ in shape)))
+        wanted = [self.pick([1, 4]) if n == 1 else 1 for n in [1] * self.chance(0.3) + shape]
+        return self.node("Expand", x, i64(*wanted))
+
+    def add_slice(self, x, shape):
+        axis, step = self.axis(shape), self.pick([1, 1, 1, 2, 3, -1, -2])
+        ends = sorted(self.random.randint(0, shape[axis]) for _ in range(2))
+        _need(ends[0] < ends[1] or self.chance(0.1))
+        return self.node("Slice", x, *map(i64, (*ends[:: 1 if step > 0 else -1], axis, step)))
+
+    def add_split(self, x, shape):
+        axis = self.axis(shape)
+        _need(shape[axis] > 1)
+        parts = self.node("Split", x, axis=axis, num_outputs=2, outputs=2)
+        return self.node("Mul", *parts) if shape[axis] % 2 == 0 else self.pick(parts)
+
+    def add_concat(self, x, shape):
+        axis, parts = self.axis(shape), [x]
+        for _ in range(self.pick([1, 1, 2, 8])):
+            shape[axis] = self.pick([0, 1, 2, 5, 16])
+            parts.append(self.pick([x, self.node("Relu", x), self.operand(shape)]))
+        self.random.shuffle(parts)
+        return self.node("Concat", *parts, axis=axis)
+
+    def add_pad(self, x, shape):
+        _need(shape and 0 not in shape)
+        mode = self.pick(["constant", "constant", "reflect", "edge", "wrap"])
+        pads = [min(self.pick([0, 0, 1, 2]), n - 1) for n in shape * 2]
+        if mode == "constant" and shape[-1] > 2 and self.chance(0.2):
+            pads[-1] = -1
+        return self.node("Pad", x, i64(*pads), self.operand([]), mode=mode)
+
+    def add_gather(self, x, shape):
+        axis = self.axis(shape)
+        _need(shape[axis])
+        size = self.pick([(), (1,), (5,), (18,), (2, 3)])
+        indices = self.numbers.integers(-shape[axis], shape[axis], size)
+        indices = np.asarray(indices, self.pick([np.int32, np.int64]))
+        return self.node("Gather", x, self.leaf(indices), axis=axis)
+
+    def add_reduce(self, x, shape):
+        op = self.pick(["Sum", "Mean", "Max", "Min", "L1", "L2", "SumSquare", "LogSumExp"])
+        _need(shape and (0 not in shape or op == "Sum"))
+        axes = self.random.sample(range(len(shape)), min(len(shape), self.pick([1, 1, 1, 2, 3])))
+        y = self.node(f"Reduce{op}", x, i64(*axes), keepdims=(keep := self.pick([0, 1])))
+        return self.node("Sub", x, y) if keep and self.chance(0.5) else y
+
+    def add_softmax(self, x, shape):
+        return self.node(self.pick(["Softmax", "LogSoftmax"]), x, axis=self.axis(shape))
+
+    def add_norm(self, x, shape):
+        axis = self.axis(shape)
+        _need(0 not in shape)
+        # A large epsilon keeps a row of equal values from magnifying rounding errors.
+        if len(shape) > 2 and self.chance(0.3):
+            vectors = [self.operand(shape[1:2]) for _ in range(2)]
+            return self.node("InstanceNormalization", x, *vectors, epsilon=0.5)
+        vectors = [self.operand(shape[axis:]) for _ in range(self.pick([1, 2]))]
+        return self.node("LayerNormalization", x, *vectors, axis=axis, epsilon=0.5)
+
+    def add_batch_norm(self, x, shape):
+        _need(len(shape) > 1)
+        variance = np.float32(self.numbers.uniform(0.5, 2, shape[1]))
+        vectors = [self.operand(shape[1:2], fed=False) for _ in range(3)]
+        return self.node("BatchNormalization", x, *vectors, variance)
+
+    def add_conv(self, x, shape):
+        window = self.window(shape)
+        group = self.pick([1, shape[1], self.pick([n for n in _EXTENTS if shape[1] % n == 0])])
+        filters = group * self.pick(_EXTENTS if group == 1 else [1, 1, 1, 2, 3, 8])
+        taps = [shape[1] // group, *window["kernel_shape"]]
+        operands = [self.operand([filters, *taps], math.prod(taps) ** -0.5)]
+        operands += [self.operand([filters])] * self.chance(0.5)
+        y = self.node("Conv", x, *operands, group=group, **window)
+        return self.add_batch_norm(y, self.values[y].shape) if self.chance(0.3) else y
+
+    def add_pool(self, x, shape):
+        window = self.window(shape)
+        if self.chance(0.15):
+            return self.node(self.pick(["GlobalAveragePool", "GlobalMaxPool"]), x)
+        if "pads" in window and self.chance(0.5):
+            # ONNX's shape inference counts a last window that lies in the padding, wrongly.
+            ends = window["pads"][len(shape) - 2 :], window["strides"], window["kernel_shape"]
+            window["ceil_mode"] = int(all(a + b <= size for a, b, size in zip(*ends, strict=True)))
+        if self.chance(0.5):
+            return self.node("MaxPool", x, **window)
+        return self.node("AveragePool", x, count_include_pad=self.pick([0, 1]), **window)
+
+    def add_matmul(self, x, shape):
+        _need(shape and 0 not in shape)
+        if len(shape) > 1 and self.chance(0.2):
+            order = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+            return self.node("MatMul", x, self.node("Transpose", self.node("Sin", x), perm=order))
+        batch = [self.pick([n, 1]) for n in shape[:-2]] * self.chance(0.4)
+        extent, scale = self.pick(_EXTENTS), max(shape[-2:]) ** -0.5
+        if len(shape) > 1 and self.chance(0.25):
+            return self.node("MatMul", self.operand([*batch, extent, shape[-2]], scale), x)
+        own = shape[-1:] if self.chance(0.1) else [*batch, shape[-1], extent]
+        return self.node("MatMul", x, self.operand(own, scale))
+
+    def add_gemm(self, x, shape):
+        _need(len(shape) == 2 and 0 not in shape)
+        first, second, extent = self.pick([0, 1]), self.pick([0, 1]), self.pick(_EXTENTS)
+        b = self.operand([shape[1 - first], extent][:: 1 - 2 * second], max(shape) ** -0.5)
+        c = self.operand(self.pick([[], [extent], [shape[first], 1], [shape[first], extent]]))
+        return self.node("Gemm", x, b, c, transA=first, transB=second, alpha=0.5, beta=-2.0)
+
+
+class _UnsuitedError(Exception):
+    pass
+
+
+def _need(condition):
+    if not condition:
+        raise _UnsuitedError

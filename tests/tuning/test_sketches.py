@@ -1,0 +1,49 @@
+"""Whichever candidate of a sketch is chosen, the result is the same."""
+
+import importlib
+import random
+
+import pytest
+
+from mlfc.tuning.default import sketch_for
+from tests.models import TARGETS, Net, check, i64, normal
+from tests.random_models import random_model
+from tests.sampling import seeds
+
+IMAGE = normal(2, 6, 9, 21)
+KERNELS = {
+    "matmul": lambda n: n.Relu(n.MatMul(n.input(normal(23, 19)), normal(19, 53))),
+    "attention": lambda n: n.MatMul(n.input(normal(3, 17, 33)), n.input(normal(3, 33, 37))),
+    "conv": lambda n: n.Conv(n.input(IMAGE), normal(35, 6, 3, 3), normal(35), pads=[1, 2, 0, 1]),
+    "grouped": lambda n: n.Conv(n.input(IMAGE), normal(18, 3, 2, 3), group=2, strides=[1, 2]),
+    "depthwise": lambda n: n.Conv(n.input(IMAGE), normal(6, 1, 3, 3), group=6, pads=[1] * 4),
+    "pool": lambda n: n.MaxPool(n.input(IMAGE), kernel_shape=[3, 3], pads=[1] * 4),
+    "columns": lambda n: n.ReduceSum(n.input(normal(5, 40, 70)), i64(1)),
+    "softmax": lambda n: n.Softmax(n.input(normal(37, 141))),
+}
+
+
+@pytest.fixture
+def options(seed, monkeypatch):
+    """Makes `build` take a random candidate for each kernel."""
+    chooser = random.Random(seed)
+
+    def schedule(task):
+        sketch = sketch_for(task)
+        return sketch.schedule(chooser.choice(list(sketch.candidates())).choices)
+
+    monkeypatch.setattr(importlib.import_module("mlfc.build"), "default_schedule", schedule)
+    return {"target": TARGETS[seed % len(TARGETS)], "threads": 1 + seed % 2}
+
+
+@pytest.mark.parametrize("seed", seeds(4, 60))
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_any_candidate(kernel, options):
+    net = Net()
+    KERNELS[kernel](net)
+    net.check(**options)
+
+
+@pytest.mark.parametrize("seed", [10_000 + seed for seed in seeds(10, 300)])
+def test_any_candidates_in_a_random_graph(seed, options):
+    check(*random_model(seed), **options)
