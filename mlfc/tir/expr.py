@@ -223,7 +223,7 @@ _interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
 
 def _intern(kind: type[_Node], *fields: Hashable, key: Hashable = None) -> _Node:
-    identity = kind, fields if key is None else key
+    identity: tuple[type, Hashable] = kind, fields if key is None else key
     node: _Node | None = _interned.get(identity)
     if node is None:
         node = _interned[identity] = kind(*fields)
