@@ -62,7 +62,7 @@ def check_against_schema(
     """Refuse a node that ONNX does not allow, so that no definition has to."""
     for attribute in node.attribute:
         allowed = schema.attributes.get(attribute.name)
-        if allowed is None or int(allowed.type) != attribute.type:
+        if allowed is None or allowed.type.value != attribute.type:  # type: ignore[attr-defined]
             raise ModelError(f"the operator has no attribute {attribute.name} of that type")
     if not schema.min_input <= len(inputs) <= schema.max_input:
         raise ModelError(f"the operator does not take {len(inputs)} inputs")
