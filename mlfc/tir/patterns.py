@@ -51,13 +51,17 @@ def is_view(stage: Stage) -> bool:
     return isinstance(stage.value, Const) or stage.loads == [stage.value]
 
 
-def division_depth(stage: Stage) -> int:
-    """How deeply the stage's indices nest `//` and `%`."""
+def nesting(stage: Stage, names: Container[str] | None = None) -> int:
+    """How deeply the stage nests primitives, or those of `names`."""
     depths: dict[Expr, int] = {}
     for node in walk(*stage.exprs):
-        divides = isinstance(node, Op) and node.name in ("floordiv", "mod")
-        depths[node] = divides + max((depths[arg] for arg in node.args), default=0)
+        counts = isinstance(node, Op) and (names is None or node.name in names)
+        depths[node] = counts + max((depths[arg] for arg in node.args), default=0)
     return max(depths.values())
+
+
+def division_depth(stage: Stage) -> int:
+    return nesting(stage, ("floordiv", "mod"))
 
 
 def _uncast(value: Expr) -> Expr:

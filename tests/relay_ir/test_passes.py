@@ -134,3 +134,13 @@ def test_a_long_chain_compiles(step):
         else:
             x = net.Gather(x, np.random.default_rng(n).permutation(6))
     net.check()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", ["Tanh", "Erf"])
+def test_a_chain_of_approximated_functions_does_not_exhaust_the_stack(op):
+    net = Net()
+    x = net.input(normal(16))
+    for _ in range(160):
+        x = net.node(op, x)
+    net.check()

@@ -7,12 +7,14 @@ from functools import partial
 from mlfc.relay_ir.graph import Graph, Node, merge_origins
 from mlfc.relay_ir.library import MAX_DIVISION_DEPTH, MAX_OPERANDS
 from mlfc.tir.expr import Buffer, Expr, Load
-from mlfc.tir.patterns import as_contraction, division_depth, points, reads_affinely
+from mlfc.tir.patterns import as_contraction, division_depth, nesting, points, reads_affinely
 from mlfc.tir.stage import Map, Stage, element_of
 from mlfc.tir.visit import rewrite_loads, walk
 
 _MAX_NODES = 160
-"""Bounds the size of an expression, and with it compile time and the depth of recursion."""
+"""Bounds the size of an expression, and with it compile time."""
+_MAX_NESTING = {None: 32, ("exp", "log", "pow", "tanh", "erf"): 4}
+"""Bounds the depth of recursion: for all primitives, and for those that can become polynomials."""
 
 
 def inline_maps(graph: Graph) -> Graph:
@@ -54,5 +56,6 @@ def _fits(stage: Stage, reader: Stage) -> bool:
         (once or points(reader) <= stage.output.size)
         and len({*stage.inputs, *reader.inputs}) - 1 <= MAX_OPERANDS
         and sum(1 for _ in walk(*stage.exprs, *reader.exprs)) <= _MAX_NODES
+        and all(nesting(stage, x) + nesting(reader, x) <= n for x, n in _MAX_NESTING.items())
         and (0 in depths or sum(depths) <= MAX_DIVISION_DEPTH)
     )
