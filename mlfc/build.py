@@ -9,11 +9,15 @@ from mlfc.codegen.backend import Dump
 from mlfc.codegen.backends import backend_for
 from mlfc.codegen.options import settle_options
 from mlfc.codegen.package import package
-from mlfc.codegen.program import make_program
+from mlfc.codegen.program import Program, make_program
 from mlfc.frontend import ModelSource, import_model
 from mlfc.library import Library
+from mlfc.relay_ir.graph import FusedGraph
 from mlfc.relay_ir.passes import optimize
+from mlfc.relay_ir.quantization import fuse_quantization
 from mlfc.tir.passes import generic_passes
+from mlfc.tir.schedule import Schedule
+from mlfc.tir.stage import Kernel
 from mlfc.tuning.default import default_schedule
 from mlfc.tuning.sketch import Task
 
@@ -31,6 +35,7 @@ def build(
     interface: str = "c",
     workspace: str = "static",
     io_in_workspace: bool = False,
+    rounding: str = "onnx",
     dump: Dump | None = None,
 ) -> Library:
     """Compile a model, given as a path, as bytes or as an `onnx.ModelProto`.
@@ -40,13 +45,21 @@ def build(
     options = settle_options(target, name, threads, executor, interface, workspace, io_in_workspace)
     backend = backend_for(options, dump)
 
-    graph = import_model(model, shapes or {}, dims or {}, constants or {})
-    kernels = optimize(graph, dump and partial(dump, "relay"))
-    program = make_program(
-        kernels,
-        lambda kernel: default_schedule(Task(kernel, options.target.machine, options.threads)),
-        [*generic_passes(), *backend.passes()],
-        options.prefix,
-        dump and partial(dump, "tir"),
-    )
-    return Library(package(program, backend, options))
+    graph = fuse_quantization(import_model(model, shapes, dims, constants), rounding)
+
+    def scheduler(kernel: Kernel) -> Schedule:
+        return default_schedule(Task(kernel, options.target.machine, options.threads))
+
+    def to_program(kernels: FusedGraph) -> Program:
+        passes = [*generic_passes(), *backend.passes()]
+        return make_program(
+            kernels, scheduler, passes, options.prefix, dump and partial(dump, "tir")
+        )
+
+    program = to_program(optimize(graph, dump and partial(dump, "relay")))
+    module = package(program, backend, options)
+    if dump:
+        dump(
+            "relay", "as archived", lambda: bytes(module.files[f"src/{module.name}.relay"]).decode()
+        )
+    return Library(module)

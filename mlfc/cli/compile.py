@@ -49,6 +49,9 @@ def compile_model(
     io_in_workspace: Annotated[
         bool, Option("--io-in-workspace", help="Keep inputs and outputs in the caller's pool too.")
     ] = False,
+    rounding: Annotated[
+        str, Option(metavar="onnx|tflite-micro", help="How quantised models round.")
+    ] = "onnx",
     dump_code: Annotated[
         list[str] | None,
         Option(metavar="KINDS", help="Write any of relay,tir,ll,asm,c to MODEL.tar.KIND."),
@@ -80,6 +83,7 @@ def compile_model(
         interface=settings.interface,
         workspace=settings.workspace,
         io_in_workspace=settings.io_in_workspace,
+        rounding=rounding,
         dump=dumps if dumps.paths else None,
     )
     library.export(output)

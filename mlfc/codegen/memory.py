@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mlfc.codegen.options import Options
 from mlfc.codegen.program import Program
 from mlfc.tir.expr import Buffer
 from mlfc.tir.indexing import round_up
@@ -38,6 +39,12 @@ def lifetimes(program: Program, *, with_ports: bool) -> dict[Buffer, Lifetime]:
         for port in (*program.inputs, *program.outputs):
             del spans[port.buffer]
     return spans
+
+
+def plan_memory(program: Program, options: Options) -> Pool:
+    """The workspace of the AOT executor."""
+    spans = lifetimes(program, with_ports=options.io_in_workspace)
+    return plan_workspace(spans, options.workspace_alignment)
 
 
 def plan_workspace(spans: Mapping[Buffer, Lifetime], alignment: int) -> Pool:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from importlib import resources
 
 from mlfc.codegen.backend import Backend
-from mlfc.codegen.memory import lifetimes, plan_workspace
+from mlfc.codegen.memory import plan_memory
 from mlfc.codegen.options import Options
 from mlfc.codegen.program import Program, tensor_info
 from mlfc.mlf import (
@@ -18,8 +18,7 @@ from mlfc.mlf import (
 
 
 def package(program: Program, backend: Backend, options: Options) -> Module:
-    spans = lifetimes(program, with_ports=options.io_in_workspace)
-    workspace = plan_workspace(spans, options.workspace_alignment)
+    workspace = plan_memory(program, options)
     code = backend.aot(program, workspace)
     module = Module(
         name=options.name,

@@ -22,10 +22,12 @@ _NAMES_SHOWN = 5
 
 def import_model(
     source: ModelSource,
-    shapes: Mapping[str, Sequence[int]],
-    dims: Mapping[str, int | range],
-    constants: Mapping[str, ArrayLike],
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int | range] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
 ) -> Graph:
+    shapes, dims = {} if shapes is None else shapes, {} if dims is None else dims
+    constants = {} if constants is None else constants
     model = read_model(source)
     graph = model.graph
     opsets = _opsets(model)

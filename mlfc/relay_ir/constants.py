@@ -7,6 +7,7 @@ import numpy as np
 from mlfc.tir.dtype import Array
 from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.expr import Buffer
+from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import Stage
 
 
@@ -23,9 +24,9 @@ class Constants:
 
     def consider(self, stage: Stage) -> bool:
         """Learn of a stage, and say whether its outputs are constants."""
-        if stage.outputs and not stage.output.size:
+        if stage.outputs and not any(output.size for output in stage.outputs):
             self._arrays |= {x: np.empty(x.shape, x.dtype.numpy) for x in stage.outputs}
-        elif all(buffer in self for buffer in stage.inputs):
+        elif not isinstance(stage, Procedure) and all(x in self for x in stage.inputs):
             self._stages |= dict.fromkeys(stage.outputs, stage)
         else:
             return False

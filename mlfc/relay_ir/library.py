@@ -18,7 +18,7 @@ from mlfc.relay_ir.tensor import (
     reduce,
 )
 from mlfc.tir import expr
-from mlfc.tir.dtype import DType
+from mlfc.tir.dtype import FLOAT32, INT32, DType
 from mlfc.tir.expr import ZERO, Expr, op
 from mlfc.tir.indexing import ravel, unravel
 
@@ -57,6 +57,25 @@ def exp(x: Tensor) -> Tensor:
 
 def sqrt(x: Tensor) -> Tensor:
     return primitive("sqrt", x)
+
+
+def dequantize(x: Tensor, scale: Tensor, zero_point: TensorLike) -> Tensor:
+    """`zero_point` is int32. One stage, in the form that `fuse_quantization` looks for."""
+
+    def element(value: Expr, step: Expr, zero: Expr) -> Expr:
+        return expr.cast(expr.cast(value, INT32) - zero, step.dtype) * step
+
+    return elementwise(element, x, scale, zero_point)
+
+
+def quantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    """To the zero point's type. One stage, in the form that `fuse_quantization` looks for."""
+
+    def element(value: Expr, step: Expr, zero: Expr) -> Expr:
+        steps = op("round", expr.cast(value, FLOAT32) / expr.cast(step, FLOAT32))
+        return expr.cast(steps + expr.cast(zero, FLOAT32), zero.dtype)
+
+    return elementwise(element, x, scale, zero_point)
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:

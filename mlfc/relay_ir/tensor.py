@@ -19,6 +19,7 @@ from mlfc.relay_ir.constants import Constants
 from mlfc.relay_ir.graph import Graph, Node, Origin, Port
 from mlfc.tir.dtype import Array, DType
 from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Operand, as_expr, op
+from mlfc.tir.procedure import Procedure, Writer
 from mlfc.tir.stage import Check, Map, Reduce, Stage, make_axes, positions
 
 Shape = tuple[int, ...]
@@ -190,6 +191,15 @@ def reduce(
 ) -> Tensor:
     """Element `i` combines `term(i, r)` for each `r` within `over` for which `where(i, r)`."""
     return reduce_tuple(reducer, shape, over, lambda i, r: [term(i, r)], where)[0]
+
+
+@contextmanager
+def procedure(*results: tuple[Sequence[int], DType]) -> Iterator[tuple[Writer, list[Tensor]]]:
+    """Define tensors of the given shapes and types by statements, which must set every element."""
+    builder, writer = _current.get(), Writer()
+    outputs = [builder.new_outputs(shape, [as_expr(0, dtype)])[0] for shape, dtype in results]
+    yield writer, [Tensor(output) for output in outputs]
+    builder.add(Procedure(tuple(outputs), (), (), writer.finish()))
 
 
 def require(condition: Tensor, fault: str) -> None:

@@ -5,6 +5,7 @@ import math
 from mlfc.relay_ir.graph import Graph
 from mlfc.tir.dtype import BOOL, INDEX
 from mlfc.tir.expr import Buffer
+from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import Check, Reduce, Stage, extents
 from mlfc.tir.text import Names, stage_text
 
@@ -32,6 +33,8 @@ def _problem(stage: Stage, defined: set[Buffer]) -> str | None:
         return "a buffer is read before it is defined"
     if not defined.isdisjoint(stage.outputs):
         return "a buffer is defined twice"
+    if isinstance(stage, Procedure):
+        return None
     if any(not expr.vars <= set(stage.all_axes) for expr in stage.exprs):
         return "a variable is not an axis of the stage"
     if any(index.dtype != INDEX for load in stage.loads for index in load.indices):

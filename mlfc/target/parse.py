@@ -9,7 +9,8 @@ from collections.abc import Iterable
 
 from mlfc.errors import OptionError
 from mlfc.target import cpus, host
-from mlfc.target.cpus import BASE_CPUS, BASE_FEATURES, CPUS, FEATURES, KIB, UNUSED_FEATURES
+from mlfc.target.cpus import BASE_CPUS, BASE_FEATURES, CPUS, FEATURES, UNUSED_FEATURES
+from mlfc.target.microcontrollers import scalar_machine
 from mlfc.target.target import Machine, Target
 from mlfc.target.triples import arch_of, normalize
 
@@ -18,13 +19,17 @@ log = logging.getLogger("mlfc")
 _LABELS = ("keys", "device", "model", "tag")
 _OPTIONS = {
     "llvm": ("mtriple", "mcpu", "mattr", "num-cores", *_LABELS),
-    "c": ("mcpu", "march", "workspace-byte-alignment", "constants-byte-alignment", *_LABELS),
+    "c": (
+        "mcpu",
+        "march",
+        "workspace-byte-alignment",
+        "constants-byte-alignment",
+        "checks",
+        *_LABELS,
+    ),
 }
 # TVM's options that would change nothing in what mlfc writes.
 _IGNORED = ("libs", "opt-level", "mfloat-abi", "mabi", "system-lib", "link-params", "jit")
-
-# Nothing is known of the core that will run C source, so this describes a modest one.
-_SCALAR = Machine(0, 16, False, 1, 1, 32 * KIB, 256 * KIB)
 
 
 def parse_target(text: str | Target) -> Target:
@@ -42,7 +47,7 @@ def parse_target(text: str | Target) -> Target:
             _check_option(kind, key, options[key])
     if kind == "llvm":
         return _llvm_target(options)
-    return Target(kind, _canonical(options), (), _SCALAR)
+    return Target(kind, _canonical(options), (), scalar_machine(options))
 
 
 def split_target(text: str) -> tuple[str, dict[str, str]]:
@@ -209,4 +214,5 @@ def _machine(triple: str, name: str, features: frozenset[str]) -> Machine:
         loads_per_cycle=cpu.loads_per_cycle,
         l1_bytes=measured.get(1) or cpu.l1_bytes,
         l2_bytes=measured.get(2) or cpu.l2_bytes,
+        dot_products=("pmaddwd",),
     )

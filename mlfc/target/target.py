@@ -19,6 +19,8 @@ class Machine:
     loads_per_cycle: int
     l1_bytes: int
     l2_bytes: int
+    dot_products: tuple[str, ...] = ("multiply",)
+    """The integer dot-product instructions of `tir/dot.py` that the core has, best first."""
 
 
 @dataclass(frozen=True)

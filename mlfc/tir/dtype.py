@@ -69,6 +69,8 @@ class DType(NamedTuple):
 
 
 BOOL = DType("bool", 8)
+INT8 = DType("int", 8)
+INT16 = DType("int", 16)
 INT32 = DType("int", 32)
 INT64 = DType("int", 64)
 UINT8 = DType("uint", 8)

@@ -218,6 +218,16 @@ class Call(Expr):
         return call(self.name, self.dtype, *args)
 
 
+class String(Expr):
+    """A pointer to constant text."""
+
+    __match_args__ = ("text",)
+    dtype = POINTER
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
 _Node = TypeVar("_Node", bound=Expr)
 _interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
@@ -262,6 +272,10 @@ def call(name: str, dtype: DType, *args: Expr) -> Expr:
     return _intern(Call, name, args, dtype)
 
 
+def string(text: str) -> Expr:
+    return _intern(String, text)
+
+
 def broadcast(value: Expr, lanes: int) -> Expr:
     if value.dtype.lanes == lanes:
         return value
@@ -302,7 +316,7 @@ def op(name: str, *operands: Operand, dtype: DType | None = None) -> Expr:
     conditions = 1 if name in ("select", "guard") else 0
     common = next((x.dtype for x in operands[conditions:] if isinstance(x, Expr)), INDEX)
     args = tuple(as_expr(x, common) for x in operands)
-    assert all(arg.dtype == common for arg in args[conditions:]), f"{name} of mixed types"
+    assert dtype or all(x.dtype == common for x in args[conditions:]), f"{name} of mixed types"
     if dtype is None:
         dtype = BOOL.with_lanes(common.lanes) if name in primitives.COMPARISONS else common
     folded = _fold_index(name, args) if common == INDEX else None
@@ -365,6 +379,13 @@ def _divide(name: str, index: Expr, divisor: int) -> Expr:
     return whole + atom if name == "floordiv" else atom
 
 
+def _holds(wide: DType, narrow: DType) -> bool:
+    """Whether one sized integer type has every value of another."""
+    if not {wide.kind, narrow.kind} <= {"int", "uint"}:
+        return False
+    return wide.limits[0] <= narrow.limits[0] and narrow.limits[1] <= wide.limits[1]
+
+
 def _fold(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     """The rules that change no bit of any result."""
     if name in primitives.SCALAR_PRIMITIVES and all(isinstance(arg, Const) for arg in args):
@@ -373,6 +394,8 @@ def _fold(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     match name, args:
         case "cast" | "bitcast", (a,) if a.dtype == dtype:
             return a
+        case "cast", (Op("cast", (a,)) as middle,) if _holds(middle.dtype, a.dtype):
+            return op("cast", a, dtype=dtype)
         case "select" | "guard", (Const(condition), a, b):
             return a if condition else b
         case "select" | "guard", (_, a, b) if a is b:

@@ -16,6 +16,7 @@ from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INT32
 from mlfc.tir.expr import FALSE, ONE, ZERO, Buffer, Const, Expr, Load, Op, Var, const, op
 from mlfc.tir.indexing import coefficient
+from mlfc.tir.procedure import Procedure
 from mlfc.tir.region import Span, Spans, clip, hull, region_read, whole
 from mlfc.tir.schedule import Loop, Nest, Schedule
 from mlfc.tir.stage import Axis, Check, Reduce
@@ -107,6 +108,8 @@ class _Lowering:
 
     def nest(self, nest: Nest, spans: Spans, place: _Place) -> Stmt:
         stage = nest.stage
+        if isinstance(stage, Procedure):
+            return stage.body
         place = _Place(place.analyzer, spans, place.windows, place.limits)
 
         def targets(at: _Place) -> list[Load]:

@@ -57,15 +57,19 @@ def nesting(stage: Stage, names: Container[str] | None = None) -> int:
     for node in walk(*stage.exprs):
         counts = isinstance(node, Op) and (names is None or node.name in names)
         depths[node] = counts + max((depths[arg] for arg in node.args), default=0)
-    return max(depths.values())
+    return max(depths.values(), default=0)
 
 
 def division_depth(stage: Stage) -> int:
     return nesting(stage, ("floordiv", "mod"))
 
 
-def _uncast(value: Expr) -> Expr:
-    return value.args[0] if isinstance(value, Op) and value.name == "cast" else value
+def _element(value: Expr) -> Expr:
+    """An operand without its widening, its zero point and its padding."""
+    match value:
+        case Op("cast", (x,)) | Op("sub", (x, Const())) | Op("guard", (_, x, Const())):
+            return value if x.dtype.is_float and value.name != "cast" else _element(x)
+    return value
 
 
 def as_contraction(stage: Stage) -> Contraction | None:
@@ -73,7 +77,7 @@ def as_contraction(stage: Stage) -> Contraction | None:
         return None
     if not isinstance(stage.value, Op) or stage.value.name != "mul":
         return None
-    operands = [x for x in map(_uncast, stage.value.args) if isinstance(x, Load)]
+    operands = [x for x in map(_element, stage.value.args) if isinstance(x, Load)]
     moving = {axis for axis in stage.axes if axis.extent > 1}
     if len(operands) != 2 or all(moving <= x.vars for x in operands):
         return None

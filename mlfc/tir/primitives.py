@@ -8,9 +8,14 @@
 * A cast from float to integer truncates and saturates, and turns NaN into zero.
 * `round` takes halves to even.
 * `fma` may round once or twice.
+* `mul_high` is the top half of the 64-bit product of int32 values, with halves rounded up.
+* A *word* is an int32 that holds two or four signed fields, the first in its low bits. `pack16` and
+  `pack8` make one, `dot2` and `dot4` sum the products of two words' fields, and `even_bytes` and
+  `odd_bytes` widen two of four fields.
 * `select` evaluates both of its values. `guard` reads memory only for the one that it picks.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -45,6 +50,21 @@ def _cast(x: Array, dtype: DType) -> Array:
     return np.where(below, least, np.where(above, greatest, inside))
 
 
+def _pack(*fields: Array) -> Array:
+    bits = 32 // len(fields)
+    parts = ((x & ((1 << bits) - 1)) << (bits * n) for n, x in enumerate(fields))
+    return functools.reduce(np.bitwise_or, parts)
+
+
+def _fields(word: Array, count: int) -> list[Array]:
+    bits = 32 // count
+    return [(word << (32 - bits * (n + 1))) >> (32 - bits) for n in range(count)]
+
+
+def _dot(count: int, a: Array, b: Array) -> Array:
+    return functools.reduce(np.add, map(np.multiply, _fields(a, count), _fields(b, count)))
+
+
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -74,6 +94,13 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,
+    "mul_high": lambda a, b: (a.astype(np.int64) * b + (1 << 31)) >> 32,
+    "pack8": _pack,
+    "pack16": _pack,
+    "even_bytes": lambda x: _pack(*_fields(x, 4)[::2]),
+    "odd_bytes": lambda x: _pack(*_fields(x, 4)[1::2]),
+    "dot2": functools.partial(_dot, 2),
+    "dot4": functools.partial(_dot, 4),
     "erf": _erf,
     **{name: getattr(np, name) for name in LIBRARY_FUNCTIONS - {"erf"}},
 }

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
+from mlfc.tir import dot
 from mlfc.tir.expr import Buffer, Expr, Var, linear, op
 from mlfc.tir.indexing import ceil_div
 from mlfc.tir.stage import (
@@ -27,7 +28,7 @@ from mlfc.tir.stage import (
     positions,
 )
 from mlfc.tir.stmt import LoopKind
-from mlfc.tir.visit import conjunction, rewrite_loads, substitute
+from mlfc.tir.visit import conjunction, replace_node, rewrite_loads, substitute
 
 
 class ScheduleError(ValueError):
@@ -252,11 +253,26 @@ class Schedule:
         nest.stage = nest.stage.map_exprs(
             lambda expr: rewrite_loads(expr, lambda x: copy.output[digits] if x is source else x)
         )
-        if source.buffers <= self.kernel.constants:
-            self.packings.append(copy)
-        else:
-            self.nests.insert(self.nests.index(nest), self._new_nest(name, copy))
+        self._add_producer(copy, nest)
         return name
+
+    @_primitive
+    def tensorize(self, stage: str, instruction: str, store_data: bool, /) -> str | None:
+        """Sum words of packed operands along one new axis, `k`, with a dot-product instruction.
+
+        Returns the stage that packs the data, if that is to be stored.
+        """
+        nest, row = self._unplaced(stage), dot.INSTRUCTIONS.get(instruction)
+        operands = dot.operands_of(nest.stage) if isinstance(nest.stage, Reduce) else None
+        if not (isinstance(nest.stage, Reduce) and row and operands and dot.fits(row, operands)):
+            raise ScheduleError(f"{instruction} cannot compute {stage}")
+        data, weights, total = dot.tensorized(nest.stage, row)
+        if not store_data:
+            words = data.output[data.axes]
+            total = total.map_exprs(lambda expr: replace_node(expr, words, data.value))
+        nest.stage, nest.loops = total, _plain_loops(total)
+        self._add_producer(weights, nest)
+        return self._add_producer(data, nest) if store_data else None
 
     @_primitive
     def rfactor(self, stage: str, axis: str, lanes: int, /) -> str:
@@ -306,6 +322,15 @@ class Schedule:
         ):
             raise ScheduleError(f"{stage} must be rewritten before stages are placed")
         return nest
+
+    def _add_producer(self, stage: Map, reader: Nest) -> str | None:
+        """Returns its name, unless it reads only constants and so has no loops to schedule."""
+        if set(stage.inputs) <= self.kernel.constants | {x.output for x in self.packings}:
+            self.packings.append(stage)
+            return None
+        nest = self._new_nest(stage.output.name, stage)
+        self.nests.insert(self.nests.index(reader), nest)
+        return nest.name
 
     def _is_pinned(self, nest: Nest, loop: Loop) -> bool:
         at = nest.loops.index(loop)

@@ -83,6 +83,9 @@ class Stage:
     def map_exprs(self, function: Callable[[Expr], Expr]) -> Self:
         return replace(self, values=tuple(map(function, self.values)))
 
+    def with_outputs(self, outputs: Sequence[Buffer]) -> Self:
+        return replace(self, outputs=tuple(outputs))
+
     def simplified(self) -> Self:
         return self.map_exprs(self.analyzer.simplify)
 

@@ -4,7 +4,21 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator
 
-from mlfc.tir.expr import TRUE, Address, Buffer, Call, Const, Expr, Load, Op, Sum, Terms, Var
+from mlfc.tir.expr import (
+    TRUE,
+    Address,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    Load,
+    Op,
+    String,
+    Sum,
+    Terms,
+    Var,
+)
+from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import Axis, Check, Kernel, Reduce, Stage
 from mlfc.tir.stmt import (
     NOTHING,
@@ -81,6 +95,8 @@ def expr_text(root: Expr, names: Names | None = None) -> str:
             case Const(value):
                 plain = node.dtype.kind in ("index", "bool")
                 return str(value) if plain else f"{node.dtype}({node.dtype.numpy.type(value)!s})"
+            case String(text):
+                return repr(text)
             case Var():
                 return names(node)
             case Sum(terms, constant):
@@ -110,6 +126,9 @@ def stage_text(stage: Stage, names: Names) -> str:
     def ranges(axes: tuple[Axis, ...]) -> str:
         return ", ".join(f"{names(axis)} < {axis.extent}" for axis in axes)
 
+    if isinstance(stage, Procedure):
+        results = ", ".join(declaration(output, names) for output in stage.outputs)
+        return "\n".join([f"{results} = procedure:", *_lines(stage.body, names, "    ")])
     domain = ranges(stage.axes)
     values = ", ".join(expr_text(value, names) for value in stage.values)
     if isinstance(stage, Check):

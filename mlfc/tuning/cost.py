@@ -77,8 +77,8 @@ def estimate_cycles(work: Workload, tiling: Tiling, machine: Machine, threads: i
 
     cycles = images * sum(
         row_count * column_count * _tile_cycles(work, rows, columns, streamed, machine)
-        for rows, row_count in _parts(work.rows, tiling.rows)
-        for columns, column_count in _parts(work.columns, width)
+        for rows, row_count in tile_sizes(work.rows, tiling.rows)
+        for columns, column_count in tile_sizes(work.columns, width)
     )
     if work.packs:
         cycles += blocks * weight_bytes / work.element_bytes
@@ -103,7 +103,7 @@ def estimate_cycles(work: Workload, tiling: Tiling, machine: Machine, threads: i
     return (cycles / tasks + _TASK_CYCLES * bool(tiling.block)) * (ceil_div(tasks, threads) + 0.25)
 
 
-def _parts(extent: int, size: int) -> list[tuple[int, int]]:
+def tile_sizes(extent: int, size: int) -> list[tuple[int, int]]:
     """The sizes of the tiles along an axis, and how many there are of each."""
     return [part for part in ((size, extent // size), (extent % size, 1)) if all(part)]
 

@@ -30,7 +30,7 @@ class Task:
     def lanes(self, stage: Stage) -> int:
         """How many of the stage's widest values fill a vector."""
         sizes = (node.dtype.bytes for node in walk(*stage.values) if node.dtype != INDEX)
-        return max(1, self.machine.vector_bytes // max(2, *sizes))
+        return max(1, self.machine.vector_bytes // max([2, *sizes]))
 
     def threads_for(self, cycles: float) -> int:
         return self.threads if cycles >= _MIN_PARALLEL_CYCLES else 1

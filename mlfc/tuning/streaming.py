@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from mlfc.tir.expr import Op, terms_of
 from mlfc.tir.patterns import points, row_axis, stride_along
+from mlfc.tir.procedure import Procedure
 from mlfc.tir.schedule import Schedule, is_always_read
 from mlfc.tir.stage import ROW, Axis, Check, Reduce, Stage, extents
 from mlfc.tir.visit import conjuncts, walk
@@ -40,7 +41,7 @@ class StreamingSketch:
     def schedule(self, choices: Choices) -> Schedule:
         schedule = Schedule(self._task.kernel)
         root = schedule.nests[-1]
-        if isinstance(root.stage, Check) or not points(root.stage):
+        if isinstance(root.stage, Check | Procedure) or not points(root.stage):
             return schedule
         by_rows = len(schedule.nests) > 1 and ROW in (axis.name for axis in root.stage.axes)
         loops: list[str] = []

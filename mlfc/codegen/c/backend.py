@@ -29,6 +29,8 @@ class CBackend:
     def passes(self) -> list[Pass]:
         alignment = self._options.workspace_alignment
         keys = ["c", "no-fma", "default"]
+        if "smlad" in self._options.target.machine.dot_products:
+            keys.insert(0, "arm-dsp")
         return target_passes(keys, threads=1, alignment=alignment, stack=_STACK_LIMIT)
 
     def print(self, functions: Sequence[Function], constants: Mapping[Buffer, Array]) -> str:

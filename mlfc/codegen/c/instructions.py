@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mlfc.codegen.c import arm
 from mlfc.codegen.c.literals import literal, type_of
 from mlfc.tir.dtype import DType
 
@@ -25,8 +26,8 @@ class Text(NamedTuple):
 
     code: str
     compound: bool = False
-    helper: str | None = None
-    """The definition of a function that the code calls."""
+    helpers: tuple[str, ...] = ()
+    """The definitions that the code needs."""
 
     @property
     def operand(self) -> str:
@@ -41,7 +42,22 @@ def helper_call(
         f"{type_of(x)} {letter}" for x, letter in zip(params, "abcd", strict=False)
     )
     definition = f"static inline {type_of(result)} {name}({declared}) {{\n  {body}\n}}"
-    return Text(f"{name}({', '.join(arg.code for arg in args)})", helper=definition)
+    return _call(name, args, definition)
+
+
+def _call(name: str, args: Sequence[Text], *helpers: str) -> Text:
+    return Text(f"{name}({', '.join(arg.code for arg in args)})", helpers=helpers)
+
+
+def vector_load(dtype: DType, pointer: Text) -> Text:
+    if dtype.bytes == 4:
+        return _call("load_word", [pointer], arm.LOAD_WORD)
+    name = "load_words" if dtype == arm.WORDS else "load_bytes"
+    return _call(name, [pointer], arm.LOAD_WORD, arm.HELIUM)
+
+
+def vector_store(pointer: Text, value: Text) -> Text:
+    return _call("store_words", [pointer, value], arm.LOAD_WORD, arm.HELIUM)
 
 
 def instruction(name: str, dtype: DType, operand: DType, args: Sequence[Text]) -> Text:
@@ -49,6 +65,16 @@ def instruction(name: str, dtype: DType, operand: DType, args: Sequence[Text]) -
     codes = [arg.operand for arg in args]
     sized = operand.kind in ("int", "uint")
     match name:
+        case _ if name in arm.DSP:
+            return _call(name, args, arm.dsp_function(name, len(args)))
+        case "arm_vmladava":
+            return _call(name, args, arm.LOAD_WORD, arm.HELIUM)
+        case "broadcast" if dtype == arm.WORDS:
+            return _call("repeat_word", args, arm.LOAD_WORD, arm.HELIUM)
+        case "bitcast" if operand.lanes > 1:
+            return args[0]
+        case _ if dtype.lanes > 1 or operand.lanes > 1:
+            raise NotImplementedError(f"C has no spelling for {name} of {operand}")
         case "select":
             return Text(f"{codes[0]} ? {codes[1]} : {codes[2]}", compound=True)
         case "cast":

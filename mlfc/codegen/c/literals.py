@@ -13,7 +13,7 @@ _LINE_BYTES = 64
 
 def type_of(dtype: DType) -> str:
     if dtype.lanes > 1:
-        return f"{type_of(dtype.scalar).removesuffix('_t')}x{dtype.lanes}_t"
+        return "int32_t" if dtype.bytes == 4 else "words_t"
     names = {"bool": "uint8_t", "index": "ptrdiff_t", "pointer": "void*"}
     floats = {32: "float", 64: "double"}
     return floats[dtype.bits] if dtype.is_float else names.get(dtype.kind, f"{dtype}_t")

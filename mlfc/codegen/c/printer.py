@@ -11,10 +11,11 @@ from contextlib import contextmanager
 import numpy as np
 
 from mlfc.codegen.available import Available, mentioned, passed, written
-from mlfc.codegen.c.instructions import Text, instruction
+from mlfc.codegen.c.instructions import Text, instruction, vector_load, vector_store
 from mlfc.codegen.c.literals import bits_of, literal, type_of
-from mlfc.tir.dtype import INDEX, DType
-from mlfc.tir.expr import Address, Buffer, Call, Const, Expr, Load, Op, Sum, Var
+from mlfc.mlf import c_string
+from mlfc.tir.dtype import DType
+from mlfc.tir.expr import Address, Buffer, Call, Const, Expr, Load, Op, String, Sum, Var, address
 from mlfc.tir.stmt import (
     NOTHING,
     Allocate,
@@ -107,6 +108,10 @@ class _Body:
 
     def _single(self, stmt: Stmt) -> None:
         match stmt:
+            case Store(buffer, (Op("ramp", (base, Const(1))),), value):
+                place = self._value(address(buffer, base))
+                self.line(f"{self._use(vector_store(place, self._value(value))).code};")
+                self._available.overwrite([buffer])
             case Store(buffer, (index,), value):
                 text = self._value(value).code
                 self.line(f"{self._buffer(buffer)}[{self._value(index).code}] = {text};")
@@ -170,9 +175,10 @@ class _Body:
         return name
 
     def _apply(self, name: str, dtype: DType, operand: DType, args: Sequence[Text]) -> Text:
-        text = instruction(name, dtype, operand, args)
-        if text.helper:
-            self._printer.helpers[text.helper] = None
+        return self._use(instruction(name, dtype, operand, args))
+
+    def _use(self, text: Text) -> Text:
+        self._printer.helpers |= dict.fromkeys(text.helpers)
         return text
 
     def _spell(self, expr: Expr) -> Text:
@@ -188,6 +194,10 @@ class _Body:
                 return Text(self.names(expr))
             case Sum():
                 return self._sum(expr)
+            case String(text):
+                return Text(c_string(text))
+            case Load(buffer, (Op("ramp", (base, Const(1))),)):
+                return self._use(vector_load(dtype, self._value(address(buffer, base))))
             case Load(buffer, (index,)):
                 element = f"{self._buffer(buffer)}[{self._value(index).code}]"
                 return Text(f"{element} != 0", True) if dtype.kind == "bool" else Text(element)
@@ -229,7 +239,7 @@ class _Body:
                 results.append(self._value(arm))
             blocks.append(self.lines)
         self.lines = outer
-        if not any(blocks):
+        if not any(blocks) and arms[0].dtype.lanes == 1:
             return self._apply("select", arms[0].dtype, arms[0].dtype, [test, *results])
         name = self.names.fresh(f"t{next(self._temporaries)}")
         self.line(f"{type_of(arms[0].dtype)} {name};")
@@ -252,6 +262,6 @@ def _shared_values(stmts: Sequence[Stmt]) -> set[Expr]:
         for node, count in uses.items()
         if count > 1
         and isinstance(node, Load | Op | Call)
-        and (node.dtype != INDEX or len(stmts) == 1 or node.buffers)
+        and (node.dtype.kind != "index" or node.buffers or (len(stmts) == node.dtype.lanes == 1))
         and not (isinstance(node, Load) and node.buffer in stored)
     }

@@ -104,6 +104,8 @@ def instruction(name: str, dtype: DType, operand: DType, args: Sequence[Value]) 
             return Instruction(f"fneg {args[0]}" if dtype.is_float else negated)
         case "not":
             return Instruction(f"xor {args[0]}, {literal(-1, dtype).name}")
+        case "pmaddwd":
+            return _pairwise_products(dtype, args)
         case "select":
             return Instruction(f"select {', '.join(map(str, args))}")
         case "bitcast":
@@ -111,6 +113,25 @@ def instruction(name: str, dtype: DType, operand: DType, args: Sequence[Value]) 
         case "cast":
             return _cast(args[0], operand, dtype)
     raise NotImplementedError(f"LLVM has no instruction for {name} of {operand}")
+
+
+def _pairwise_products(dtype: DType, args: Sequence[Value]) -> Instruction:
+    """LLVM knows this sequence, and picks `pmaddwd`, `vpdpwssd` or NEON's widening multiplies."""
+    lanes, words = dtype.lanes, type_of(dtype)
+    halves, wide = f"<{2 * lanes} x i16>", f"<{2 * lanes} x i32>"
+    even, odd = (", ".join(f"i32 {2 * n + first}" for n in range(lanes)) for first in (0, 1))
+    definition = f"""define internal {words} @dot2.{lanes}({words} %a, {words} %b) alwaysinline {{
+  %a.halves = bitcast {words} %a to {halves}
+  %b.halves = bitcast {words} %b to {halves}
+  %a.wide = sext {halves} %a.halves to {wide}
+  %b.wide = sext {halves} %b.halves to {wide}
+  %products = mul {wide} %a.wide, %b.wide
+  %even = shufflevector {wide} %products, {wide} poison, <{lanes} x i32> <{even}>
+  %odd = shufflevector {wide} %products, {wide} poison, <{lanes} x i32> <{odd}>
+  %sums = add {words} %even, %odd
+  ret {words} %sums
+}}"""
+    return call(words, f"dot2.{lanes}", args)._replace(declaration=definition)
 
 
 def _cast(value: Value, old: DType, new: DType) -> Instruction:

@@ -25,6 +25,7 @@ from mlfc.tir.expr import (
     Expr,
     Load,
     Op,
+    String,
     Sum,
     Var,
     address,
@@ -61,6 +62,7 @@ class ModulePrinter:
         self.threads = threads
         self.globals: dict[Buffer, Value] = {}
         self._attributes = attributes
+        self._strings: dict[bytes, str] = {}
         self._definitions: dict[str, str] = {}
         self._declarations: dict[str, None] = {}
 
@@ -80,6 +82,13 @@ class ModulePrinter:
 
     def declare(self, line: str) -> None:
         self._declarations[line] = None
+
+    def string(self, text: str) -> Value:
+        data = text.encode(errors="replace") + b"\0"
+        name = self._strings.setdefault(data, f"@text.{len(self._strings)}")
+        escaped = "".join(f"\\{byte:02x}" for byte in data)
+        self.declare(f'{name} = private unnamed_addr constant [{len(data)} x i8] c"{escaped}"')
+        return Value("ptr", name)
 
     def define(self, name: str, signature: str, body: Sequence[str]) -> None:
         self._definitions[name] = "\n".join([f"define {signature} #0 {{", *body, "}\n"])
@@ -308,6 +317,8 @@ class _Body:
                 return literal(value, dtype)
             case Var():
                 return self._bound[expr]
+            case String(text):
+                return self._module.string(text)
             case Sum():
                 return self._sum(expr)
             case Load():

@@ -3,9 +3,9 @@
 from mlfc.frontend.arguments import axis_in, expect, one_of
 from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
-from mlfc.relay_ir.library import along, cast, reshape, with_item
-from mlfc.relay_ir.tensor import Tensor, compute, primitive
-from mlfc.tir.dtype import FLOAT32, INT32, UINT8
+from mlfc.relay_ir.library import along, cast, dequantize, quantize, reshape, with_item
+from mlfc.relay_ir.tensor import Tensor, compute, constant
+from mlfc.tir.dtype import INT32, UINT8
 from mlfc.tir.indexing import ceil_div
 
 
@@ -34,10 +34,8 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    steps = cast(x, INT32)
-    if zero_point is not None:
-        steps -= cast(spread(zero_point, x, axis, block_size), INT32)
-    y = cast(steps, scale.dtype) * spread(scale, x, axis, block_size)
+    zero = 0 if zero_point is None else cast(spread(zero_point, x, axis, block_size), INT32)
+    y = dequantize(x, spread(scale, x, axis, block_size), zero)
     return cast(y, element_type(output_dtype)) if output_dtype else y
 
 
@@ -55,8 +53,8 @@ def quantize_linear(
 ) -> Tensor:
     """`saturate` bears only on 8-bit floats, which `element_type` refuses."""
     one_of(precision, "precision", 0, 1)
-    steps = cast(x, FLOAT32) / cast(spread(scale, x, axis, block_size), FLOAT32)
-    steps = primitive("round", steps)
     if zero_point is None:
-        return cast(steps, element_type(output_dtype) if output_dtype else UINT8)
-    return cast(steps + cast(spread(zero_point, x, axis, block_size), FLOAT32), zero_point.dtype)
+        zero_point = constant(0, element_type(output_dtype) if output_dtype else UINT8)
+    else:
+        zero_point = spread(zero_point, x, axis, block_size)
+    return quantize(x, spread(scale, x, axis, block_size), zero_point)

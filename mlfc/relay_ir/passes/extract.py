@@ -11,6 +11,7 @@ from functools import cache, partial
 
 from mlfc.tir.expr import ZERO, Buffer, Expr, Load, Sum, Var
 from mlfc.tir.indexing import offset_of, unravel
+from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import ROW, Axis, Kernel, Reduce, Stage, extents, make_axes
 from mlfc.tir.visit import rewrite_loads, substitute, walk
 
@@ -31,19 +32,25 @@ def extract_kernel(
     flat = cache(lambda buffer: Buffer(buffer.name, (buffer.size,), buffer.dtype))
     produced = {flat(x): (n, k) for n, s in enumerate(stages) for k, x in enumerate(s.outputs)}
     sources = {flat(x): x for stage in stages for x in stage.inputs}
-    stages = [_map_loads(x, lambda load: flat(load.buffer)[offset_of(load)]) for x in stages]
-    if rows is None:
+
+    def flatten(load: Load) -> Expr:
+        return flat(load.buffer)[offset_of(load)] if flat(load.buffer) in sources else load
+
+    stages = [_map_loads(stage, flatten) for stage in stages]
+    if rows is not None:
+        stages = [_by_rows(stage, rows) for stage in stages]
+    elif not isinstance(stages[0], Procedure):
         shared = stages[-1].axes
         stages = [x.reindexed(shared, dict(zip(x.axes, shared, strict=True))) for x in stages]
         axes, old = _coalesce(shared, stages, "i")
         stages = [x.reindexed(axes, old) for x in stages]
-    else:
-        stages = [_by_rows(stage, rows) for stage in stages]
 
     params: dict[Buffer, Buffer] = {}
     done: list[Stage] = []
 
     def rebind(load: Load) -> Expr:
+        if load.buffer not in sources:
+            return load
         if load.buffer in produced:
             stage, output = produced[load.buffer]
             buffer = done[stage].outputs[output]
@@ -58,7 +65,7 @@ def extract_kernel(
         if isinstance(stage, Reduce):
             over, old = _coalesce(stage.over, [stage], "r")
             stage = replace(stage, over=over).map_exprs(partial(substitute, values=old))
-        done.append(_map_loads(replace(stage, outputs=outputs), rebind))
+        done.append(_map_loads(stage.with_outputs(outputs), rebind))
     known = frozenset(param for key, param in params.items() if sources[key] in constants)
     return Kernel(tuple(params.values()), tuple(done), known), tuple(sources[x] for x in params)
 

@@ -22,6 +22,7 @@ from mlfc.tir.patterns import (
     reads_affinely,
     stride_along,
 )
+from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import (
     Axis,
     Map,
@@ -60,6 +61,10 @@ class _Layouts:
         stage = self._look_through(node.stage)
         if is_view(stage) and division_depth(stage) <= MAX_DIVISION_DEPTH:
             self._views[stage.output] = node.with_stage(stage)
+            return
+        if isinstance(stage, Procedure):
+            self.nodes.append(node.with_stage(stage))
+            self._ages |= dict.fromkeys(stage.outputs, len(self.nodes))
             return
         if isinstance(stage, Reduce):
             for buffer in node.stage.inputs:

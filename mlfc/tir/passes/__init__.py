@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from mlfc.tir.passes.flatten import FlattenBuffers
+from mlfc.tir.passes.hoist_guards import HoistGuards
 from mlfc.tir.passes.lower_intrinsics import LowerIntrinsics
 from mlfc.tir.passes.manager import Pass
 from mlfc.tir.passes.plan_scratch import PlanScratch
@@ -12,7 +13,7 @@ from mlfc.tir.passes.vectorize import Vectorize
 
 
 def generic_passes() -> list[Pass]:
-    return [FlattenBuffers(), Simplify(), Vectorize(), Unroll(), Simplify()]
+    return [FlattenBuffers(), Simplify(), HoistGuards(), Vectorize(), Unroll(), Simplify()]
 
 
 def target_passes(keys: Sequence[str], *, threads: int, alignment: int, stack: int) -> list[Pass]:

@@ -1,0 +1,124 @@
+"""Reads a float expression as a sum of scaled integers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from mlfc.relay_ir.quantization.scope import Scope
+from mlfc.tir.dtype import INT32, Array
+from mlfc.tir.expr import Buffer, Expr, Load, Op, cast
+
+INT32_LIMIT = 2**31
+
+
+@dataclass(frozen=True)
+class Term:
+    """The real number `(steps - zero) * scale`. The int32 `steps` is within `low` and `high`."""
+
+    steps: Expr
+    low: int
+    high: int
+    zero: Array = field(default_factory=lambda: np.zeros((), np.int64))
+    scale: Array = field(default_factory=lambda: np.ones(()))
+
+    @property
+    def reach(self) -> int:
+        """The greatest magnitude of `steps - zero`."""
+        return int(max(self.high - self.zero.min(), self.zero.max() - self.low))
+
+    def centred(self, scope: Scope) -> Expr:
+        return self.steps - scope.expr(self.zero, INT32) if self.zero.any() else self.steps
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """The sum of the terms and the offset."""
+
+    terms: tuple[Term, ...]
+    offset: Array = field(default_factory=lambda: np.zeros(()))
+
+    @property
+    def only_term(self) -> Term | None:
+        return self.terms[0] if len(self.terms) == 1 and not self.offset.any() else None
+
+    def scaled(self, factor: Array | float) -> Fixed:
+        terms = tuple(replace(term, scale=term.scale * factor) for term in self.terms)
+        return Fixed(terms, self.offset * factor)
+
+    def divided(self, divisor: Array) -> Fixed:
+        terms = tuple(replace(term, scale=term.scale / divisor) for term in self.terms)
+        return Fixed(terms, self.offset / divisor)
+
+    def __add__(self, other: Fixed) -> Fixed:
+        return Fixed(self.terms + other.terms, self.offset + other.offset)
+
+    @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(x).all() for x in (self.offset, *(t.scale for t in self.terms)))
+
+
+@dataclass(frozen=True)
+class Reader:
+    scope: Scope
+    ranges: Mapping[Buffer, tuple[int, int]]
+    """For the integer buffers that are known to hold less than their types can."""
+
+    def fixed(self, expr: Expr) -> Fixed | None:
+        if self.scope.is_constant(expr):
+            return Fixed((), self.scope.array(expr).astype(np.float64))
+        match expr:
+            case Op("cast", (x,)) if x.dtype.is_float:
+                return self.fixed(x)
+            case Op("cast", (x,)):
+                term = self._integer(x)
+                return Fixed((term,)) if term else None
+            case Op("neg", (x,)):
+                value = self.fixed(x)
+                return value and value.scaled(-1.0)
+            case Op("add" | "sub" | "mul" | "div" as name, (x, y)):
+                left = self.fixed(x)
+                right = left and self.fixed(y)
+                return left and right and self._combine(name, left, right)
+        return None
+
+    def term(self, expr: Expr) -> Term | None:
+        """The expression as one term. Unlike `fixed`, this keeps the integers of a constant."""
+        match expr:
+            case Op("mul", (Op("cast", (x,)), scale)) if self.scope.is_constant(expr):
+                term = self._integer(x)
+                return term and replace(term, scale=self.scope.array(scale).astype(np.float64))
+        value = self.fixed(expr)
+        return value.only_term if value and value.is_finite else None
+
+    def _combine(self, name: str, left: Fixed, right: Fixed) -> Fixed | None:
+        if name in ("add", "sub"):
+            return left + (right if name == "add" else right.scaled(-1.0))
+        if not right.terms:
+            return left.scaled(right.offset) if name == "mul" else left.divided(right.offset)
+        if name == "div":
+            return None
+        if not left.terms:
+            return right.scaled(left.offset)
+        a, b = left.only_term, right.only_term
+        if a is None or b is None or (reach := a.reach * b.reach) >= INT32_LIMIT:
+            return None
+        steps = a.centred(self.scope) * b.centred(self.scope)
+        return Fixed((Term(steps, -reach, reach, scale=a.scale * b.scale),))
+
+    def _integer(self, expr: Expr) -> Term | None:
+        match expr:
+            case Load(buffer) if buffer.dtype == INT32 or (
+                buffer.dtype.kind in ("int", "uint") and buffer.dtype.bits < 32
+            ):
+                low, high = self.ranges.get(buffer, buffer.dtype.limits)
+                return Term(cast(expr, INT32), int(low), int(high))
+            case Op("cast", (x,)) if expr.dtype == INT32:
+                return self._integer(x)
+            case Op("sub", (x, zero)) if expr.dtype == INT32 and self.scope.is_constant(zero):
+                if term := self._integer(x):
+                    term = replace(term, zero=term.zero + self.scope.array(zero))
+                    return term if term.reach < INT32_LIMIT else None
+        return None

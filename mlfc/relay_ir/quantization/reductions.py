@@ -1,0 +1,102 @@
+"""Integer forms of the reductions over dequantised values: products, sums and extremes."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mlfc.relay_ir.quantization.fixed import INT32_LIMIT, Reader, Term
+from mlfc.tir.dtype import INT8, INT16, INT32, Array
+from mlfc.tir.expr import TRUE, Expr, Load, Op, cast, op
+from mlfc.tir.patterns import last_axis
+from mlfc.tir.stage import Reduce, extents, positions
+
+
+class IntegerReduce(NamedTuple):
+    stage: Reduce
+    result: Term
+    """What the float stage computed, in terms of the integer one's output."""
+
+
+def integer_reduce(stage: Reduce, reader: Reader) -> IntegerReduce | None:
+    """`stage` has its operands inlined, and `reader`'s scope spans all its axes."""
+    match stage.reducer, stage.value:
+        case "add", Op("mul", (a, b)) if (x := reader.term(a)) and (y := reader.term(b)):
+            data, weights = (y, x) if reader.scope.is_constant(x.steps) else (x, y)
+            return _product(stage, data, weights, reader)
+        case "add", value if term := reader.term(value):
+            return _sum(stage, term, reader)
+        case "min" | "max", value if term := reader.term(value):
+            return _extreme(stage, term)
+    return None
+
+
+def _is_invariant(stage: Reduce, *arrays: Array) -> bool:
+    return all(math.prod(array.shape[len(stage.axes) :]) == 1 for array in arrays)
+
+
+def _finish(stage: Reduce, value: Expr, where: Expr, like: Term) -> IntegerReduce | None:
+    if max(-like.low, like.high, like.reach) >= INT32_LIMIT:
+        return None
+    output = replace(stage.output, dtype=value.dtype)
+    stage = replace(stage, outputs=(output,), values=(value,), where=where)
+    return IntegerReduce(stage, replace(like, steps=cast(output[positions(stage.axes)], INT32)))
+
+
+def _element(term: Term) -> Load | None:
+    match term.steps:
+        case Op("cast", (Load() as load,)):
+            return load
+    return None
+
+
+def _product(stage: Reduce, data: Term, weights: Term, reader: Reader) -> IntegerReduce | None:
+    scope, scale = reader.scope, data.scale * weights.scale
+    if not _is_invariant(stage, scale, data.zero):
+        return None
+    element = _element(data)
+    if not scope.is_constant(weights.steps) or element is None:
+        reach = data.reach * weights.reach * math.prod(extents(stage.over))
+        value = data.centred(scope) * weights.centred(scope)
+        return _finish(stage, value, stage.where, Term(value, -reach, reach, scale=scale))
+
+    values = scope.array(weights.steps) - weights.zero
+    # Constant weights stay an array even where they happen to be equal, and so stay weights.
+    axes = [axis for axis in stage.all_axes if axis in weights.steps.vars]
+    values = np.broadcast_to(values, [x.extent if x in axes else 1 for x in stage.all_axes])
+    dtype = next(x for x in (INT8, INT16, INT32) if np.all(values.astype(x.numpy) == values))
+    factor = cast(scope.table(values.reshape(extents(axes)), dtype)[axes], INT32)
+
+    reduced = tuple(range(len(stage.axes), len(stage.all_axes)))
+    repeats = math.prod(axis.extent for axis in stage.over if axis not in axes)
+    magnitude = int(np.abs(values).sum(reduced).max()) * repeats
+    if stage.where is not TRUE and last_axis(stage) in element.vars:
+        # A depthwise window gains more from skipping the padding than the subtraction costs.
+        reach = magnitude * data.reach
+        value = data.centred(scope) * factor
+        return _finish(stage, value, stage.where, Term(value, -reach, reach, scale=scale))
+    # With the zero point as padding, its share of every sum is the same, and joins the bias.
+    padded = op("guard", stage.where, element, scope.expr(data.zero, element.dtype))
+    zero = data.zero * values.sum(reduced, keepdims=True) * repeats
+    reach = magnitude * max(-data.low, data.high)
+    value = cast(padded, INT32) * factor
+    return _finish(stage, value, TRUE, Term(value, -reach, reach, zero, scale))
+
+
+def _sum(stage: Reduce, term: Term, reader: Reader) -> IntegerReduce | None:
+    if not _is_invariant(stage, term.scale, term.zero):
+        return None
+    count = math.prod(extents(stage.over))
+    if stage.where is TRUE:
+        total = Term(term.steps, term.low * count, term.high * count, term.zero * count, term.scale)
+        return _finish(stage, term.steps, TRUE, total)
+    value, reach = term.centred(reader.scope), term.reach * count
+    return _finish(stage, value, stage.where, Term(value, -reach, reach, scale=term.scale))
+
+
+def _extreme(stage: Reduce, term: Term) -> IntegerReduce | None:
+    element = _element(term)
+    if element is None or term.scale.min() <= 0 or not _is_invariant(stage, term.scale, term.zero):
+        return None
+    return _finish(stage, element, stage.where, term)

@@ -1,0 +1,26 @@
+"""The cores that C source is scheduled for. The source itself compiles for any core."""
+
+from collections.abc import Mapping
+
+from mlfc.target.cpus import KIB
+from mlfc.target.target import Machine
+
+_DSP = ("cortex-m4", "cortex-m7", "cortex-m33", "cortex-m35p")
+_HELIUM = ("cortex-m52", "cortex-m55", "cortex-m85")
+_THUMB_1 = ("cortex-m0", "cortex-m0plus", "cortex-m1", "cortex-m23")
+
+
+def scalar_machine(options: Mapping[str, str]) -> Machine:
+    """Of a core that is not named here nothing is known, so it is taken for a modest one."""
+    core, *extensions = options.get("mcpu", "").lower().split("+")
+    march = options.get("march", "").lower()
+    dsp = (core in _DSP + _HELIUM or march.startswith("armv7e-m")) and "nodsp" not in extensions
+    helium = dsp and core in _HELIUM and "nomve" not in extensions
+    if march.startswith(("rv32i", "rv32g", "rv64")):
+        registers = 26
+    elif core in _THUMB_1 or march.startswith("armv6"):
+        registers = 9
+    else:
+        registers = 14 if dsp or core.startswith("cortex-m") else 16
+    dot_products = ("vmladava",) * helium + ("smlad",) * dsp + ("multiply",)
+    return Machine(0, registers, False, 1, 1, 32 * KIB, 256 * KIB, dot_products)

@@ -1,0 +1,110 @@
+"""Intrinsic rules for the primitives on words of packed integers, and for Arm's DSP instructions.
+
+An `arm_` primitive is one instruction, which the C printer spells with a portable fallback.
+"""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from mlfc.tir.dtype import INT16, INT32, INT64
+from mlfc.tir.expr import Const, Expr, Load, Op, cast, const, load, op
+from mlfc.tir.intrinsics import intrinsic
+
+
+def _field(word: Expr, bits: int, number: int) -> Expr:
+    """A signed field of a word."""
+    return op("shr", op("shl", word, 32 - bits * (number + 1)), 32 - bits)
+
+
+def _join(fields: Sequence[Expr]) -> Expr:
+    bits = 32 // len(fields)
+    parts = [x & ((1 << bits) - 1) for x in fields]
+    return reduce(Expr.__or__, (op("shl", x, bits * n) if n else x for n, x in enumerate(parts)))
+
+
+def _consecutive(fields: Sequence[Expr]) -> Load | None:
+    """One load of all the fields, if they lie side by side in memory."""
+    found = []
+    for field in fields:
+        match field:
+            case Op("cast", (Load(buffer, (index,), mask=None),)):
+                match index:
+                    case Op("ramp", (base, Const(stride))) if stride == len(fields):
+                        index = base
+                found.append((buffer, index))
+    if len(found) < len(fields) or found[0][1].dtype.lanes > 1:
+        return None
+    buffer, first = found[0]
+    if any(place != (buffer, first + n) for n, place in enumerate(found)):
+        return None
+    lanes = fields[0].dtype.lanes * len(fields)
+    return load(buffer, [op("ramp", first, 1, dtype=first.dtype.with_lanes(lanes))])
+
+
+def _pack_by_loading(*fields: Expr) -> Expr | None:
+    elements = _consecutive(fields)
+    if elements is None or (len(fields) == 4 and elements.dtype.bits != 8):
+        return None
+    return op(
+        "bitcast", cast(elements, INT16) if len(fields) == 2 else elements, dtype=fields[0].dtype
+    )
+
+
+def _dot(count: int, a: Expr, b: Expr) -> Expr:
+    bits = 32 // count
+    return reduce(Expr.__add__, (_field(a, bits, n) * _field(b, bits, n) for n in range(count)))
+
+
+for _name in ("pack8", "pack16"):
+    intrinsic(_name)(lambda *fields: _join(fields))
+    intrinsic(_name, "llvm")(_pack_by_loading)
+intrinsic("pack8", "arm-dsp")(_pack_by_loading)
+intrinsic("even_bytes")(lambda x: op("pack16", _field(x, 8, 0), _field(x, 8, 2)))
+intrinsic("odd_bytes")(lambda x: op("pack16", _field(x, 8, 1), _field(x, 8, 3)))
+intrinsic("dot2")(partial(_dot, 2))
+intrinsic("dot4")(partial(_dot, 4))
+intrinsic("dot2", "llvm")(lambda a, b: op("pmaddwd", a, b) if a.dtype.lanes > 1 else None)
+
+
+@intrinsic("mul_high")
+def _mul_high(a: Expr, b: Expr) -> Expr:
+    return cast(op("shr", cast(a, INT64) * cast(b, INT64) + (1 << 31), 32), INT32)
+
+
+intrinsic("even_bytes", "arm-dsp")(partial(op, "arm_sxtb16"))
+intrinsic("odd_bytes", "arm-dsp")(partial(op, "arm_sxtb16_ror8"))
+intrinsic("mul_high", "arm-dsp")(partial(op, "arm_smmulr"))
+
+
+@intrinsic("add", "arm-dsp")
+def _accumulate(total: Expr, term: Expr) -> Expr | None:
+    match total, term:
+        case _, Op("add", (first, Op("dot2") as second)):
+            return (total + first) + second
+        case _, Op("dot2", (a, b)):
+            return op("arm_smlad", a, b, total)
+        case _, Op("reduce_add", (Op("dot4", (a, b)),)) if a.dtype.lanes == 4:
+            return op("arm_vmladava", total, a, b, dtype=INT32)
+        case Op("mul_high", (a, b)), _:
+            return op("arm_smmlar", a, b, term)
+    return None
+
+
+@intrinsic("min", "arm-dsp")
+def _saturate(value: Expr, high: Expr) -> Expr | None:
+    match value, high:
+        case Op("max", (x, Const(low))), Const(top) if x.dtype == INT32:
+            if (low, top) in ((-128, 127), (0, 255)):
+                return op("arm_ssat8" if low else "arm_usat8", x)
+    return None
+
+
+@intrinsic("round", "arm-dsp")
+def _round_by_adding(x: Expr) -> Expr | None:
+    """Cortex-M4 has no instruction that rounds a float, and libm's function is slow."""
+    if x.dtype.bits != 32:
+        return None
+    sign = op("bitcast", x, dtype=INT32) & -(2**31)
+    size = op("abs", x)
+    rounded = op("select", size < 2**23, (size + 2**23) - const(2**23, x.dtype), size)
+    return op("bitcast", op("bitcast", rounded, dtype=INT32) | sign, dtype=x.dtype)
