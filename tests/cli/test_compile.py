@@ -36,7 +36,7 @@ def test_every_flag_reaches_build(cli, built):
     result = cli(
         "compile m.onnx -o out.tar --target 'c -mcpu=cortex-m4' --executor graph --threads 3 "
         "--input-shapes x:[1,3] --dim n=2 --module-name kws --constants fixed.npz "
-        "--interface packed --workspace caller --io-in-workspace"
+        "--interface packed --workspace caller --io-in-workspace --rounding tflite-micro"
     )
     assert built.pop("constants")["axes"].tolist() == [1]
     assert built == {
@@ -50,6 +50,7 @@ def test_every_flag_reaches_build(cli, built):
         "interface": "packed",
         "workspace": "caller",
         "io_in_workspace": True,
+        "rounding": "tflite-micro",
         "dump": None,
     }
     assert result.out.startswith("out.tar: 1,000 bytes of constants") and not result.err

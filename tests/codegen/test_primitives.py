@@ -8,7 +8,7 @@ import pytest
 
 from mlfc.target import parse_target
 from mlfc.tir import primitives
-from mlfc.tir.dtype import BOOL, FLOAT32, INDEX, DType
+from mlfc.tir.dtype import BOOL, FLOAT32, INDEX, INT32, DType
 from mlfc.tir.expr import ZERO, Buffer, Var, cast, const, op
 from mlfc.tir.stmt import For, Function, LoopKind, Store
 from tests.backends import BACKENDS, run_functions
@@ -21,6 +21,15 @@ ANY = ["min", "max", "select", "guard", *sorted(primitives.COMPARISONS)]
 NUMBERS = ["add", "sub", "mul", "div", "rem", "floordiv", "mod", "fma", "neg", "abs"]
 BITS, SHIFTS = ["and", "or", "xor", "not"], ["shl", "shr"]
 FLOATS = ["sqrt", "floor", "ceil", "round", *sorted(primitives.LIBRARY_FUNCTIONS)]
+WORDS = {
+    "pack8": 4,
+    "pack16": 2,
+    "even_bytes": 1,
+    "odd_bytes": 1,
+    "dot2": 2,
+    "dot4": 2,
+    "mul_high": 2,
+}
 UNARY = {"neg", "abs", "not", *FLOATS} - {"pow"}
 
 everywhere = pytest.mark.parametrize("backend", BACKENDS)
@@ -93,7 +102,21 @@ def assert_same(name, actual, expected):
 
 def test_no_primitive_is_left_out():
     tested = {name for dtype in DTYPES for name in primitives_of(dtype)}
-    assert tested | {"cast", "bitcast"} == primitives.SCALAR_PRIMITIVES
+    assert tested | {"cast", "bitcast", *WORDS} == primitives.SCALAR_PRIMITIVES
+
+
+@everywhere
+@each_form
+def test_primitives_of_words(backend, lanes):
+    columns = np.random.default_rng(0).integers(-(2**31), 2**31, (4, 200), np.int32)
+    columns[:2, :4] = [[-(2**31), 0x7F7F7F7F, -0x7F7F7F80, -0x7FFF8000]] * 2
+    formulas = [lambda *x, name=name: op(name, *x[: WORDS[name]]) for name in WORDS]
+    results = dict(zip(WORDS, elementwise(backend, lanes, INT32, columns, formulas), strict=True))
+    for name, count in WORDS.items():
+        assert_same(name, results[name], primitives.apply(name, INT32, *columns[:count]))
+    for name, field in (("dot4", "<i1"), ("dot2", "<i2")):
+        a, b = (x.view(field).reshape(200, -1).astype(np.int64) for x in columns[:2])
+        assert_same(name, results[name], (a * b).sum(1).astype(np.int32))
 
 
 @everywhere
