@@ -14,12 +14,21 @@ ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """An integer `q` stands for the real number `scale * (q - zero_point)`."""
+
+    scale: float
+    zero_point: int
+
+
+@dataclass(frozen=True)
 class TensorInfo:
     """An input or output of a model, under its ONNX name."""
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    quantization: Quantization | None = None
 
     @property
     def nbytes(self) -> int:

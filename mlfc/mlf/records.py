@@ -16,8 +16,8 @@ def encode(value: Any) -> Any:
     match value:
         case np.dtype():
             return value.name
-        case np.integer():
-            return int(value)
+        case np.number():
+            return value.item()
         case tuple() | list():
             return [encode(item) for item in value]
         case Mapping():
