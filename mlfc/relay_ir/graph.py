@@ -24,6 +24,8 @@ class Port(NamedTuple):
     name: str
     shape: tuple[int, ...]
     buffer: Buffer
+    quantization: tuple[float, int] | None = None
+    """The scale and zero point, if the elements are quantised and all share them."""
 
 
 @dataclass(frozen=True, eq=False)
