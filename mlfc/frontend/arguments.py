@@ -13,13 +13,21 @@ Ints = Tensor | Sequence[int]
 _Choice = TypeVar("_Choice")
 
 
+class UnknownValueError(UnsupportedError):
+    """An operator needs, when compiling, the elements of a tensor that only a run gives."""
+
+    def __init__(self, what: str, tensor: Tensor) -> None:
+        super().__init__(f"its {what} must be known when compiling")
+        self.tensor = tensor
+        self.inputs: tuple[str, ...] = ()
+        """The model's inputs that the tensor depends on. The importer finds them."""
+
+
 def known(x: Tensor, what: str) -> Array:
+    """For axes, sizes and modes, never for data: `mlfc.backend` compiles for each value."""
     value = x.value
     if value is None:
-        raise UnsupportedError(
-            f"its {what} must be known when compiling; if that is an input of the model, "
-            "fix it with constants= (--constants)"
-        )
+        raise UnknownValueError(what, x)
     return value
 
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 import mlfc.frontend.ops  # noqa: F401  (registers the definitions)
 from mlfc.errors import Error, ModelError, UnsupportedError
+from mlfc.frontend.arguments import UnknownValueError
 from mlfc.frontend.inputs import check_names, fixed_value, input_type, resolve_shapes
 from mlfc.frontend.reader import ModelSource, array_of, attribute_value, read_model
 from mlfc.frontend.registry import apply_definition, check_against_schema, definition_of
@@ -56,8 +57,22 @@ def import_model(
             try:
                 values |= _import_node(node, values, opsets, used)
             except Error as error:
-                raise type(error)(f"the {origin.op} node {origin.name!r}: {error}") from error
+                error.args = (f"the {origin.op} node {origin.name!r}: {error}",)
+                if isinstance(error, UnknownValueError):
+                    _name_inputs(error, builder.finish({}))
+                raise
         return builder.finish({name: _lookup(values, name) for name in outputs})
+
+
+def _name_inputs(error: UnknownValueError, graph: Graph) -> None:
+    needed = {error.tensor.buffer}
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.stage.outputs):
+            needed.update(node.stage.inputs)
+    error.inputs = tuple(port.name for port in graph.inputs if port.buffer in needed)
+    if error.inputs:
+        option = ", ".join(f"{name!r}: ..." for name in error.inputs)
+        error.args = (f"{error}; fix what it depends on with constants={{{option}}} (--constants)",)
 
 
 def _domain(name: str) -> str:
