@@ -1,8 +1,9 @@
 """Operations on tensors that many operators share: views, reductions and products."""
 
+import functools
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import TypeVar
 
 from mlfc.errors import ModelError
@@ -16,8 +17,10 @@ from mlfc.relay_ir.tensor import (
     elementwise,
     primitive,
     reduce,
+    same_size,
 )
 from mlfc.tir import expr
+from mlfc.tir.dim import is_dynamic
 from mlfc.tir.dtype import FLOAT32, INT32, DType
 from mlfc.tir.expr import ZERO, Expr, op
 from mlfc.tir.indexing import ravel, unravel
@@ -83,7 +86,19 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
         raise ModelError(f"a tensor of shape {x.shape} cannot take the shape {tuple(shape)}")
     if tuple(shape) == x.shape:
         return x
+    if is_dynamic(*shape, *x.shape):
+        return compute(shape, lambda i: x[_regrouped(i, shape, x.shape)])
     return compute(shape, lambda i: x[unravel(ravel(i, shape), x.shape)])
+
+
+def _regrouped(index: Index, shape: Sequence[int], source: Shape) -> Index:
+    """The same position in `source`. Axes that match stay apart, so as not to divide by a Dim."""
+    for own, other in product(range(1, len(shape) + 1), range(1, len(source) + 1)):
+        inner = (own, other) != (len(shape), len(source))
+        if inner and math.prod(shape[:own]) == math.prod(source[:other]):
+            first = _regrouped(index[:own], shape[:own], source[:other])
+            return first + _regrouped(index[own:], shape[own:], source[other:])
+    return unravel(ravel(index, shape), source)
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
@@ -109,16 +124,23 @@ def along(x: Tensor, axis: int, rank: int) -> Tensor:
 
 
 def take(x: Tensor, axis: int, picked: range) -> Tensor:
-    shape = with_item(x.shape, axis, len(picked))
-    step = picked.step if len(picked) > 1 else 1
-    return compute(shape, lambda i: x[with_item(i, axis, i[axis] * step + picked.start)])
+    return strided(x, axis, picked.start, len(picked), picked.step if len(picked) > 1 else 1)
+
+
+def strided(x: Tensor, axis: int, start: int, count: int, step: int = 1) -> Tensor:
+    """Like `take`, for a start and a count that may be dynamic."""
+    shape = with_item(x.shape, axis, count)
+    return compute(shape, lambda i: x[with_item(i, axis, i[axis] * step + start)])
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
-    if len({(with_item(part.shape, axis), part.rank, part.dtype) for part in parts}) > 1:
+    others = [with_item(part.shape, axis) for part in parts]
+    differ = len(set(others)) > 1 and not any(is_dynamic(*shape) for shape in others)
+    if differ or len({(part.rank, part.dtype) for part in parts}) > 1:
         described = ", ".join(f"{part.dtype}{list(part.shape)}" for part in parts)
         raise ModelError(f"{described} cannot be joined along axis {axis}")
-    parts = [part for part in parts if part.shape[axis]] or parts[:1]
+    shape = [functools.reduce(same_size, sizes) for sizes in zip(*others, strict=True)]
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
     while len(parts) > MAX_OPERANDS:
         groups = (parts[at : at + MAX_OPERANDS] for at in range(0, len(parts), MAX_OPERANDS))
         parts = [concatenate(group, axis) for group in groups]
@@ -133,7 +155,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
             value = op("guard", i[axis] < stop, other, value)
         return value
 
-    return compute(with_item(parts[0].shape, axis, starts[-1]), element)
+    return compute((*shape[:axis], starts[-1], *shape[axis:]), element)
 
 
 def reduce_axes(reducer: str, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -154,7 +176,8 @@ def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """The product of matrices, or of stacks of them that broadcast."""
-    if a.shape[-1] != b.shape[-2] or a.dtype != b.dtype:
+    depths = a.shape[-1], b.shape[-2]
+    if (depths[0] != depths[1] and not is_dynamic(*depths)) or a.dtype != b.dtype:
         raise ModelError(f"{a.dtype}{list(a.shape)} cannot multiply {b.dtype}{list(b.shape)}")
     shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
@@ -162,7 +185,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         *batch, row, column = i
         return a.broadcast_at((*batch, row, *r)) * b.broadcast_at((*batch, *r, column))
 
-    return reduce("add", shape, [a.shape[-1]], term)
+    return reduce("add", shape, [same_size(*depths)], term)
 
 
 def scalar(x: Tensor) -> Expr:

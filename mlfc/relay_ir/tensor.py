@@ -6,10 +6,13 @@ at once, with one index for each axis, and only the expression that they return 
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,10 +20,13 @@ from numpy.typing import ArrayLike
 from mlfc.errors import ModelError
 from mlfc.relay_ir.constants import Constants
 from mlfc.relay_ir.graph import Graph, Node, Origin, Port
-from mlfc.tir.dtype import Array, DType
-from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Operand, as_expr, op
+from mlfc.tir.dim import Dim, capacity, is_dynamic
+from mlfc.tir.dtype import INT64, Array, DType
+from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Operand, as_expr, op
 from mlfc.tir.procedure import Procedure, Writer
-from mlfc.tir.stage import Check, Map, Reduce, Stage, make_axes, positions
+from mlfc.tir.stage import Axis, Check, Map, Reduce, Stage, make_axes, positions
+from mlfc.tir.stmt import branch
+from mlfc.tir.visit import conjunction
 
 Shape = tuple[int, ...]
 Index = tuple[Expr, ...]
@@ -33,10 +39,12 @@ class Tensor:
     """The operators work element by element, and broadcast as NumPy's do."""
 
     buffer: Buffer
+    dynamic_shape: Shape | None = None
+    """Where some sizes are `Dim`s. The buffer then has their capacities."""
 
     @property
     def shape(self) -> Shape:
-        return self.buffer.shape
+        return self.dynamic_shape or self.buffer.shape
 
     @property
     def rank(self) -> int:
@@ -44,7 +52,7 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        return self.buffer.size
+        return math.prod(self.shape)
 
     @property
     def dtype(self) -> DType:
@@ -120,6 +128,9 @@ class GraphBuilder:
         self.constants = Constants({})
         self.origin = Origin("", "")
         """What the stages made from now on are credited to."""
+        self.predicate = TRUE
+        """Whether the stages made from now on matter: in a branch, that it is taken."""
+        self.producers: dict[Buffer, Stage] = {}
         self._inputs: list[Port] = []
         self._given: dict[Buffer, Array] = {}
         self._nodes: list[Node] = []
@@ -145,27 +156,82 @@ class GraphBuilder:
         stage = stage.simplified()
         self._nodes.append(Node(stage, (self.origin,), fault))
         self.constants.consider(stage)
+        self.producers |= dict.fromkeys(stage.outputs, stage)
         return tuple(map(Tensor, stage.outputs))
 
+    def add_shaped(self, stage: Stage, shape: Sequence[int]) -> tuple[Tensor, ...]:
+        """Add a stage whose axes span the capacity of `shape`, and are needed only within it."""
+        inside = _within(stage.axes, shape)
+        if inside is not TRUE and not all(_stays_inside(x, stage) for x in stage.values):
+            if isinstance(stage, Reduce):
+                stage = replace(stage, where=inside & stage.where)
+            else:
+                stage = replace(stage, values=(op("guard", inside, stage.value, 0),))
+        if inside is not TRUE or not all(x in self.constants for x in stage.inputs):
+            stage = replace(stage, domain=self.predicate & inside)
+        return tuple(_shaped(x.buffer, shape) for x in self.add(stage))
+
     def new_outputs(self, shape: Sequence[int], values: Sequence[Expr]) -> tuple[Buffer, ...]:
-        if any(extent < 0 for extent in shape):
+        if any(not is_dynamic(extent) and extent < 0 for extent in shape):
             raise ModelError(f"the result would have the shape {tuple(shape)}")
         name = self.origin.op.lower() or "tensor"
-        return tuple(Buffer(name, tuple(map(int, shape)), value.dtype) for value in values)
+        return tuple(Buffer(name, tuple(map(capacity, shape)), value.dtype) for value in values)
 
     def finish(self, outputs: Mapping[str, Tensor]) -> Graph:
         ports = tuple(Port(name, x.shape, x.buffer) for name, x in outputs.items())
         return Graph(tuple(self._inputs), ports, self._given, tuple(self._nodes))
 
 
+def current_builder() -> GraphBuilder:
+    return _current.get()
+
+
+def _shaped(buffer: Buffer, shape: Sequence[int]) -> Tensor:
+    return Tensor(buffer, tuple(shape) if is_dynamic(*shape) else None)
+
+
+def _within(axes: Sequence[Axis], shape: Sequence[int]) -> Expr:
+    pairs = zip(positions(axes), shape, strict=True)
+    return conjunction([index < size for index, size in pairs if is_dynamic(size)])
+
+
+def _stays_inside(expr: Expr, stage: Stage, known: Expr = TRUE) -> bool:
+    """Whether each load is inside its buffer even at the points beyond the stage's shape."""
+    if isinstance(expr, Op) and expr.name == "guard":
+        test, then, otherwise = expr.args
+        arms = (test, known), (then, known & test), (otherwise, known & ~test)
+        return all(_stays_inside(arm, stage, condition) for arm, condition in arms)
+    if isinstance(expr, Load):
+        analyzer = stage.analyzer.assuming(
+            known & stage.where if isinstance(stage, Reduce) else known
+        )
+        pairs = zip(expr.indices, expr.buffer.shape, strict=True)
+        if not all(analyzer.proves((index >= 0) & (index < extent)) for index, extent in pairs):
+            return False
+    return all(_stays_inside(arg, stage, known) for arg in expr.args if arg.buffers)
+
+
 def constant(value: ArrayLike, dtype: DType | None = None) -> Tensor:
+    """Where `value` is a dynamic size or a list with one, it is a constant only within a run."""
+    if isinstance(value, Dim):
+        return full((), value, dtype or INT64)
+    if isinstance(value, tuple | list) and is_dynamic(*value):
+        *others, last = (as_expr(size, dtype or INT64) for size in value)
+
+        def pick(i: Index) -> Expr:
+            choices = reversed(list(enumerate(others)))
+            return functools.reduce(
+                lambda rest, x: op("select", i[0] <= x[0], x[1], rest), choices, last
+            )
+
+        return compute([len(value)], pick)
     return _current.get().constant(np.asarray(value, dtype.numpy if dtype else None))
 
 
 def compute(shape: Sequence[int], element: Callable[[Index], Expr]) -> Tensor:
-    builder, axes = _current.get(), make_axes(map(int, shape))
+    builder, axes = _current.get(), make_axes(map(capacity, shape))
     values = (element(positions(axes)),)
-    return builder.add(Map(builder.new_outputs(shape, values), axes, values))[0]
+    return builder.add_shaped(Map(builder.new_outputs(shape, values), axes, values), shape)[0]
 
 
 def reduce_tuple(
@@ -175,11 +241,13 @@ def reduce_tuple(
     terms: Callable[[Index, Index], Sequence[Expr]],
     where: Callable[[Index, Index], Expr] = lambda i, r: TRUE,
 ) -> tuple[Tensor, ...]:
-    builder, axes, inner = _current.get(), make_axes(map(int, shape)), make_axes(over, "r")
+    builder, axes = _current.get(), make_axes(map(capacity, shape))
+    inner = make_axes(map(capacity, over), "r")
     at = positions(axes), positions(inner)
     values = tuple(terms(*at))
     outputs = builder.new_outputs(shape, values)
-    return builder.add(Reduce(outputs, axes, values, inner, reducer, where(*at)))
+    counted = _within(inner, over) & where(*at)
+    return builder.add_shaped(Reduce(outputs, axes, values, inner, reducer, counted), shape)
 
 
 def reduce(
@@ -198,22 +266,39 @@ def procedure(*results: tuple[Sequence[int], DType]) -> Iterator[tuple[Writer, l
     """Define tensors of the given shapes and types by statements, which must set every element."""
     builder, writer = _current.get(), Writer()
     outputs = [builder.new_outputs(shape, [as_expr(0, dtype)])[0] for shape, dtype in results]
-    yield writer, [Tensor(output) for output in outputs]
-    builder.add(Procedure(tuple(outputs), (), (), writer.finish()))
+    yield writer, [_shaped(x, shape) for x, (shape, _) in zip(outputs, results, strict=True)]
+    builder.add(Procedure(tuple(outputs), (), (), branch(builder.predicate, writer.finish())))
 
 
 def require(condition: Tensor, fault: str) -> None:
     """Make the model fail, saying `fault`, unless `condition` is true everywhere."""
     builder, known = _current.get(), condition.value
-    if known is None:
-        axes = make_axes(condition.shape)
+    if known is None or (builder.predicate is not TRUE and not known.all()):
+        axes = make_axes(condition.buffer.shape)
+        needed = builder.predicate & _within(axes, condition.shape)
+        holds = op("guard", needed, condition[positions(axes)], TRUE)
         message = f"{fault}, in the {builder.origin.op} node {builder.origin.name!r}"
-        builder.add(Check((), axes, (condition[positions(axes)],)), message)
+        builder.add(Check((), axes, (holds,), domain=needed), message)
     elif not known.all():
         raise ModelError(fault)
 
 
+def same_size(a: int, b: int) -> int:
+    """One of two sizes that must be equal. If only a run can tell, that run checks."""
+    gap = a - b
+    if isinstance(gap, Dim) and gap.low <= 0 <= gap.high:
+        require(compute((), lambda _: op("eq", gap.expr, 0)), "two sizes that must be equal differ")
+    elif is_dynamic(gap) or gap:
+        raise ModelError(f"the sizes {a} and {b} must be equal")
+    return min((a, b), key=lambda size: (capacity(size), is_dynamic(size)))
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    """A dynamic size is never taken for 1."""
+    if any(is_dynamic(*shape) for shape in shapes):
+        columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+        sizes = [functools.reduce(same_size, [n for n in x if n != 1] or [1]) for x in columns]
+        return tuple(reversed(sizes))
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:

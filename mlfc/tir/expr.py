@@ -121,6 +121,12 @@ class Expr:
         return op("not", self)
 
 
+class Symbolic:
+    """A Python number's stand-in, whose value is an index."""
+
+    expr: Expr
+
+
 Operand = Expr | int | float
 Terms = tuple[tuple[Expr, int], ...]
 
@@ -241,6 +247,8 @@ def _intern(kind: type[_Node], *fields: Hashable, key: Hashable = None) -> _Node
 
 
 def const(value: Any, dtype: DType = INDEX) -> Expr:
+    if isinstance(value, Symbolic):
+        return cast(value.expr, dtype)
     if dtype.lanes > 1:
         return broadcast(const(value, dtype.scalar), dtype.lanes)
     if dtype.kind == "index":

@@ -19,6 +19,7 @@ from mlfc.tir.indexing import coefficient
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.region import Span, Spans, clip, hull, region_read, whole
 from mlfc.tir.schedule import Loop, Nest, Schedule
+from mlfc.tir.skipping import somewhere
 from mlfc.tir.stage import Axis, Check, Reduce
 from mlfc.tir.stmt import (
     NOTHING,
@@ -33,7 +34,7 @@ from mlfc.tir.stmt import (
     branch,
     seq,
 )
-from mlfc.tir.visit import conjunction, conjuncts, rewrite_loads, substitute
+from mlfc.tir.visit import conjunction, conjuncts, loads, rewrite_loads, substitute
 
 _FIXED_LENGTH = (LoopKind.UNROLLED, LoopKind.VECTORIZED)
 
@@ -63,6 +64,8 @@ class _Place:
     """For a stage placed further in: how much of it those parts were computed to serve."""
     conditions: tuple[Expr, ...] = ()
     """What a reduction's `where` requires, and no enclosing statement has yet ensured."""
+    hints: tuple[Expr, ...] = ()
+    """Conditions on sizes that are read at run time. A tile that nowhere meets one is skipped."""
 
     def element(self, buffer: Buffer, indices: Sequence[Expr]) -> Load:
         if buffer not in self.windows:
@@ -78,9 +81,13 @@ class _Place:
         """The conditions that can be tested here, and this place without them."""
         moving = {axis for axis, span in self.spans.items() if span.extent is not ONE}
         # Memory that a condition reads may be computed further in, or guarded by another one.
-        waiting = tuple(x for x in self.conditions if x.buffers or not moving.isdisjoint(x.vars))
+        unsafe = [x for x in self.conditions if x.buffers and x not in self.hints]
+        waiting = tuple(x for x in self.conditions if x in unsafe or moving & x.vars)
         ready = [self.resolve(x) for x in self.conditions if x not in waiting]
         return ready, replace(self, conditions=waiting)
+
+    def worth_entering(self, axis: Axis) -> list[Expr]:
+        return [somewhere(hint, self.spans) for hint in self.hints if axis in hint.vars]
 
 
 @dataclass(frozen=True)
@@ -107,10 +114,23 @@ class _Lowering:
         self._schedule = schedule
 
     def nest(self, nest: Nest, spans: Spans, place: _Place) -> Stmt:
+        if isinstance(nest.stage, Procedure):
+            return nest.stage.body
+        hints = self._hints(nest.stage.domain)
+        place = _Place(place.analyzer, spans, place.windows, place.limits, hints=hints)
+        return branch(conjunction([x for x in hints if not x.vars]), self._nest(nest, place))
+
+    def _hints(self, condition: Expr) -> tuple[Expr, ...]:
+        """The parts of a condition that read single inputs, and so can be tested anywhere."""
+        inputs = self._schedule.kernel.inputs
+        return tuple(
+            part
+            for part in conjuncts(condition)
+            if part.buffers and all(x.buffer in inputs and not x.vars for x in loads(part))
+        )
+
+    def _nest(self, nest: Nest, place: _Place) -> Stmt:
         stage = nest.stage
-        if isinstance(stage, Procedure):
-            return stage.body
-        place = _Place(place.analyzer, spans, place.windows, place.limits)
 
         def targets(at: _Place) -> list[Load]:
             indices = [at.spans[axis].start for axis in stage.axes]
@@ -139,7 +159,8 @@ class _Lowering:
             # The copies host no stage: clearing reads nothing.
             spatial = [replace(loop) for loop in inner if not nest.reduces(loop)]
             clear = self._loops(nest, spatial, at, lambda x: _store(targets(x), stage.identity))
-            at = replace(at, conditions=tuple(conjuncts(stage.where)))
+            hints = at.hints + self._hints(stage.where)
+            at = replace(at, conditions=tuple(conjuncts(stage.where)), hints=hints)
             return seq(clear, self._loops(nest, inner, at, update))
 
         return self._loops(nest, outer, place, clear_and_update)
@@ -257,6 +278,8 @@ def _plain_loop(loop: Loop, piece: _Piece, place: _Place, body: _Body) -> Stmt:
     start, stop = ZERO, piece.count
     inner = _enter(place, loop, piece.span(var), place.analyzer.within(var, start, stop))
     ready, inner = inner.take_ready()
+    if loop.kind is LoopKind.SERIAL:
+        ready = list(dict.fromkeys(ready + inner.worth_entering(loop.axis)))
     tests = []
     for condition in map(inner.analyzer.simplify, ready):
         narrowed = _narrow(var, start, stop, condition, place.analyzer)
@@ -304,7 +327,8 @@ def _fused_loop(
             piece, *others = options
             here = var < first + piece.count
             inner = _enter(at, loop, piece.span(var - first), known.assuming(here))
-            taken = level(depth + 1, remainder % stride, inner)
+            wanted = conjunction(inner.worth_entering(loop.axis))
+            taken = branch(wanted, level(depth + 1, remainder % stride, inner))
             if not others:
                 return taken
             return branch(here, taken, choose(others, first + piece.count, known.assuming(~here)))

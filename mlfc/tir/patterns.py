@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mlfc.tir.expr import Buffer, Const, Expr, Load, Op
 from mlfc.tir.indexing import coefficient, is_affine, offset_of
 from mlfc.tir.stage import Axis, Map, Reduce, Stage, extents, positions
-from mlfc.tir.visit import walk
+from mlfc.tir.visit import conjuncts, loads, walk
 
 
 class Contraction(NamedTuple):
@@ -48,7 +48,7 @@ def is_view(stage: Stage) -> bool:
     """Whether the stage only rearranges or repeats what exists already."""
     if not isinstance(stage, Map) or len(stage.values) > 1:
         return False
-    return isinstance(stage.value, Const) or stage.loads == [stage.value]
+    return isinstance(stage.value, Const) or loads(stage.value) == [stage.value]
 
 
 def nesting(stage: Stage, names: Container[str] | None = None) -> int:
@@ -98,9 +98,10 @@ def row_axis(stage: Stage, constants: Container[Buffer]) -> Axis | None:
             return None
     if last is not None and any(stride_along(stage, x, last) == 1 for x in streams):
         return None
+    bordered = {x for part in conjuncts(stage.where) if not part.buffers for x in part.vars}
     for axis in reversed(stage.over):
         # A short window is better served by lanes across outputs, even if they gather.
-        windowed = axis in stage.where.vars or (axis.extent < 8 and last is not None)
+        windowed = axis in bordered or (axis.extent < 8 and last is not None)
         if not windowed and any(stride_along(stage, x, axis) == 1 for x in streams):
             return axis
     return None

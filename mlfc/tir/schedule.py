@@ -28,7 +28,7 @@ from mlfc.tir.stage import (
     positions,
 )
 from mlfc.tir.stmt import LoopKind
-from mlfc.tir.visit import conjunction, replace_node, rewrite_loads, substitute
+from mlfc.tir.visit import conjunction, conjuncts, replace_node, rewrite_loads, substitute
 
 
 class ScheduleError(ValueError):
@@ -221,7 +221,8 @@ class Schedule:
         local = tuple(replace(output, name=f"{output.name}_local") for output in old.outputs)
         cache = self._new_nest(f"{stage}_local", replace(old, outputs=local))
         cache.loops = nest.loops
-        nest.stage = Map(old.outputs, old.axes, tuple(x[positions(old.axes)] for x in local))
+        copies = tuple(x[positions(old.axes)] for x in local)
+        nest.stage = Map(old.outputs, old.axes, copies, domain=old.domain)
         nest.loops = _plain_loops(nest.stage)
         self.nests.insert(self.nests.index(nest), cache)
         return cache.name
@@ -253,6 +254,11 @@ class Schedule:
         nest.stage = nest.stage.map_exprs(
             lambda expr: rewrite_loads(expr, lambda x: copy.output[digits] if x is source else x)
         )
+        if not self._is_constant(copy):
+            limits = (
+                x for x in conjuncts(_needed(nest.stage)) if x.buffers and x.vars <= old.keys()
+            )
+            copy = replace(copy, domain=substitute(conjunction(list(limits)), old))
         self._add_producer(copy, nest)
         return name
 
@@ -292,12 +298,12 @@ class Schedule:
         outputs = tuple(Buffer(f"{x.name}_lanes", extents(axes), x.dtype) for x in old.outputs)
         over = tuple(turn if x is whole else x for x in old.over)
         where = (whole < whole.extent) & old.where
-        partial = Reduce(outputs, axes, old.values, over, old.reducer, where)
+        partial = Reduce(outputs, axes, old.values, over, old.reducer, where, domain=old.domain)
         partial = partial.map_exprs(lambda expr: substitute(expr, {whole: turn * lanes + lane}))
         first = self._new_nest(f"{stage}_lanes", partial.simplified())
         first.loop(axis).cuts = (whole.extent // lanes,)
         values = tuple(output[positions(axes)] for output in outputs)
-        nest.stage = Reduce(old.outputs, old.axes, values, (lane,), old.reducer)
+        nest.stage = Reduce(old.outputs, old.axes, values, (lane,), old.reducer, domain=old.domain)
         nest.loops = _plain_loops(nest.stage)
         self.nests.insert(self.nests.index(nest), first)
         return first.name
@@ -323,9 +329,12 @@ class Schedule:
             raise ScheduleError(f"{stage} must be rewritten before stages are placed")
         return nest
 
+    def _is_constant(self, stage: Stage) -> bool:
+        return set(stage.inputs) <= self.kernel.constants | {x.output for x in self.packings}
+
     def _add_producer(self, stage: Map, reader: Nest) -> str | None:
         """Returns its name, unless it reads only constants and so has no loops to schedule."""
-        if set(stage.inputs) <= self.kernel.constants | {x.output for x in self.packings}:
+        if self._is_constant(stage):
             self.packings.append(stage)
             return None
         nest = self._new_nest(stage.output.name, stage)
@@ -343,6 +352,11 @@ class Schedule:
 
     def _new_nest(self, name: str, stage: Stage) -> Nest:
         return Nest(self._unique(name), stage, _plain_loops(stage))
+
+
+def _needed(stage: Stage) -> Expr:
+    """Where the stage's operands matter."""
+    return stage.domain & stage.where if isinstance(stage, Reduce) else stage.domain
 
 
 def _unused(name: str, taken: set[str]) -> str:

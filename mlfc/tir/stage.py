@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -51,6 +51,8 @@ class Stage:
     outputs: tuple[Buffer, ...]
     axes: tuple[Axis, ...]
     values: tuple[Expr, ...]
+    domain: Expr = field(default=TRUE, kw_only=True)
+    """Where the outputs matter. Computing them elsewhere is only a waste, never a fault."""
 
     @property
     def output(self) -> Buffer:
@@ -66,7 +68,7 @@ class Stage:
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return self.values
+        return (*self.values, self.domain)
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -81,7 +83,7 @@ class Stage:
         return analyzer_over(self.all_axes)
 
     def map_exprs(self, function: Callable[[Expr], Expr]) -> Self:
-        return replace(self, values=tuple(map(function, self.values)))
+        return replace(self, values=tuple(map(function, self.values)), domain=function(self.domain))
 
     def with_outputs(self, outputs: Sequence[Buffer]) -> Self:
         return replace(self, outputs=tuple(outputs))
@@ -119,10 +121,10 @@ class Reduce(Stage):
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return (*self.values, self.where)
+        return (*self.values, self.where, self.domain)
 
     def map_exprs(self, function: Callable[[Expr], Expr]) -> Self:
-        return replace(self, values=tuple(map(function, self.values)), where=function(self.where))
+        return replace(super().map_exprs(function), where=function(self.where))
 
     @property
     def identity(self) -> tuple[Expr, ...]:

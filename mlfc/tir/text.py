@@ -129,7 +129,8 @@ def stage_text(stage: Stage, names: Names) -> str:
     if isinstance(stage, Procedure):
         results = ", ".join(declaration(output, names) for output in stage.outputs)
         return "\n".join([f"{results} = procedure:", *_lines(stage.body, names, "    ")])
-    domain = ranges(stage.axes)
+    needed = "" if stage.domain is TRUE else f" needed if {expr_text(stage.domain, names)}"
+    domain = ranges(stage.axes) + needed
     values = ", ".join(expr_text(value, names) for value in stage.values)
     if isinstance(stage, Check):
         return f"check [{domain}] {values}"

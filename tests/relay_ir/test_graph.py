@@ -50,7 +50,7 @@ def test_every_pass_is_dumped_and_the_same_each_time():
     model, _ = random_model(3)
     first = dumps()
     titles = [title for kind, title in first if kind == "relay"]
-    assert (titles[0], titles[-1]) == ("as imported", "after fuse")
+    assert (titles[0], *titles[-2:]) == ("as imported", "after fuse", "as archived")
     assert "after assign_layouts" in titles
     assert dumps() == first
 
