@@ -1,0 +1,100 @@
+"""Writes a bare-metal project around a module."""
+
+import os
+import shutil
+from functools import cache
+from pathlib import Path
+
+import jinja2
+
+from mlfc.boards.board import Board, find_board, install_hint
+from mlfc.boards.firmware import STACK_BYTES, Firmware, describe
+from mlfc.errors import OptionError
+from mlfc.mlf import POOL_NAME, Blob, Module, TensorInfo, c_string, io_names
+
+
+def write_project(module: Module, board: str, folder: str | os.PathLike[str]) -> None:
+    """`folder` must be new or empty. On failure it is left as it was."""
+    chosen = find_board(board)
+    write_files(project_files(describe(module, chosen), chosen), Path(folder))
+
+
+def project_files(firmware: Firmware, board: Board) -> dict[str, Blob]:
+    module = firmware.module
+    input_names, output_names = io_names(module.inputs, module.outputs)
+    values = {
+        **vars(firmware),
+        "board": board,
+        "install_hint": install_hint(board),
+        "stack_bytes": STACK_BYTES,
+        "pool": POOL_NAME,
+        "sources": sorted(name for name in firmware.files if name.endswith(".c")),
+        "inputs": list(zip(input_names, module.inputs, strict=True)),
+        "outputs": list(zip(output_names, module.outputs, strict=True)),
+    }
+    templates = {
+        "Makefile": "Makefile",
+        "main.c": "main.c",
+        "board/board.h": "board.h",
+        "board/board.c": "board.c",
+        "board/startup.c": board.toolchain.startup,
+        "board/link.ld": "link.ld",
+        "model/CMakeLists.txt": "CMakeLists.txt",
+    }
+    rendered = {
+        name: _environment().get_template(f"{template}.jinja").render(values).encode()
+        for name, template in templates.items()
+    }
+    return {**rendered, **{f"model/{name}": data for name, data in firmware.files.items()}}
+
+
+def write_files(files: dict[str, Blob], folder: Path) -> None:
+    existed = os.path.lexists(folder)
+    try:
+        if existed and (not folder.is_dir() or any(folder.iterdir())):
+            raise OptionError(f"{folder} already exists; name a new or empty folder")
+        folder.mkdir(exist_ok=existed)
+    except OSError as error:
+        raise _unwritable(folder, error) from error
+    try:
+        for name, data in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
+    except OSError as error:
+        for name in {name.partition("/")[0] for name in files}:
+            _remove(folder / name)
+        if not existed:
+            _remove(folder)
+        raise _unwritable(folder, error) from error
+
+
+def _remove(path: Path) -> None:
+    if os.path.isfile(path):
+        path.unlink()
+    else:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _unwritable(folder: Path, error: OSError) -> OptionError:
+    return OptionError(
+        f"cannot write {folder}: {error.strerror}; name a folder inside one that you can write to"
+    )
+
+
+def _c_type(tensor: TensorInfo) -> str | None:
+    """None where C99 has no arithmetic type for the elements."""
+    if tensor.dtype.kind in "iu":
+        return f"{tensor.dtype.name}_t"
+    return {"float32": "float", "float64": "double"}.get(tensor.dtype.name)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("mlfc.boards"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"c_type": _c_type, "hex": "{:#010x}".format, "string": c_string}
+    return environment

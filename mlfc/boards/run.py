@@ -1,0 +1,160 @@
+"""Builds a module's project, runs it under QEMU, and reads what the firmware measured."""
+
+import os
+import re
+import signal
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlfc.boards.board import Board, BoardError, find_board, install_hint, require_tools
+from mlfc.boards.firmware import Firmware, describe
+from mlfc.boards.project import project_files, write_files
+from mlfc.errors import InputError
+from mlfc.mlf import Module, TensorInfo
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class CallProfile:
+    kernel: str
+    nodes: tuple[str, ...]
+    """The ONNX nodes that the kernel computes, in this call and in any other that shares it."""
+    instructions: int
+
+
+@dataclass(frozen=True)
+class Ram:
+    workspace: int
+    """With the inputs and outputs."""
+    static: int
+    stack: int
+    """The most that this run used, from the call of the model down."""
+
+    @property
+    def total(self) -> int:
+        return self.workspace + self.static + self.stack
+
+
+@dataclass(frozen=True)
+class BoardRun:
+    """One inference. Sizes are bytes, and instructions are counted by the emulator: not cycles."""
+
+    outputs: dict[str, NDArray[Any]]
+    instructions: int
+    calls: tuple[CallProfile, ...]
+    """Empty unless profiled. Their instructions add up to the run's."""
+    ram: Ram
+    flash: int
+    """The model's code and weights, with the library code that they pull in."""
+
+
+def run_on_board(
+    module: Module, board: str, inputs: Arrays, *, profile: bool = False, timeout: float = 300
+) -> BoardRun:
+    """Firmware that still runs after `timeout` seconds is taken to hang."""
+    chosen = find_board(board)
+    firmware = describe(module, chosen)
+    files = {**project_files(firmware, chosen), "inputs.bin": _pack(module.inputs, inputs)}
+    require_tools(chosen)
+    variant = f"PROFILE={int(profile)}"
+    with tempfile.TemporaryDirectory(prefix="mlfc-") as name:
+        folder = Path(name)
+        write_files(files, folder)
+        sizes = _build(folder, variant, chosen)
+        report = _run(folder, variant, firmware, chosen, timeout)
+        outputs = _unpack(module.outputs, (folder / "outputs.bin").read_bytes())
+
+    (flash,), (static,) = _figures(sizes, "flash"), _figures(sizes, "static")
+    (instructions,), (stack,) = _figures(report, "instructions"), _figures(report, "stack")
+    counts = zip(firmware.calls if profile else (), _figures(report, r"call \w+"), strict=True)
+    calls = tuple(CallProfile(kernel.name, kernel.nodes, count) for kernel, count in counts)
+    return BoardRun(
+        outputs, instructions, calls, Ram(firmware.workspace_bytes, static, stack), flash
+    )
+
+
+def _build(folder: Path, variant: str, board: Board) -> str:
+    status, text = _make(folder, [variant, "all", "size"])
+    if not status:
+        return text
+    if overflow := re.search(r"region `(\w+)' overflowed by (\d+) bytes", text):
+        raise BoardError(
+            f"the firmware needs {int(overflow[2]):,} bytes more {overflow[1]} than the board "
+            f"{board.name} has; quantise the model, or choose a larger board"
+        )
+    if re.search(r"math\.h: No such file|cannot read spec file|cannot find -l", text):
+        raise BoardError(f"{board.toolchain.prefix}gcc has no C library; {install_hint(board)}")
+    raise BoardError(
+        f"the firmware for {board.name} does not build; `mlfc project` writes its sources, for a "
+        f"closer look\n{text[:2000]}"
+    )
+
+
+def _run(folder: Path, variant: str, firmware: Firmware, board: Board, timeout: float) -> str:
+    advice = "`mlfc project` writes it, for a debugger"
+    try:
+        status, text = _make(folder, [variant, "run"], timeout)
+    except subprocess.TimeoutExpired:
+        raise BoardError(
+            f"the firmware was still running on {board.name} after {timeout:g} s; {advice}"
+        ) from None
+    for code in _figures(text, "status"):
+        raise InputError(firmware.module.faults.get(code, f"the model failed with status {code}"))
+    if status or not _figures(text, "instructions"):
+        raise BoardError(f"the firmware failed on {board.name}; {advice}\n{text[:2000]}")
+    return text
+
+
+def _make(folder: Path, arguments: Sequence[str], timeout: float | None = None) -> tuple[int, str]:
+    # The flags of a make that runs us are not meant for this one.
+    environment = os.environ | {"MAKEFLAGS": "", "LC_ALL": "C"}
+    with subprocess.Popen(
+        ["make", "--silent", "--no-print-directory", *arguments],
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=timeout)
+        finally:
+            # The whole group, or the emulator would outlive make.
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+    return process.returncode, output.decode(errors="replace").strip()
+
+
+def _figures(text: str, label: str) -> list[int]:
+    return [int(figure) for figure in re.findall(rf"^{label}: (\d+)", text, re.MULTILINE)]
+
+
+def _pack(tensors: Sequence[TensorInfo], arrays: Arrays) -> bytes:
+    given = {name: np.asarray(array) for name, array in arrays.items()}
+    found = {name: f"{x.dtype.name}, shape {x.shape}" for name, x in given.items()}
+    expected = {x.name: f"{x.dtype.name}, shape {x.shape}" for x in tensors}
+    if found != expected:
+        takes, got = (
+            ", ".join(f"{name!r} ({kind})" for name, kind in group.items()) or "no inputs"
+            for group in (expected, found)
+        )
+        raise InputError(f"the model was given {got}; give it {takes}")
+    return b"".join(given[x.name].astype(x.dtype.newbyteorder("<")).tobytes() for x in tensors)
+
+
+def _unpack(tensors: Sequence[TensorInfo], data: bytes) -> dict[str, NDArray[Any]]:
+    arrays, start = {}, 0
+    for x in tensors:
+        flat = np.frombuffer(data[start : start + x.nbytes], x.dtype.newbyteorder("<"))
+        arrays[x.name] = flat.astype(x.dtype).reshape(x.shape)
+        start += x.nbytes
+    return arrays
