@@ -1,5 +1,6 @@
 """The whole pipeline, from an ONNX model to a library."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -7,19 +8,16 @@ from numpy.typing import ArrayLike
 
 from mlfc.codegen.backend import Dump
 from mlfc.codegen.backends import backend_for
+from mlfc.codegen.fitting import fit_in_ram
 from mlfc.codegen.options import settle_options
 from mlfc.codegen.package import package
 from mlfc.codegen.program import Program, make_program
 from mlfc.frontend import ModelSource, import_model
 from mlfc.library import Library
 from mlfc.relay_ir.graph import FusedGraph
-from mlfc.relay_ir.passes import optimize
 from mlfc.relay_ir.quantization import fuse_quantization
 from mlfc.tir.passes import generic_passes
-from mlfc.tir.schedule import Schedule
-from mlfc.tir.stage import Kernel
-from mlfc.tuning.default import default_schedule
-from mlfc.tuning.sketch import Task
+from mlfc.tuning.records import record_scheduler
 
 
 def build(
@@ -30,11 +28,13 @@ def build(
     shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int | range] | None = None,
     name: str = "default",
+    records: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
     interface: str = "c",
     workspace: str = "static",
     io_in_workspace: bool = False,
+    max_ram: int | None = None,
     rounding: str = "onnx",
     dump: Dump | None = None,
 ) -> Library:
@@ -44,22 +44,17 @@ def build(
     """
     options = settle_options(target, name, threads, executor, interface, workspace, io_in_workspace)
     backend = backend_for(options, dump)
-
-    graph = fuse_quantization(import_model(model, shapes, dims, constants), rounding)
-
-    def scheduler(kernel: Kernel) -> Schedule:
-        return default_schedule(Task(kernel, options.target.machine, options.threads))
+    scheduler = record_scheduler(records, options.target, options.threads)
+    show_graph, show_loops = (dump and partial(dump, kind) for kind in ("relay", "tir"))
 
     def to_program(kernels: FusedGraph) -> Program:
         passes = [*generic_passes(), *backend.passes()]
-        return make_program(
-            kernels, scheduler, passes, options.prefix, dump and partial(dump, "tir")
-        )
+        return make_program(kernels, scheduler, passes, options.prefix, show_loops)
 
-    program = to_program(optimize(graph, dump and partial(dump, "relay")))
+    graph = fuse_quantization(import_model(model, shapes, dims, constants), rounding)
+    program = fit_in_ram(graph, to_program, options, max_ram, show_graph)
+    scheduler.report()
     module = package(program, backend, options)
-    if dump:
-        dump(
-            "relay", "as archived", lambda: bytes(module.files[f"src/{module.name}.relay"]).decode()
-        )
+    if show_graph:
+        show_graph("as archived", bytes(module.files[f"src/{module.name}.relay"]).decode)
     return Library(module)

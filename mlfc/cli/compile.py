@@ -13,6 +13,7 @@ from mlfc.cli import tvmc
 from mlfc.cli.dumps import Dumps
 from mlfc.cli.files import check_destination, read_arrays
 from mlfc.cli.shapes import Dims, InputShapes, parse_dims, parse_shapes
+from mlfc.cli.sizes import parse_size
 from mlfc.errors import OptionError
 
 
@@ -49,6 +50,12 @@ def compile_model(
     io_in_workspace: Annotated[
         bool, Option("--io-in-workspace", help="Keep inputs and outputs in the caller's pool too.")
     ] = False,
+    max_ram: Annotated[
+        str | None, Option(metavar="SIZE", help="Fit workspace, inputs and outputs in, say, 32K.")
+    ] = None,
+    tuning_records: Annotated[
+        Path | None, Option(metavar="PATH", help="A file or folder that `mlfc tune` wrote.")
+    ] = None,
     rounding: Annotated[
         str, Option(metavar="onnx|tflite-micro", help="How quantised models round.")
     ] = "onnx",
@@ -83,6 +90,8 @@ def compile_model(
         interface=settings.interface,
         workspace=settings.workspace,
         io_in_workspace=settings.io_in_workspace,
+        max_ram=parse_size(max_ram),
+        records=tuning_records,
         rounding=rounding,
         dump=dumps if dumps.paths else None,
     )

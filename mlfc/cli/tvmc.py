@@ -21,7 +21,7 @@ Flags = Sequence[tuple[str, str]]
 _SHORT = {"-f": "--output-format", "-O": "--opt-level"}
 _SWITCH = re.compile(r"-v+|--(verbose|print-pass-times|mixed-precision|use-vm)")
 _VALUED = re.compile(
-    r"--(output-format|opt-level|model-format|disabled-pass|pass-config|tuning-records"
+    r"--(output-format|opt-level|model-format|disabled-pass|pass-config"
     r"|dump-offloads|print-ir-(before|after)|(target|executor-aot|executor-graph)-[\w-]+"
     r"|(runtime|cross-compiler|desired-layout|mixed-precision|(workspace|constant)-pools)"
     r"(-[\w-]+)?)"

@@ -6,9 +6,9 @@ from functools import cache
 
 import numpy as np
 
+from mlfc.relay_ir.dim import is_dynamic, size_of
 from mlfc.relay_ir.tensor import Shape, Tensor, compute, current_builder, procedure
 from mlfc.tir.analyzer import Analyzer
-from mlfc.tir.dim import is_dynamic, size_of
 from mlfc.tir.dtype import BOOL, INDEX
 from mlfc.tir.expr import Const, Expr, Load, Op, as_expr, cast, const, op
 from mlfc.tir.indexing import ravel

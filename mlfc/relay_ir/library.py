@@ -7,6 +7,7 @@ from itertools import accumulate, product
 from typing import TypeVar
 
 from mlfc.errors import ModelError
+from mlfc.relay_ir.dim import is_dynamic
 from mlfc.relay_ir.tensor import (
     Index,
     Shape,
@@ -20,7 +21,6 @@ from mlfc.relay_ir.tensor import (
     same_size,
 )
 from mlfc.tir import expr
-from mlfc.tir.dim import is_dynamic
 from mlfc.tir.dtype import FLOAT32, INT32, DType
 from mlfc.tir.expr import ZERO, Expr, op
 from mlfc.tir.indexing import ravel, unravel

@@ -19,8 +19,8 @@ from numpy.typing import ArrayLike
 
 from mlfc.errors import ModelError
 from mlfc.relay_ir.constants import Constants
+from mlfc.relay_ir.dim import Dim, capacity, is_dynamic
 from mlfc.relay_ir.graph import Graph, Node, Origin, Port
-from mlfc.tir.dim import Dim, capacity, is_dynamic
 from mlfc.tir.dtype import INT64, Array, DType
 from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Operand, as_expr, op
 from mlfc.tir.procedure import Procedure, Writer

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from mlfc.tir.dim import capacity
+from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import DType
 from mlfc.tir.expr import Buffer, Expr, Load, Operand, Var, as_expr
 from mlfc.tir.stage import Stage
@@ -103,7 +103,8 @@ class Writer:
 
     def array(self, shape: Sequence[int], dtype: DType, name: str = "local") -> Buffer:
         """Memory that lasts for the rest of the block. It starts with no value."""
-        buffer = Buffer(name, tuple(map(capacity, shape)), dtype)
+        greatest = (int(Analyzer().bounds(as_expr(size)).high) for size in shape)
+        buffer = Buffer(name, tuple(greatest), dtype)
         self._entries.append(lambda rest: Allocate(buffer, rest))
         return buffer
 

@@ -36,7 +36,8 @@ def test_every_flag_reaches_build(cli, built):
     result = cli(
         "compile m.onnx -o out.tar --target 'c -mcpu=cortex-m4' --executor graph --threads 3 "
         "--input-shapes x:[1,3] --dim n=2 --module-name kws --constants fixed.npz "
-        "--interface packed --workspace caller --io-in-workspace --rounding tflite-micro"
+        "--interface packed --workspace caller --io-in-workspace --rounding tflite-micro "
+        "--max-ram 32K --tuning-records r.jsonl"
     )
     assert built.pop("constants")["axes"].tolist() == [1]
     assert built == {
@@ -51,6 +52,8 @@ def test_every_flag_reaches_build(cli, built):
         "workspace": "caller",
         "io_in_workspace": True,
         "rounding": "tflite-micro",
+        "max_ram": 32768,
+        "records": Path("r.jsonl"),
         "dump": None,
     }
     assert result.out.startswith("out.tar: 1,000 bytes of constants") and not result.err
