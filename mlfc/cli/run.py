@@ -1,23 +1,30 @@
-"""`mlfc run`: runs an archive on this machine, and shows or saves what comes out."""
+"""`mlfc run`: runs an archive on this machine or a board, and shows or saves what comes out."""
 
 import logging
 import statistics
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum, auto
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from typer import Argument, Option
 
 import mlfc
-from mlfc.cli.files import check_destination, read_arrays, write_arrays
+from mlfc.cli.files import Arrays, check_destination, read_arrays, write_arrays
+from mlfc.cli.project import BOARD_HELP, read_module
 from mlfc.errors import OptionError
 from mlfc.mlf import TensorInfo
 
+if TYPE_CHECKING:
+    from mlfc.boards import BoardRun
+
 log = logging.getLogger("mlfc")
+
+_NODES_WIDTH = 60
+"""Exporters write names of hundreds of characters, which would bury the figures."""
 
 
 class Fill(StrEnum):
@@ -45,24 +52,41 @@ def run_model(
     module_name: Annotated[
         str | None, Option(metavar="NAME", help="The module to run, if there are several.")
     ] = None,
+    board: Annotated[
+        str | None, Option("--board", metavar="BOARD", help=f"Run under QEMU on {BOARD_HELP}")
+    ] = None,
+    profile: Annotated[
+        bool, Option("--profile", help="On a board, count the instructions of each kernel call.")
+    ] = False,
     device: Annotated[str, Option(hidden=True)] = "cpu",
     end_to_end: Annotated[bool, Option("--end-to-end", hidden=True)] = False,
 ) -> None:
-    """Run an archive on this machine."""
+    """Run an archive on this machine, or on an emulated board."""
     if device != "cpu":
         raise OptionError(f"--device {device} is not supported: archives run on the CPU; drop it")
     if end_to_end:
         log.warning("--end-to-end has no effect: times always include passing inputs and outputs")
+    if board is not None and (print_time or threads):
+        flag = "--print-time" if print_time else "--threads"
+        raise OptionError(f"a board has one core and counts instructions, not time; drop {flag}")
+    if profile and board is None:
+        raise OptionError("--profile counts instructions on a board; add --board, or drop it")
     if outputs:
         check_destination(outputs, archive, inputs)
     arrays = read_arrays(inputs) if inputs else {}
-    model = mlfc.load(archive, threads=threads, name=module_name)
+    if board is not None:
+        # Imported here so that a run on this machine does not pay for the templates.
+        from mlfc.boards import run_on_board
 
-    # Seeded, so that runs of two archives can be compared.
-    rng = np.random.default_rng(0)
-    filled = {x.name: _fill(x, fill_mode, rng) for x in model.inputs if x.name not in arrays}
-    arrays |= filled
-    results = model.run(arrays)
+        module = read_module(archive, module_name)
+        filled = _fill_missing(module.inputs, arrays, fill_mode)
+        measured = run_on_board(module, board, arrays | filled, profile=profile)
+        results = measured.outputs
+    else:
+        model = mlfc.load(archive, threads=threads, name=module_name)
+        filled = _fill_missing(model.inputs, arrays, fill_mode)
+        arrays |= filled
+        results = model.run(arrays)
     if filled:
         values = "random values" if fill_mode is Fill.random else fill_mode
         log.warning("filled %s with %s; --inputs gives your own", ", ".join(filled), values)
@@ -78,6 +102,14 @@ def run_model(
         for name, array in results.items():
             print(f"{name}: {array.dtype.name} {list(array.shape)}")
             print(np.array2string(array, threshold=32))
+    if board is not None:
+        _print_measurements(measured)
+
+
+def _fill_missing(tensors: Sequence[TensorInfo], given: Arrays, mode: Fill) -> Arrays:
+    # Seeded, so that runs of two archives can be compared.
+    rng = np.random.default_rng(0)
+    return {x.name: _fill(x, mode, rng) for x in tensors if x.name not in given}
 
 
 def _fill(tensor: TensorInfo, mode: Fill, rng: np.random.Generator) -> NDArray[Any]:
@@ -109,3 +141,23 @@ def _print_time(run: Callable[[], object], repeat: int, number: int) -> None:
         "std": statistics.pstdev(times),
     }
     print(", ".join(f"{name} {value:.4f} ms" for name, value in figures.items()))
+
+
+def _print_measurements(run: "BoardRun") -> None:
+    if run.calls:
+        kernels = [call.kernel.rpartition("_fused_")[2] for call in run.calls]
+        width = max(map(len, ["kernel", *kernels]))
+        print(f"call  instructions   share  {'kernel':{width}}  nodes")
+        for number, (call, kernel) in enumerate(zip(run.calls, kernels, strict=True)):
+            nodes = ", ".join(call.nodes)
+            if len(nodes) > _NODES_WIDTH:
+                nodes = f"{nodes[: _NODES_WIDTH - 3]}..."
+            share = call.instructions / run.instructions
+            print(f"{number:4}  {call.instructions:12,}  {share:6.1%}  {kernel:{width}}  {nodes}")
+    ram = run.ram
+    print(f"instructions: {run.instructions:,} (emulated; not cycles)")
+    print(
+        f"RAM: {ram.total:,} bytes ({ram.workspace:,} of workspace with inputs and outputs, "
+        f"{ram.static:,} static, {ram.stack:,} of stack)"
+    )
+    print(f"flash: {run.flash:,} bytes of code and weights")

@@ -1,0 +1,36 @@
+"""`mlfc project`: writes a bare-metal project for a board around an archive."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mlfc.errors import OptionError
+from mlfc.mlf import Module, module_name, read_archive
+
+BOARD_HELP = "cortex-m4, cortex-m55 or rv32, or QEMU's name for one."
+
+
+def project_model(
+    archive: Annotated[Path, Argument(metavar="MODEL.tar", show_default=False)],
+    board: Annotated[str, Option("--board", metavar="BOARD", help=BOARD_HELP)],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
+    module_name: Annotated[
+        str | None, Option(metavar="NAME", help="The module to use, if there are several.")
+    ] = None,
+) -> None:
+    """Write a bare-metal project, and the model as a CMake library."""
+    # Imported here so that the other commands do not pay for the templates.
+    from mlfc.boards import write_project
+
+    write_project(read_module(archive, module_name), board, output)
+    print(f"{output}: `make run` there builds and runs it; {output / 'model'} is a CMake library")
+
+
+def read_module(archive: Path, name: str | None) -> Module:
+    modules = read_archive(archive)
+    chosen = [module for module in modules if name is None or module.name == module_name(name)]
+    if len(chosen) != 1:
+        names = ", ".join(repr(module.name) for module in modules)
+        raise OptionError(f"the archive has the modules {names}; pick one with --module-name")
+    return chosen[0]
