@@ -4,8 +4,9 @@ import math
 
 from mlfc.frontend.arguments import fitting, one_of
 from mlfc.frontend.registry import onnx_op
-from mlfc.relay_ir.library import exp, maximum, minimum, where
+from mlfc.relay_ir.library import cast, exp, maximum, minimum, where
 from mlfc.relay_ir.tensor import Tensor, primitive
+from mlfc.tir.dtype import FLOAT64
 
 
 @onnx_op("Relu")
@@ -45,3 +46,56 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     else:
         step = primitive("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
     return x * 0.5 * (step + 1)
+
+
+@onnx_op("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return where(x > alpha, x, 0)
+
+
+@onnx_op("Elu")
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    # This is exp(x) - 1, as accurate near zero as `expm1` is, from primitives that vectorise.
+    below = primitive("tanh", x * 0.5) * (exp(x) + 1)
+    return where(x < 0, below * alpha, x)
+
+
+@onnx_op("Selu")
+def selu(
+    x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> Tensor:
+    return elu(x, alpha=alpha) * gamma
+
+
+@onnx_op("Celu")
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return elu(x / alpha) * alpha
+
+
+@onnx_op("Softplus")
+def softplus(x: Tensor) -> Tensor:
+    return maximum(x, 0) + primitive("log1p", exp(-primitive("abs", x)))
+
+
+@onnx_op("Softsign")
+def softsign(x: Tensor) -> Tensor:
+    return x / (1 + primitive("abs", x))
+
+
+@onnx_op("Mish")
+def mish(x: Tensor) -> Tensor:
+    # tanh(softplus(x)) is a ratio of polynomials in exp(x), and rounds to 1 well before 40.
+    power = exp(minimum(x, 40))
+    above = power * (power + 2)
+    return x * (above / (above + 2))
+
+
+@onnx_op("Swish")
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x * sigmoid(x * alpha)
+
+
+@onnx_op("Shrink")
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    real = x if x.dtype.is_float else cast(x, FLOAT64)
+    return cast(where(real < -lambd, real + bias, where(real > lambd, real - bias, 0)), x.dtype)

@@ -42,6 +42,56 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return compute(with_item(x.shape, axis, *indices.shape), element)
 
 
+@onnx_op("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = axis_in(axis, x.rank)
+    others = zip(with_item(indices.shape, axis), with_item(x.shape, axis), strict=False)
+    expect(
+        indices.rank == x.rank and all(picked <= extent for picked, extent in others),
+        f"indices of shape {indices.shape} do not suit {x.shape}",
+    )
+    extent = x.shape[axis]
+    checked_indices(indices, extent)
+    return compute(indices.shape, lambda i: x[with_item(i, axis, position(indices[i], extent))])
+
+
+@onnx_op("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    expect(
+        0 <= batch_dims < min(x.rank, indices.rank)
+        and indices.shape[:batch_dims] == x.shape[:batch_dims]
+        and batch_dims + indices.shape[-1] <= x.rank,
+        f"indices of shape {indices.shape} with {batch_dims} batch axes do not suit {x.shape}",
+    )
+    last, end = indices.rank - 1, batch_dims + indices.shape[-1]
+    extents = list(enumerate(x.shape[batch_dims:end]))
+    for n, extent in extents:
+        checked_indices(take(indices, last, range(n, n + 1)), extent)
+
+    def element(i: Index) -> Expr:
+        at = [position(indices[(*i[:last], n)], extent) for n, extent in extents]
+        return x[(*i[:batch_dims], *at, *i[last:])]
+
+    return compute((*indices.shape[:-1], *x.shape[end:]), element)
+
+
+@onnx_op("ReverseSequence")
+def reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    expect(x.rank > 1 and {batch_axis, time_axis} == {0, 1}, "its axes must be the first two")
+    expect(lengths.shape == (x.shape[batch_axis],), "it needs one length for each sequence")
+    extent = x.shape[time_axis]
+    require((lengths >= 0) & (lengths <= extent), f"a length is outside 0 to {extent}")
+
+    def element(i: Index) -> Expr:
+        time, length = i[time_axis], cast(lengths[i[batch_axis]], INDEX)
+        source = op("select", time < length, position(length - 1 - time, extent), time)
+        return x[with_item(i, time_axis, source)]
+
+    return compute(x.shape, element)
+
+
 @onnx_op("Slice")
 def slice_of(
     x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None

@@ -66,7 +66,7 @@ def _reduce(
     return result if keepdims else _without(result, along)
 
 
-def _arg_extreme(
+def arg_extreme(
     reducer: str, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
     axis = axis_in(axis, x.rank)
@@ -83,5 +83,5 @@ def _arg_extreme(
 
 for _op, _reduction in _REDUCTIONS.items():
     onnx_op(_op)(partial(_reduce, _reduction))
-onnx_op("ArgMin")(partial(_arg_extreme, "argmin"))
-onnx_op("ArgMax")(partial(_arg_extreme, "argmax"))
+onnx_op("ArgMin")(partial(arg_extreme, "argmin"))
+onnx_op("ArgMax")(partial(arg_extreme, "argmax"))

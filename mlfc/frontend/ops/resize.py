@@ -1,0 +1,182 @@
+"""Resize, one axis at a time, from tables of places and weights that fold into constants."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlfc.errors import ModelError
+from mlfc.frontend.arguments import axes_in, expect, ints, known, one_of
+from mlfc.frontend.registry import onnx_op
+from mlfc.frontend.taps import Taps, cubic_taps, linear_taps, nearest_taps, short_sum
+from mlfc.relay_ir.library import along, cast, take, where, with_item
+from mlfc.relay_ir.tensor import Index, Tensor, compute, constant, primitive
+from mlfc.tir import expr
+from mlfc.tir.dtype import FLOAT32, FLOAT64, INDEX, DType
+from mlfc.tir.expr import Expr
+
+_CROP = "tf_crop_and_resize"
+_TRANSFORMS = (
+    *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
+    *("align_corners", "asymmetric", _CROP),
+)
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "round_prefer_floor": lambda x: primitive("ceil", x - 0.5),
+    "round_prefer_ceil": lambda x: primitive("floor", x + 0.5),
+    "floor": lambda x: primitive("floor", x),
+    "ceil": lambda x: primitive("ceil", x),
+}
+
+
+@dataclass(frozen=True)
+class _Scaling:
+    """An axis that goes from `extent` elements to `size`. `scale` need not be their ratio."""
+
+    axis: int
+    extent: int
+    size: int
+    scale: float
+    crop: tuple[Tensor, Tensor] | None
+
+    def coordinates(self, transform: str, dtype: DType) -> Tensor:
+        """Where in the input each element of the result lies."""
+        at, last, gaps = constant(np.arange(self.size), dtype), self.extent - 1, self.size - 1
+        if self.crop:
+            start, end = (cast(x, dtype) for x in self.crop)
+            if not gaps:
+                return (start + end) * 0.5 * last
+            return start * last + at * (end - start) * last / gaps
+        centres = (at + 0.5) / self.scale
+        match transform:
+            case "align_corners" | "pytorch_half_pixel" if not gaps:
+                return at
+            case "align_corners":
+                return at * last / gaps
+            case "asymmetric":
+                return at / self.scale
+            case "tf_half_pixel_for_nn":
+                return centres
+            case "half_pixel_symmetric":
+                return centres + (self.extent - self.size / self.scale) / 2 - 0.5
+        return centres - 0.5
+
+
+@onnx_op("Resize")
+def resize(
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+    *,
+    antialias: int = 0,
+    axes: Sequence[int] | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    opset: int,
+) -> Tensor:
+    transform = coordinate_transformation_mode
+    if opset < 11:
+        roi, scales, transform = None, roi, "asymmetric"
+    one_of(transform, "coordinate_transformation_mode", *_TRANSFORMS)
+    one_of(mode, "mode", "nearest", "linear", "cubic")
+    one_of(nearest_mode, "nearest_mode", *_ROUNDINGS)
+    chosen = axes_in(axes or range(x.rank), x.rank)
+    targets = _targets([x.shape[n] for n in chosen], scales, sizes, keep_aspect_ratio_policy)
+    crops = _crops(roi, len(chosen)) if transform == _CROP else [None] * len(chosen)
+    scalings = [
+        _Scaling(axis, x.shape[axis], size, scale, crop)
+        for axis, (size, scale), crop in zip(chosen, targets, crops, strict=True)
+        if scale != 1 or crop
+    ]
+    # Exporters and other engines work in float32, and a near tie should break as theirs does.
+    precision = FLOAT32 if mode == "nearest" else FLOAT64
+    y = (
+        x
+        if mode == "nearest" or x.dtype.is_float
+        else cast(x, FLOAT32 if x.dtype.bits < 32 else FLOAT64)
+    )
+    # Axes that shrink go first, and then the later ones, which cost most for each element.
+    for scaling in sorted(scalings, key=lambda s: (s.size > s.extent, -s.axis)):
+        at, extent = scaling.coordinates(transform, precision), scaling.extent
+        if mode == "nearest":
+            rounding = nearest_mode if opset >= 11 else "ceil" if scaling.scale < 1 else "floor"
+            y = _pick(y, scaling.axis, nearest_taps(_ROUNDINGS[rounding](at)).within(extent))
+            continue
+        wide = max(1 / scaling.scale, 1) if antialias and scaling.size else 1
+        taps = linear_taps(at, wide) if mode == "linear" else cubic_taps(at, wide, cubic_coeff_a)
+        taps = taps.zero_outside(extent) if exclude_outside else taps
+        y = _blend(y, scaling.axis, taps.normalized().within(extent))
+    y = y if y.dtype == x.dtype else cast(primitive("round", y), x.dtype)
+    for scaling in (s for s in scalings if s.crop):
+        at = along(scaling.coordinates(transform, precision), scaling.axis, x.rank)
+        y = where(
+            (at < 0) | (at > scaling.extent - 1), cast(constant(extrapolation_value), y.dtype), y
+        )
+    return y
+
+
+@onnx_op("Upsample")
+def upsample(x: Tensor, scales: Tensor | Sequence[float], *, mode: str = "nearest") -> Tensor:
+    factors = scales if isinstance(scales, Tensor) else constant(scales, FLOAT32)
+    return resize(x, factors, mode="linear" if mode == "bilinear" else mode, opset=10)
+
+
+def _targets(
+    extents: Sequence[int], scales: Tensor | None, sizes: Tensor | None, policy: str
+) -> list[tuple[int, float]]:
+    """The new extent and the scale of each axis."""
+    given = [x for x in (scales, sizes) if x is not None and x.size]
+    expect(len(given) == 1, "it needs either scales or sizes")
+    expect(given[0].shape == (len(extents),), f"it needs {len(extents)} scales or sizes")
+    if given[0] is scales:
+        factors = known(given[0], "scales")
+        expect(bool(np.all((factors > 0) & np.isfinite(factors))), f"its scales are {factors}")
+        products = factors * np.array(extents, np.float32)
+        return [(int(size), float(scale)) for size, scale in zip(products, factors, strict=True)]
+    pairs = list(zip(ints(given[0], "sizes"), extents, strict=True))
+    expect(all(size >= 0 if old else size == 0 for size, old in pairs), f"{extents} cannot grow so")
+    ratios = [size / extent if extent else 1.0 for size, extent in pairs]
+    one_of(policy, "keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    if policy == "stretch":
+        return [(size, ratio) for (size, _), ratio in zip(pairs, ratios, strict=True)]
+    scale = min(ratios) if policy == "not_larger" else max(ratios)
+    return [(math.floor(extent * scale + 0.5), scale) for extent in extents]
+
+
+def _crops(roi: Tensor | None, count: int) -> list[tuple[Tensor, Tensor] | None]:
+    if roi is None or roi.shape != (2 * count,):
+        raise ModelError(f"its roi must have {2 * count} elements")
+    ends = [take(roi, 0, range(n, n + 1)) for n in range(2 * count)]
+    return list(zip(ends[:count], ends[count:], strict=True))
+
+
+def _pick(x: Tensor, axis: int, taps: Taps) -> Tensor:
+    """Repeating or skipping elements evenly needs no table, and so is a view."""
+    size, table = taps.places.shape[0], taps.places.value
+    shape = with_item(x.shape, axis, size)
+    if table is not None and size:
+        places = table.ravel()
+        first, repeats = int(places[0]), int(np.sum(places == places[0]))
+        step = int(places[repeats]) - first if repeats < size else 0
+        if np.array_equal(places, np.arange(size) // repeats * step + first):
+            return compute(
+                shape, lambda i: x[with_item(i, axis, i[axis] // repeats * step + first)]
+            )
+    return compute(
+        shape, lambda i: x[with_item(i, axis, expr.cast(taps.places[i[axis], 0], INDEX))]
+    )
+
+
+def _blend(x: Tensor, axis: int, taps: Taps) -> Tensor:
+    taps = Taps(taps.places, cast(taps.weights, x.dtype))
+
+    def term(i: Index, tap: Expr) -> Expr:
+        return taps.term((i[axis], tap), lambda place: x[with_item(i, axis, place)])
+
+    return short_sum(with_item(x.shape, axis, taps.places.shape[0]), taps.count, term)
