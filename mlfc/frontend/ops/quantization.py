@@ -3,10 +3,23 @@
 from mlfc.frontend.arguments import axis_in, expect, one_of
 from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
-from mlfc.relay_ir.library import along, cast, dequantize, quantize, reshape, with_item
+from mlfc.relay_ir.library import (
+    along,
+    cast,
+    dequantize,
+    maximum,
+    minimum,
+    quantize,
+    reduce_axes,
+    reshape,
+    where,
+    with_item,
+)
 from mlfc.relay_ir.tensor import Tensor, compute, constant
 from mlfc.tir.dtype import INT32, UINT8
 from mlfc.tir.indexing import ceil_div
+
+MICROSOFT = "com.microsoft"
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -25,6 +38,7 @@ def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tens
 
 
 @onnx_op("DequantizeLinear")
+@onnx_op("DequantizeLinear", domain=MICROSOFT)
 def dequantize_linear(
     x: Tensor,
     scale: Tensor,
@@ -40,6 +54,7 @@ def dequantize_linear(
 
 
 @onnx_op("QuantizeLinear")
+@onnx_op("QuantizeLinear", domain=MICROSOFT)
 def quantize_linear(
     x: Tensor,
     scale: Tensor,
@@ -58,3 +73,12 @@ def quantize_linear(
     else:
         zero_point = spread(zero_point, x, axis, block_size)
     return quantize(x, spread(scale, x, axis, block_size), zero_point)
+
+
+@onnx_op("DynamicQuantizeLinear")
+def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    least, greatest = (reshape(reduce_axes(end, x, range(x.rank)), ()) for end in ("min", "max"))
+    least, greatest = minimum(least, 0), maximum(greatest, 0)
+    scale = where(least < greatest, (greatest - least) / 255, 1)
+    zero_point = quantize(-least, scale, constant(0, UINT8))
+    return quantize(x, scale, zero_point), scale, zero_point

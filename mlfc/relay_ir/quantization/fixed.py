@@ -7,16 +7,17 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from mlfc.relay_ir.quantization.conversions import is_choice
 from mlfc.relay_ir.quantization.scope import Scope
 from mlfc.tir.dtype import INT32, Array
-from mlfc.tir.expr import Buffer, Expr, Load, Op, cast
+from mlfc.tir.expr import Buffer, Expr, Load, Op, cast, op
 
 INT32_LIMIT = 2**31
 
 
 @dataclass(frozen=True)
 class Term:
-    """The real number `(steps - zero) * scale`. The int32 `steps` is within `low` and `high`."""
+    """The real number `(steps - zero) * scale`. `low` and `high` bound `steps - zero`."""
 
     steps: Expr
     low: int
@@ -27,7 +28,22 @@ class Term:
     @property
     def reach(self) -> int:
         """The greatest magnitude of `steps - zero`."""
-        return int(max(self.high - self.zero.min(), self.zero.max() - self.low))
+        return max(-self.low, self.high)
+
+    @property
+    def element(self) -> Expr | None:
+        """`steps` before it was widened."""
+        match self.steps:
+            case Op("cast", (x,)):
+                return x
+        return None
+
+    def padded(self, inside: Expr, scope: Scope) -> Expr | None:
+        """The element where `inside` holds, and elsewhere the one that stands for zero."""
+        element = self.element
+        if element is None or np.any(self.zero.astype(element.dtype.numpy) != self.zero):
+            return None
+        return op("guard", inside, element, scope.expr(self.zero, element.dtype))
 
     def centred(self, scope: Scope) -> Expr:
         return self.steps - scope.expr(self.zero, INT32) if self.zero.any() else self.steps
@@ -64,7 +80,7 @@ class Fixed:
 class Reader:
     scope: Scope
     ranges: Mapping[Buffer, tuple[int, int]]
-    """For the integer buffers that are known to hold less than their types can."""
+    """For the sums that the pass has made, the bounds once their zero point is taken off."""
 
     def fixed(self, expr: Expr) -> Fixed | None:
         if self.scope.is_constant(expr):
@@ -87,9 +103,17 @@ class Reader:
     def term(self, expr: Expr) -> Term | None:
         """The expression as one term. Unlike `fixed`, this keeps the integers of a constant."""
         match expr:
-            case Op("mul", (Op("cast", (x,)), scale)) if self.scope.is_constant(expr):
-                term = self._integer(x)
-                return term and replace(term, scale=self.scope.array(scale).astype(np.float64))
+            case Op("cast", (x,)) if not x.dtype.is_float:
+                return self._integer(x)
+            case Op("mul", (x, factor)) if self.scope.is_constant(factor):
+                term, scale = self.term(x), self.scope.array(factor).astype(np.float64)
+                if term and np.isfinite(scale).all():
+                    return replace(term, scale=term.scale * scale)
+            case Op("guard", (inside, x, fill)) if is_choice(expr) and self.scope.is_constant(fill):
+                term = self.term(x)
+                if term and not self.scope.array(fill).any():
+                    padded = term.padded(inside, self.scope)
+                    return None if padded is None else replace(term, steps=cast(padded, INT32))
         value = self.fixed(expr)
         return value.only_term if value and value.is_finite else None
 
@@ -119,6 +143,10 @@ class Reader:
                 return self._integer(x)
             case Op("sub", (x, zero)) if expr.dtype == INT32 and self.scope.is_constant(zero):
                 if term := self._integer(x):
-                    term = replace(term, zero=term.zero + self.scope.array(zero))
+                    zeros = self.scope.array(zero).astype(np.int64)
+                    term = replace(term, zero=term.zero + zeros)
+                    if x.buffers.isdisjoint(self.ranges):
+                        low, high = term.low - int(zeros.max()), term.high - int(zeros.min())
+                        term = replace(term, low=low, high=high)
                     return term if term.reach < INT32_LIMIT else None
         return None

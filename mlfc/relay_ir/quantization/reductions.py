@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mlfc.relay_ir.quantization.fixed import INT32_LIMIT, Reader, Term
-from mlfc.tir.dtype import INT8, INT16, INT32, Array
-from mlfc.tir.expr import TRUE, Expr, Load, Op, cast, op
+from mlfc.relay_ir.quantization.widening import narrowest_type
+from mlfc.tir.dtype import INT32, Array
+from mlfc.tir.expr import TRUE, Expr, Op, cast
 from mlfc.tir.patterns import last_axis
 from mlfc.tir.stage import Reduce, extents, positions
 
@@ -27,7 +28,7 @@ def integer_reduce(stage: Reduce, reader: Reader) -> IntegerReduce | None:
             return _product(stage, data, weights, reader)
         case "add", value if term := reader.term(value):
             return _sum(stage, term, reader)
-        case "min" | "max", value if term := reader.term(value):
+        case "min" | "max" | "argmin" | "argmax", value if term := reader.term(value):
             return _extreme(stage, term)
     return None
 
@@ -37,49 +38,44 @@ def _is_invariant(stage: Reduce, *arrays: Array) -> bool:
 
 
 def _finish(stage: Reduce, value: Expr, where: Expr, like: Term) -> IntegerReduce | None:
-    if max(-like.low, like.high, like.reach) >= INT32_LIMIT:
+    if like.reach + np.abs(like.zero).max() >= INT32_LIMIT:
         return None
     output = replace(stage.output, dtype=value.dtype)
-    stage = replace(stage, outputs=(output,), values=(value,), where=where)
+    outputs, values = (output, *stage.outputs[1:]), (value, *stage.values[1:])
+    stage = replace(stage, outputs=outputs, values=values, where=where)
     return IntegerReduce(stage, replace(like, steps=cast(output[positions(stage.axes)], INT32)))
-
-
-def _element(term: Term) -> Load | None:
-    match term.steps:
-        case Op("cast", (Load() as load,)):
-            return load
-    return None
 
 
 def _product(stage: Reduce, data: Term, weights: Term, reader: Reader) -> IntegerReduce | None:
     scope, scale = reader.scope, data.scale * weights.scale
     if not _is_invariant(stage, scale, data.zero):
         return None
-    element = _element(data)
-    if not scope.is_constant(weights.steps) or element is None:
+    if not scope.is_constant(weights.steps):
         reach = data.reach * weights.reach * math.prod(extents(stage.over))
         value = data.centred(scope) * weights.centred(scope)
         return _finish(stage, value, stage.where, Term(value, -reach, reach, scale=scale))
 
-    values = scope.array(weights.steps) - weights.zero
+    values = scope.array(weights.steps).astype(np.int64) - weights.zero
     # Constant weights stay an array even where they happen to be equal, and so stay weights.
-    axes = [axis for axis in stage.all_axes if axis in weights.steps.vars]
+    axes = [
+        axis
+        for axis, extent in zip(stage.all_axes, values.shape, strict=True)
+        if extent > 1 or axis in weights.steps.vars
+    ]
     values = np.broadcast_to(values, [x.extent if x in axes else 1 for x in stage.all_axes])
-    dtype = next(x for x in (INT8, INT16, INT32) if np.all(values.astype(x.numpy) == values))
-    factor = cast(scope.table(values.reshape(extents(axes)), dtype)[axes], INT32)
+    table = scope.table(values.reshape(extents(axes)), narrowest_type(values))
+    factor = cast(table[axes], INT32)
 
     reduced = tuple(range(len(stage.axes), len(stage.all_axes)))
     repeats = math.prod(axis.extent for axis in stage.over if axis not in axes)
-    magnitude = int(np.abs(values).sum(reduced).max()) * repeats
-    if stage.where is not TRUE and last_axis(stage) in element.vars:
-        # A depthwise window gains more from skipping the padding than the subtraction costs.
-        reach = magnitude * data.reach
+    reach = int(np.abs(values).sum(reduced).max()) * repeats * data.reach
+    padded = data.padded(stage.where, scope)
+    # A depthwise window gains more from skipping the padding than the subtraction costs.
+    if padded is None or (stage.where is not TRUE and last_axis(stage) in data.steps.vars):
         value = data.centred(scope) * factor
         return _finish(stage, value, stage.where, Term(value, -reach, reach, scale=scale))
     # With the zero point as padding, its share of every sum is the same, and joins the bias.
-    padded = op("guard", stage.where, element, scope.expr(data.zero, element.dtype))
     zero = data.zero * values.sum(reduced, keepdims=True) * repeats
-    reach = magnitude * max(-data.low, data.high)
     value = cast(padded, INT32) * factor
     return _finish(stage, value, TRUE, Term(value, -reach, reach, zero, scale))
 
@@ -96,7 +92,7 @@ def _sum(stage: Reduce, term: Term, reader: Reader) -> IntegerReduce | None:
 
 
 def _extreme(stage: Reduce, term: Term) -> IntegerReduce | None:
-    element = _element(term)
+    element = term.element
     if element is None or term.scale.min() <= 0 or not _is_invariant(stage, term.scale, term.zero):
         return None
     return _finish(stage, element, stage.where, term)

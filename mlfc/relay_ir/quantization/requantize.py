@@ -18,6 +18,9 @@ from mlfc.tir.expr import Buffer, Expr, cast, op
 
 _SMALL_REACH = 1 << 10
 """Terms that stay within this, as those of 8-bit tensors do, can be summed in 32 bits."""
+_MAX_HIGH_REACH = 1 << 26
+_MAX_HIGH_ERROR = 1 << 28
+"""What a multiplier's error may cost in the worst case: a sixteenth of a step."""
 _MIN_SHIFT = 16
 _MAX_SHIFT = 48
 _MAX_ENUMERATED = 1 << 18
@@ -25,7 +28,7 @@ _TFLITE_ADD_SHIFT = 20
 
 
 class Rounded(NamedTuple):
-    """An integer, and a bound on it from each side."""
+    """An integer with its zero point added, and a bound on it from each side."""
 
     value: Expr
     low: float = -math.inf
@@ -37,11 +40,16 @@ class Request:
     value: Fixed
     scope: Scope
     zero: Array
-    """The result's zero point, which the caller adds."""
     span: int
     """No result of this magnitude or more escapes saturation."""
     sums: Container[Buffer]
     """The buffers that hold plain sums of quantised elements, as an average pool makes."""
+
+    def with_zero(self, steps: Expr) -> Expr:
+        return steps + self.scope.expr(self.zero, steps.dtype)
+
+
+Rounding = Callable[[Request], Rounded | None]
 
 
 def _rint(values: Array) -> Array:
@@ -60,45 +68,53 @@ def round_once(request: Request) -> Rounded | None:
 def _high_product(request: Request) -> Rounded | None:
     """One term and a shift of 32, which many processors do in one instruction."""
     (term, *others), scope = request.value.terms, request.scope
-    if others or term.scale.min() < 0 or term.scale.max() >= 0.5 - 2**-32:
+    if others or term.reach > _MAX_HIGH_REACH:
         return None
-    # The multiplier is off by up to a half, which must stay far below a step of the result.
-    if term.reach > 1 << 26:
+    exact, offset = term.scale * 2**32, request.value.offset
+    # A dead channel has a tiny scale. The floor on its multiplier keeps its bias within 32 bits.
+    wanted = np.maximum(np.rint(exact), np.floor(2.125 * np.abs(offset)) + 1)
+    if wanted.max() >= INT32_LIMIT or term.reach * np.abs(wanted - exact).max() > _MAX_HIGH_ERROR:
         return None
-    multiplier = np.maximum(_rint(term.scale * 2**32), 1)
-    bias = np.rint(request.value.offset * 2**32 / multiplier) - term.zero
-    if np.abs(bias).max() + max(-term.low, term.high) >= INT32_LIMIT:
-        return None
-    total, factor = term.steps + scope.expr(bias, INT32), scope.expr(multiplier, INT32)
-    # A tie is an odd multiple of half the multiplier's odd part, and matters only unsaturated.
-    if np.min(multiplier // (multiplier & -multiplier)) > 2 * request.span:
-        return Rounded(op("mul_high", total, factor))
-    return Rounded(cast(_to_even(cast(total, INT64) * cast(factor, INT64), 32), INT32))
+    multiplier, bias = _rint(wanted), _rint(offset * 2**32 / wanted)
+    total, factor = term.steps + scope.expr(bias - term.zero, INT32), scope.expr(multiplier, INT32)
+    # Totals that tie are the odd multiples of `unit`, and matter only if they do not saturate.
+    power = multiplier & -multiplier
+    unit = 2**31 // power
+    reachable = np.abs(bias % (2 * unit) - unit) <= term.reach
+    if np.any(reachable & (multiplier // power <= 2 * request.span)):
+        result = cast(_to_even(cast(total, INT64) * cast(factor, INT64), 32), INT32)
+    else:
+        result = op("mul_high", total, factor)
+    return Rounded(request.with_zero(result))
 
 
 def _shifted_sum(request: Request, dtype: DType) -> Rounded | None:
     value, scope = request.value, request.scope
     size = float(np.abs(value.offset).max()) + 2
-    for term in value.terms:
-        steps = max(-term.low, term.high) + np.abs(term.zero).max()
-        size += steps * (float(np.abs(term.scale).max()) + 2**-_MIN_SHIFT)
-    shift = min(dtype.bits - 1 - math.ceil(math.log2(size)), _MAX_SHIFT)
-    if shift < _MIN_SHIFT:
+    size += sum(x.reach * (float(np.abs(x.scale).max()) + 2**-_MIN_SHIFT) for x in value.terms)
+    if size > 2 ** (dtype.bits - 1 - _MIN_SHIFT):
         return None
+    shift = min(dtype.bits - 1 - math.ceil(math.log2(size)), _MAX_SHIFT)
     multipliers = [_rint(term.scale * 2**shift) for term in value.terms]
     bias = _rint(value.offset * 2**shift)
     while shift and not any((x & 1).any() for x in (bias, *multipliers)):
         shift, bias, multipliers = shift - 1, bias // 2, [x // 2 for x in multipliers]
     parts = list(zip(value.terms, multipliers, strict=True))
-    bias = bias - sum(term.zero * multiplier for term, multiplier in parts)
     total = reduce(Expr.__add__, (cast(x.steps, dtype) * scope.expr(m, dtype) for x, m in parts))
-    if shift and not _can_tie(parts, bias, shift):
-        result = op("shr", total + scope.expr(bias + (1 << shift - 1), dtype), shift)
+    addend = bias - sum(term.zero * multiplier for term, multiplier in parts)
+    if not shift:
+        result = total + scope.expr(addend + request.zero, dtype)
+    elif _can_tie(parts, bias, shift):
+        result = request.with_zero(_to_even(total + scope.expr(addend, dtype), shift))
     else:
-        result = _to_even(total + scope.expr(bias, dtype), shift)
+        half = 1 << shift - 1
+        result = request.with_zero(op("shr", total + scope.expr(addend + half, dtype), shift))
     ends = [(term.low * multiplier, term.high * multiplier) for term, multiplier in parts]
-    low, high = (bias + sum(pick(*pair) for pair in ends) for pick in (np.minimum, np.maximum))
-    return Rounded(result, np.min(low) / 2**shift, np.max(high) / 2**shift)
+    low, high = (
+        (bias + sum(pick(*pair) for pair in ends)) / 2**shift + request.zero
+        for pick in (np.minimum, np.maximum)
+    )
+    return Rounded(result, np.min(low), np.max(high))
 
 
 def _can_tie(parts: list[tuple[Term, Array]], bias: Array, shift: int) -> bool:
@@ -112,15 +128,13 @@ def _can_tie(parts: list[tuple[Term, Array]], bias: Array, shift: int) -> bool:
 
 
 def _to_even(total: Expr, shift: int) -> Expr:
-    if not shift:
-        return total
     return op("shr", total + (op("shr", total, shift) & 1) + ((1 << shift - 1) - 1), shift)
 
 
 def round_as_tflite_micro(request: Request) -> Rounded | None:
     """TFLite Micro's arithmetic for a product, an Add and an average pool."""
     value, scope = request.value, request.scope
-    if any(term.scale.min() < 0 for term in value.terms):
+    if any(term.scale.min() <= 0 for term in value.terms):
         return round_once(request)
     match value.terms:
         case (term,) if term.steps.buffers and all(x in request.sums for x in term.steps.buffers):
@@ -133,17 +147,21 @@ def round_as_tflite_micro(request: Request) -> Rounded | None:
                 _multiply(x.centred(scope) * (1 << _TFLITE_ADD_SHIFT), x.scale / twice, scope)
                 for x in (a, b)
             )
-            return Rounded(_multiply(left + right, twice / (1 << _TFLITE_ADD_SHIFT), scope))
+            if (factor := twice / (1 << _TFLITE_ADD_SHIFT)).max() < 1:
+                return Rounded(request.with_zero(_multiply(left + right, factor, scope)))
     return round_once(request)
 
 
 def _scaled_twice(request: Request, term: Term) -> Rounded | None:
-    bias = np.rint(request.value.offset / term.scale) - term.zero
-    reach = (np.abs(bias).max() + max(-term.low, term.high)) * max(1, 2 * term.scale.max())
-    if np.all(term.scale == 1) or not reach < INT32_LIMIT:
+    offset, scope = request.value.offset, request.scope
+    bias = np.rint(offset / term.scale)
+    reach = (np.abs(bias).max() + term.reach) * max(1, 2 * term.scale.max())
+    # An offset that is no bias, such as a constant operand, need not be a multiple of the scale.
+    lost = np.abs(bias * term.scale - offset).max()
+    if np.all(term.scale == 1) or not (reach < INT32_LIMIT and lost <= 1 / 16):
         return round_once(request)
-    total = term.steps + request.scope.expr(bias, INT32)
-    return Rounded(_multiply(total, term.scale, request.scope))
+    total = term.steps + scope.expr(_rint(bias) - term.zero, INT32)
+    return Rounded(request.with_zero(_multiply(total, term.scale, scope)))
 
 
 def _average(request: Request, term: Term) -> Rounded | None:
@@ -151,11 +169,10 @@ def _average(request: Request, term: Term) -> Rounded | None:
     count, scope = _rint(1 / term.scale), request.scope
     if request.value.offset.any() or not np.allclose(count * term.scale, 1, rtol=1e-6):
         return None
-    zero = request.zero
-    total = term.steps + scope.expr(zero * count - term.zero, INT32)
+    total = term.steps + scope.expr(request.zero * count - term.zero, INT32)
     half = scope.expr(count // 2, INT32)
     mean = op("select", total > 0, total + half, total - half) / scope.expr(count, INT32)
-    return Rounded(mean - scope.expr(zero, INT32))
+    return Rounded(mean)
 
 
 def _multiply(x: Expr, factor: Array, scope: Scope) -> Expr:
@@ -174,7 +191,7 @@ def _multiply(x: Expr, factor: Array, scope: Scope) -> Expr:
     return cast(op("shr", high + nudge, cast(scope.expr(shift, INT32), INT64)), INT32)
 
 
-ROUNDINGS: dict[str, Callable[[Request], Rounded | None]] = {
+ROUNDINGS: dict[str, Rounding] = {
     "onnx": round_once,
     "tflite-micro": round_as_tflite_micro,
 }

@@ -30,9 +30,10 @@ class Scope:
         return _compact(values.reshape([x.extent if x in expr.vars else 1 for x in self.axes]))
 
     def expr(self, values: ArrayLike, dtype: DType) -> Expr:
+        """Integers wrap to `dtype`, as the sums that they are part of do."""
         array = _compact(np.asarray(values))
         if array.size == 1:
-            return const(array.item(), dtype)
+            return const(array.astype(dtype.numpy).item(), dtype)
         axes = [axis for axis, extent in zip(self.axes, array.shape, strict=True) if extent > 1]
         return self.table(array.squeeze(), dtype)[axes]
 

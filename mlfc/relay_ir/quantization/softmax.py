@@ -9,7 +9,7 @@ import numpy as np
 from mlfc.relay_ir.quantization.fixed import Term
 from mlfc.relay_ir.quantization.scope import Scope
 from mlfc.tir.dtype import INDEX, INT32, INT64
-from mlfc.tir.expr import Load, Op, cast
+from mlfc.tir.expr import cast
 from mlfc.tir.stage import Axis, Reduce, Stage, make_map, positions
 from mlfc.tir.visit import substitute
 
@@ -28,11 +28,9 @@ def integer_softmax(peak: Reduce, logits: Term, scope: Scope) -> IntegerSoftmax 
 
     The distance below the peak has 256 values, so its exponential comes from a table.
     """
-    match logits.steps:
-        case Op("cast", (Load() as element,)) if element.dtype.bits == 8:
-            pass
-        case _:
-            return None
+    element = logits.element
+    if element is None or element.dtype.bits != 8:
+        return None
     count = math.prod(axis.extent for axis in peak.over)
     bits = min(_WEIGHT_BITS, 30 - count.bit_length())
     if logits.scale.size > 1 or logits.zero.size > 1 or logits.scale.item() <= 0:

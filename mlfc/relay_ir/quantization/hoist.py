@@ -1,0 +1,86 @@
+"""Moves each quantiser up to the sum that it rounds, so that no wide tensor is stored.
+
+Quantising keeps order, so it commutes with views, concatenation, padding and max pools. Models
+trained for quantisation have those between a convolution and its quantiser, and often repeat the
+quantiser for each reader.
+"""
+
+from dataclasses import replace
+
+from mlfc.relay_ir.constants import Constants
+from mlfc.relay_ir.graph import Graph, Node
+from mlfc.relay_ir.quantization.conversions import (
+    as_quantize,
+    is_choice,
+    picked_by,
+    uniform_parameters,
+)
+from mlfc.tir.dtype import DType
+from mlfc.tir.expr import Buffer, Expr, Load, op
+from mlfc.tir.stage import Reduce, make_axes, make_map, positions
+from mlfc.tir.visit import replace_node
+
+
+def hoist_quantizers(graph: Graph, known: Constants) -> Graph:
+    hoister = _Hoister(graph, known)
+    for node in graph.nodes:
+        hoister.add(node)
+    return replace(graph, nodes=tuple(hoister.nodes))
+
+
+class _Hoister:
+    def __init__(self, graph: Graph, known: Constants) -> None:
+        self.nodes: list[Node] = []
+        self._graph, self._known = graph, known
+        self._after_sums: dict[Buffer, Node] = {}
+        self._quantized: dict[tuple[Buffer, DType, tuple[float, int]], Buffer] = {}
+
+    def add(self, node: Node) -> None:
+        stage = node.stage
+        if conversion := as_quantize(stage):
+            x, parameters = conversion.operand, uniform_parameters(conversion, self._known)
+            scalar = not (conversion.scale.vars or conversion.zero.vars)
+            wide = isinstance(x, Load) and x.buffer in self._after_sums
+            if wide and scalar and parameters and parameters[0] > 0:
+                node = node.with_stage(replace(stage, values=(self._moved(x, node, parameters),)))
+        elif (isinstance(stage, Reduce) and stage.reducer == "add") or any(
+            x in self._after_sums for x in stage.inputs
+        ):
+            floats = (x for x in stage.outputs if x.dtype.is_float and x not in self._known)
+            self._after_sums |= dict.fromkeys(floats, node)
+        self.nodes.append(node)
+
+    def _moved(self, operand: Expr, quantizer: Node, parameters: tuple[float, int]) -> Expr:
+        """The quantiser's value, as a load from a tensor that is quantised as early as can be."""
+        dtype = quantizer.stage.output.dtype
+
+        def direct(value: Expr) -> Expr:
+            return replace_node(quantizer.stage.value, operand, value)
+
+        def element(value: Expr) -> Expr:
+            if is_choice(value):
+                return op("guard", value.args[0], *map(element, value.args[1:]))
+            if not isinstance(value, Load):
+                return direct(value)
+            key = value.buffer, dtype, parameters
+            if key not in self._quantized:
+                self.nodes.append(node := tensor(value.buffer))
+                self._quantized[key] = node.stage.output
+            return self._quantized[key][value.indices]
+
+        def tensor(buffer: Buffer) -> Node:
+            source = self._after_sums.get(buffer)
+            if source and picked_by(source.stage) and self._can_die(buffer):
+                outputs, values = (replace(buffer, dtype=dtype),), (element(source.stage.value),)
+                return source.with_stage(replace(source.stage, outputs=outputs, values=values))
+            axes = make_axes(buffer.shape)
+            name = quantizer.stage.output.name
+            return quantizer.with_stage(make_map(name, axes, direct(buffer[positions(axes)])))
+
+        return element(operand)
+
+    def _can_die(self, buffer: Buffer) -> bool:
+        readers = self._graph.readers[buffer]
+        return buffer not in self._graph.results and (
+            len(readers) == 1 or all(as_quantize(reader.stage) for reader in readers)
+        )
