@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 ZOO ?= build/zoo
+TINY ?= ../shared/tiny
 # Passed on to pytest, or to the benchmark.
 ARGS ?=
 
@@ -9,7 +10,7 @@ BIN := $(VENV)/bin
 ZOO_VENV := build/zoo-venv
 PYTEST := $(BIN)/python -m pytest -n auto -ra
 
-.PHONY: demo test test-quick test-full lint benchmark zoo
+.PHONY: demo test test-quick test-full lint benchmark benchmark-boards zoo
 
 demo: $(VENV)/.has-mlfc
 	$(BIN)/python -m apps.digits.demo
@@ -30,6 +31,9 @@ lint: $(VENV)/.has-dev
 
 benchmark: $(VENV)/.has-benchmark zoo
 	$(BIN)/python -m apps.benchmarks --folder $(ZOO) $(ARGS)
+
+benchmark-boards: $(VENV)/.has-dev
+	$(BIN)/python -m apps.benchmarks.microcontrollers $(TINY) $(ARGS)
 
 zoo: $(ZOO)/resnet50_int8.npz
 
