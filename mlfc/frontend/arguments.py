@@ -23,6 +23,10 @@ class UnknownValueError(UnsupportedError):
         """The model's inputs that the tensor depends on. The importer finds them."""
 
 
+class UnknownConditionError(UnknownValueError):
+    """The tensor chooses a branch or ends a loop."""
+
+
 def known(x: Tensor, what: str) -> Array:
     """For axes, sizes and modes, never for data: `mlfc.backend` compiles for each value."""
     value = x.value

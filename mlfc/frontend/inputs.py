@@ -51,14 +51,16 @@ def check_names(option: str, given: object, known: Iterable[str], kind: str) -> 
 def fixed_value(info: onnx.ValueInfoProto, value: ArrayLike) -> Array:
     """The value of an input that the user fixes at compile time."""
     try:
-        array, dtype = np.asarray(value), input_type(info).numpy
+        array, dtype = np.asarray(value), input_type(info)
     except (TypeError, ValueError) as error:
         raise OptionError(f"constants gives no array for {info.name!r}: {error}") from error
-    with np.errstate(all="ignore"):
-        exact = array.dtype.kind in "biuf" and np.array_equal(array.astype(dtype), array)
-    if not exact and not array.dtype.kind == dtype.kind == "f":
-        raise OptionError(f"constants gives {array.dtype} for {info.name!r}, which is {dtype}")
-    return array.astype(dtype)
+    if array.dtype == dtype.numpy or array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype.numpy)
+        may_round = dtype.is_float and DType.of(array.dtype).is_float
+        if may_round or converted.tolist() == array.tolist():
+            return converted
+    raise OptionError(f"constants gives {array.dtype} for {info.name!r}, which is {dtype}")
 
 
 def resolve_shapes(

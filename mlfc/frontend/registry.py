@@ -3,18 +3,19 @@
 A definition's positional parameters take the node's inputs, with None for one that is left out.
 Attributes bind by name, so a parameter that became an input in some opset serves both forms.
 Two keyword parameters are special: `opset`, and `outputs`, the number of outputs that the node has.
+
+A graph attribute arrives as a `Subgraph`. An operator that does arithmetic gets float16 and bfloat16
+inputs as float32, and the importer rounds its results.
 """
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import onnx
-
 from mlfc.errors import ModelError, UnsupportedError
-from mlfc.relay_ir.tensor import Tensor
+from mlfc.frontend.values import Value
 
-Definition = Callable[..., Tensor | Sequence[Tensor]]
+Definition = Callable[..., Value | Sequence[Value]]
 _Function = TypeVar("_Function", bound=Definition)
 _DEFINITIONS: dict[tuple[str, str], Definition] = {}
 
@@ -34,12 +35,12 @@ def definition_of(domain: str, name: str) -> Definition | None:
 
 def apply_definition(
     definition: Definition,
-    inputs: Sequence[Tensor | None],
+    inputs: Sequence[Value | None],
     attributes: Mapping[str, Any],
     *,
     opset: int,
     outputs: int,
-) -> Sequence[Tensor]:
+) -> Sequence[Value]:
     signature = inspect.signature(definition)
     for name in attributes:
         if name not in signature.parameters:
@@ -53,30 +54,4 @@ def apply_definition(
     except TypeError as error:
         raise ModelError(f"its inputs and attributes do not fit the operator: {error}") from None
     result = definition(*inputs, **keywords)
-    return [result] if isinstance(result, Tensor) else result
-
-
-def check_against_schema(
-    node: onnx.NodeProto, inputs: Sequence[Tensor | None], schema: onnx.defs.OpSchema
-) -> None:
-    """Refuse a node that ONNX does not allow, so that no definition has to."""
-    for attribute in node.attribute:
-        allowed = schema.attributes.get(attribute.name)
-        if allowed is None or allowed.type.value != attribute.type:  # type: ignore[attr-defined]
-            raise ModelError(f"the operator has no attribute {attribute.name} of that type")
-    if not schema.min_input <= len(inputs) <= schema.max_input:
-        raise ModelError(f"the operator does not take {len(inputs)} inputs")
-    types = {x.type_param_str: x.allowed_type_strs for x in schema.type_constraints}
-    chosen: dict[str, str] = {}
-    for position, tensor in enumerate(inputs):
-        formal = schema.inputs[min(position, len(schema.inputs) - 1)]
-        if tensor is None:
-            if formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
-                raise ModelError(f"the input {formal.name} is missing")
-            continue
-        dtype = str(tensor.dtype)
-        spelled = f"tensor({ {'float32': 'float', 'float64': 'double'}.get(dtype, dtype) })"
-        if spelled not in types.get(formal.type_str, [formal.type_str]):
-            raise ModelError(f"the input {formal.name} cannot be {dtype}")
-        if formal.is_homogeneous and chosen.setdefault(formal.type_str, dtype) != dtype:
-            raise ModelError(f"the input {formal.name} is {dtype}, not {chosen[formal.type_str]}")
+    return [result] if isinstance(result, Value) else result

@@ -6,6 +6,9 @@
 * A shift by the type's width or more, or by a negative count, shifts every bit out.
 * `min` and `max` return NaN if either operand is NaN, and either zero if given both.
 * A cast from float to integer truncates and saturates, and turns NaN into zero.
+* A cast to a float rounds to even. It overflows to infinity, or in a type that has none to NaN,
+  or in a type that has neither to the largest value.
+* Arithmetic on an encoded type runs in float32 or int32, and rounds or wraps once.
 * `round` takes halves to even.
 * `fma` may round once or twice.
 * `mul_high` is the top half of the 64-bit product of int32 values, with halves rounded up.
@@ -41,13 +44,20 @@ def _erf(x: Array) -> Array:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
 
 
+def _widened(x: Array) -> Array:
+    dtype = DType.of(x.dtype)
+    return x.astype(np.float32 if dtype.is_float else np.int32) if dtype.encoding else x
+
+
 def _cast(x: Array, dtype: DType) -> Array:
+    if dtype.encoding and dtype.is_float:
+        return (x if x.dtype == np.float32 else x.astype(np.float64)).astype(dtype.numpy)
     if x.dtype.kind != "f" or dtype.kind in ("float", "bool"):
         return x.astype(dtype.numpy)
     least, greatest = dtype.limits
     below, above = x <= float(least), x >= float(greatest)
-    inside = np.where(below | above | np.isnan(x), 0, x).astype(dtype.numpy)
-    return np.where(below, least, np.where(above, greatest, inside))
+    inside = _widened(np.where(below | above | np.isnan(x), 0, x).astype(dtype.numpy))
+    return np.where(below, least, np.where(above, greatest, inside)).astype(dtype.numpy)
 
 
 def _pack(*fields: Array) -> Array:
@@ -111,8 +121,8 @@ SCALAR_PRIMITIVES = frozenset(_FUNCTIONS) | {"cast", "bitcast"}
 def apply(name: str, dtype: DType, *args: Array) -> Array:
     """Compute a primitive whose result has type `dtype`, element by element."""
     with np.errstate(all="ignore"):
-        if name == "cast":
-            return _cast(args[0], dtype)
         if name == "bitcast":
             return args[0].view(dtype.numpy)
-        return np.asarray(_FUNCTIONS[name](*args), dtype.numpy)
+        if name == "cast":
+            return _cast(_widened(args[0]), dtype)
+        return np.asarray(_FUNCTIONS[name](*map(_widened, args))).astype(dtype.numpy, copy=False)

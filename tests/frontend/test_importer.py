@@ -93,8 +93,8 @@ def test_an_invalid_node_is_named(op, operands, attributes, message):
 
 def test_an_output_that_is_not_computed():
     net = Net()
-    values, _ = net.MaxPool(net.input(normal(1, 1, 4)), kernel_shape=[2], outputs=2)
-    net.check(values)
+    values, _ = net.Relu(net.input(normal(1, 1, 4)), outputs=2)
+    run(net.model(values), net.feeds)
     with pytest.raises(mlfc.UnsupportedError, match="its output 't0_' is not supported"):
         mlfc.build(net.model())
 
@@ -109,18 +109,24 @@ def test_nodes_in_any_order_but_no_cycle():
         mlfc.build(net.model(last))
 
 
-@pytest.mark.parametrize("opset", [6, 999])
-def test_an_opset_out_of_range(opset):
+@pytest.mark.parametrize(("opset", "message"), [(6, "another meaning"), (999, "uses opset 999")])
+def test_an_opset_out_of_range(opset, message):
     net = Net(opset)
-    net.Relu(net.input(normal(3)))
-    with pytest.raises(mlfc.UnsupportedError, match=f"uses opset {opset}"):
+    net.Add(net.input(normal(3)), normal(3))
+    with pytest.raises(mlfc.UnsupportedError, match=message):
         mlfc.build(net.model())
+
+
+def test_an_old_opset_where_the_operator_has_not_changed():
+    net = Net(6)
+    net.Relu(net.input(normal(3)))
+    np.testing.assert_array_equal(run(net.model(), net.feeds)["t0"], np.maximum(normal(3), 0))
 
 
 def test_an_unsupported_type():
     net = Net()
-    net.Relu(net.input(np.float16([1]), "half"))
-    with pytest.raises(mlfc.UnsupportedError, match="the input 'half': the type float16"):
+    net.Identity(net.input(np.complex64([1]), "z"))
+    with pytest.raises(mlfc.UnsupportedError, match="the input 'z': the type complex64"):
         mlfc.build(net.model())
 
 
@@ -193,7 +199,7 @@ def test_a_wrong_option(options, message):
 def test_constants_fix_an_input():
     net = Net()
     net.ReduceSum(net.input(normal(2, 3), "x"), net.input(i64(1), "axes"))
-    with pytest.raises(mlfc.UnsupportedError, match=r"axes must be known.*constants="):
+    with pytest.raises(mlfc.UnsupportedError, match=r"axes must be known.*constants=\{'axes': "):
         mlfc.build(net.model())
     with pytest.raises(mlfc.OptionError, match="float64 for 'axes', which is int64"):
         mlfc.build(net.model(), constants={"axes": [0.5]})

@@ -3,7 +3,6 @@
 import functools
 import os
 import pickle
-import tempfile
 import traceback
 import warnings
 import zipfile
@@ -37,12 +36,12 @@ def _archive():
         with warnings.catch_warnings(action="ignore"):
             cases = load_model_tests(kind="node")
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                for case in cases:
-                    fields = case.model, case.data_sets, case.rtol, case.atol
-                    archive.writestr(case.name, pickle.dumps(fields))
-        os.replace(file.name, path)
+        draft = path.with_suffix(f".{os.getpid()}")
+        with zipfile.ZipFile(draft, "w") as archive:
+            for case in cases:
+                fields = case.model, case.data_sets, case.rtol, case.atol
+                archive.writestr(case.name, pickle.dumps(fields))
+        draft.replace(path)
     return zipfile.ZipFile(path)
 
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlfc.errors import UnsupportedError
-from mlfc.frontend.arguments import Ints, axes_in, axis_in, expect, ints, known
+from mlfc.frontend.arguments import Ints, axes_in, axis_in, expect, ints, known, one_of
 from mlfc.frontend.registry import onnx_op
+from mlfc.frontend.values import Value
 from mlfc.relay_ir import library
 from mlfc.relay_ir.library import scalar
 from mlfc.relay_ir.tensor import Tensor, compute, constant, full
@@ -19,12 +20,13 @@ from mlfc.tir.expr import cast
 def constant_node(
     *,
     value: Array | None = None,
+    sparse_value: Array | None = None,
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
 ) -> Tensor:
-    forms = [(value, None), (value_float, FLOAT32), (value_floats, FLOAT32)]
+    forms = [(value, None), (sparse_value, None), (value_float, FLOAT32), (value_floats, FLOAT32)]
     forms += [(value_int, INT64), (value_ints, INT64)]
     given = [constant(x, dtype) for x, dtype in forms if x is not None]
     expect(len(given) == 1, "it must have exactly one value")
@@ -39,7 +41,8 @@ def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
 
 
 @onnx_op("Range")
-def range_of(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+def range_of(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    one_of(stash_type, "stash_type", 1)
     origin, step = scalar(start), scalar(delta)
     expect(limit.size == 1, "its limit must be a scalar")
     first, last, stride = (known(x, "bounds").item() for x in (start, limit, delta))
@@ -51,7 +54,7 @@ def range_of(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
 
 
 @onnx_op("Identity")
-def identity(x: Tensor) -> Tensor:
+def identity(x: Value) -> Value:
     return x
 
 
@@ -64,7 +67,8 @@ def dropout(
     seed: int = 0,
     opset: int,
 ) -> tuple[Tensor, Tensor]:
-    if training_mode is not None and known(training_mode, "training_mode").any():
+    is_training = training_mode is not None and known(training_mode, "training_mode").any()
+    if is_training and (not isinstance(ratio, Tensor) or known(ratio, "ratio").any()):
         raise UnsupportedError("training is not supported; export the model for inference")
     return x, full(x.shape, 1, BOOL if opset >= 10 else x.dtype)
 

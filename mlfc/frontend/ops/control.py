@@ -1,0 +1,160 @@
+"""Branches and loops whose course is known when compiling, so that they become straight code."""
+
+from collections.abc import Callable, Sequence
+
+from mlfc.errors import ModelError, UnsupportedError
+from mlfc.frontend.arguments import UnknownConditionError, axis_in, expect, ints
+from mlfc.frontend.ops.sequence import item, stack
+from mlfc.frontend.reader import element_type
+from mlfc.frontend.registry import onnx_op
+from mlfc.frontend.scope import Subgraph
+from mlfc.frontend.values import Value
+from mlfc.relay_ir.library import concatenate, take, with_item
+from mlfc.relay_ir.tensor import GraphBuilder, Tensor, constant, current_builder, full
+from mlfc.tir.dtype import BOOL, INT64
+
+MAX_ITERATIONS = 4096
+"""Of all a model's loops together. Each iteration is a copy of the loop's body."""
+
+
+def _holds(condition: Value) -> bool:
+    if not isinstance(condition, Tensor) or (condition.dtype, condition.size) != (BOOL, 1):
+        raise ModelError("its condition must be one boolean")
+    if (value := condition.value) is None:
+        raise UnknownConditionError("condition", condition)
+    return bool(value.item())
+
+
+def _tensors(values: Sequence[Value]) -> list[Tensor]:
+    expect(all(isinstance(x, Tensor) for x in values), "it can scan only tensors")
+    return [x for x in values if isinstance(x, Tensor)]
+
+
+def _iterate(body: Subgraph, *inputs: Value) -> list[Value]:
+    if next(body.scope.iterations) >= MAX_ITERATIONS:
+        raise UnsupportedError(
+            f"the model's loops have more than {MAX_ITERATIONS} iterations, which is too many to "
+            "unroll; export the body alone, and call it in a loop"
+        )
+    return body(*inputs)
+
+
+def _unscanned(
+    body: Subgraph, first: int, inputs: Callable[[GraphBuilder], Sequence[Value]]
+) -> list[Tensor]:
+    """Tensors like the body's outputs from `first` on, for a loop that never runs it."""
+    types = [info.type.tensor_type for info in body.graph.output[first:]]
+    shapes = [[dim.dim_value for dim in x.shape.dim] for x in types]
+    if all(x.elem_type and x.HasField("shape") for x in types) and all(map(all, shapes)):
+        pairs = zip(shapes, types, strict=True)
+        return [full(shape, 0, element_type(x.elem_type)) for shape, x in pairs]
+    trial = GraphBuilder()  # Its stages, and with them its checks, are thrown away.
+    trial.constants, trial.origin = current_builder().constants, current_builder().origin
+    with trial.active():
+        likes = _tensors(Subgraph(body.graph, body.scope)(*inputs(trial))[first:])
+    return [full(x.shape, 0, x.dtype) for x in likes]
+
+
+def _empty_stack(like: Tensor, axis: int) -> Tensor:
+    axis = axis_in(axis, like.rank + 1)
+    return full((*like.shape[:axis], 0, *like.shape[axis:]), 0, like.dtype)
+
+
+@onnx_op("If")
+def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
+    return (then_branch if _holds(condition) else else_branch)()
+
+
+@onnx_op("Loop")
+def loop(
+    trip_count: Tensor | None = None, condition: Tensor | None = None, *state: Value, body: Subgraph
+) -> list[Value]:
+    expect(trip_count is not None or condition is not None, "it never ends")
+    expect(trip_count is None or trip_count.size == 1, "its trip count must be a scalar")
+    expect(len(body.graph.output) > len(state), "its body has too few outputs")
+    limit = None if trip_count is None else ints(trip_count, "trip count")[0]
+    going: Value = condition or constant(True, BOOL)
+    steps: list[list[Tensor]] = []
+    while (limit is None or len(steps) < limit) and (condition is None or _holds(going)):
+        going, *results = _iterate(body, constant(len(steps), INT64), going, *state)
+        state = tuple(results[: len(state)])
+        steps.append(_tensors(results[len(state) :]))
+    if steps:
+        return [*state, *(stack(list(parts), 0) for parts in zip(*steps, strict=True))]
+    likes = _unscanned(body, 1 + len(state), lambda x: [x.input("", (), INT64), going, *state])
+    return [*state, *(_empty_stack(like, 0) for like in likes)]
+
+
+@onnx_op("Scan")
+def scan(
+    *inputs: Tensor,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] | None = None,
+    scan_input_directions: Sequence[int] | None = None,
+    scan_output_axes: Sequence[int] | None = None,
+    scan_output_directions: Sequence[int] | None = None,
+    directions: Sequence[int] | None = None,
+    opset: int,
+) -> list[Tensor]:
+    if opset < 9:
+        return _scan_batches(inputs[0], inputs[1:], body, num_scan_inputs, directions)
+    expect(0 < num_scan_inputs <= len(inputs), f"it cannot scan {num_scan_inputs} inputs")
+    state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
+    produced = len(body.graph.output) - len(state)
+    axes, backward = (_each(x, len(scanned)) for x in (scan_input_axes, scan_input_directions))
+    out_axes, prepend = (_each(x, produced) for x in (scan_output_axes, scan_output_directions))
+    axes = [axis_in(axis, x.rank) for axis, x in zip(axes, scanned, strict=True)]
+    sources = list(zip(scanned, axes, backward, strict=True))
+    length, *others = {x.shape[axis] for x, axis, _ in sources}
+    expect(not others, "its scanned inputs differ in length")
+
+    steps = []
+    for at in range(length):
+        items = (item(x, axis, length - 1 - at if back else at) for x, axis, back in sources)
+        results = _tensors(_iterate(body, *state, *items))
+        state, step = results[: len(state)], results[len(state) :]
+        steps.append(step)
+    if steps:
+        outputs = zip(zip(*steps, strict=True), out_axes, prepend, strict=True)
+        return [*state, *(stack(list(x[::-1] if back else x), axis) for x, axis, back in outputs)]
+
+    def placeholders(trial: GraphBuilder) -> list[Tensor]:
+        items = (trial.input("", with_item(x.shape, axis), x.dtype) for x, axis, _ in sources)
+        return [*state, *items]
+
+    return [*state, *map(_empty_stack, _unscanned(body, len(state), placeholders), out_axes)]
+
+
+def _each(given: Sequence[int] | None, count: int) -> list[int]:
+    expect(count >= 0, "its body has too few outputs")
+    expect(given is None or len(given) == count, f"it needs {count} axes and directions")
+    return list(given or [0] * count)
+
+
+def _scan_batches(
+    lengths: Tensor | None,
+    inputs: Sequence[Tensor],
+    body: Subgraph,
+    count: int,
+    directions: Sequence[int] | None,
+) -> list[Tensor]:
+    """Opset 8 scans axis 1 for each place on axis 0, and pads the shorter results with zeros."""
+    expect(0 < count <= len(inputs) and inputs[-1].rank > 1, "it has no batch to scan")
+    batch, longest = inputs[-1].shape[:2]
+    expect(batch > 0 and all(x.shape[:1] == (batch,) for x in inputs), "its batches differ")
+    sizes = [longest] * batch if lengths is None else ints(lengths, "sequence_lens")
+    expect(len(sizes) == batch and 0 <= min(sizes) <= max(sizes) <= longest, "a length is wrong")
+    rows, carried = [], len(inputs) - count
+    for at, size in enumerate(sizes):
+        row = [item(x, 0, at) for x in inputs]
+        row[carried:] = [take(x, 0, range(size)) for x in row[carried:]]
+        row = scan(
+            *row, body=body, num_scan_inputs=count, scan_input_directions=directions, opset=9
+        )
+        row[carried:] = [
+            concatenate([x, full((longest - size, *x.shape[1:]), 0, x.dtype)], 0)
+            for x in row[carried:]
+        ]
+        rows.append(row)
+    return [stack(list(parts), 0) for parts in zip(*rows, strict=True)]
