@@ -1,15 +1,33 @@
-"""The AOT executor: one function that makes every call of the program."""
+"""The AOT executor: one function that makes every call of the program, and its interfaces."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
-from mlfc.codegen.memory import Pool
+from mlfc.codegen.accessors import STATIC_WORKSPACE
+from mlfc.codegen.backend import Backend, Executable, Glue, kernel_infos
+from mlfc.codegen.memory import Pool, plan_memory
 from mlfc.codegen.options import Options
+from mlfc.codegen.packed import as_tensor, call_kernel, make_packed, parameters, port_tensors
 from mlfc.codegen.program import Program, tensor_info
 from mlfc.mlf import POOL_NAME, io_names
 from mlfc.tir.dtype import INT32, UINT8
-from mlfc.tir.expr import Buffer, Expr, address, call, const, op
-from mlfc.tir.stmt import Evaluate, Function, If, Return, Stmt, seq
+from mlfc.tir.expr import Buffer, Expr, address, call, const
+from mlfc.tir.passes.packed_abi import dtype_fields
+from mlfc.tir.stmt import Evaluate, Function, Return, Stmt, seq
+
+
+def aot_executable(program: Program, backend: Backend, options: Options) -> Executable:
+    workspace = plan_memory(program, options)
+    constants = backend.addresses(program.constants)
+    main = aot_main(program, options.prefix, workspace, constants, backend.after_call)
+    values = _interface_values(program, main, workspace, options)
+    if options.interface == "packed":
+        glue = _packed_interface(program, main, values, backend, options)
+    else:
+        glue = Glue("run", values)
+    code = backend.code(glue, [*program.kernels.functions, main], program.constants)
+    names = [step.function.name for step in program.calls]
+    return Executable(code, workspace.size, kernel_infos(program.calls, names))
 
 
 def main_name(prefix: str) -> str:
@@ -34,30 +52,65 @@ def aot_main(
     places |= {**constants, **{buffer: address(param) for buffer, param in ports.items()}}
     body: list[Stmt] = []
     for number, step in enumerate(program.calls):
-        status = call(step.function.name, INT32, *(places[buffer] for buffer in step.buffers))
-        failure = Return(const(step.status, INT32))
-        body.append(If(op("ne", status, 0), failure) if step.status else Evaluate(status))
+        body.append(call_kernel(step, (places[buffer] for buffer in step.buffers)))
         if after_call:
             body.append(Evaluate(call(after_call, INT32, const(number))))
     return Function(main_name(prefix), (*ports.values(), pool), seq(*body))
 
 
-def interface_values(program: Program, workspace: Pool, options: Options) -> dict[str, object]:
-    """What a template needs in order to implement the header's C interface."""
-    groups = program.inputs, program.outputs
-    names = io_names(*([tensor_info(port) for port in ports] for ports in groups))
+def _port_names(program: Program) -> tuple[list[str], list[str]]:
+    return io_names(*([*map(tensor_info, ports)] for ports in (program.inputs, program.outputs)))
+
+
+def _interface_values(
+    program: Program, main: Function, workspace: Pool, options: Options
+) -> dict[str, object]:
+    """What a template needs in order to implement a run function."""
     inputs, outputs = (
         [(name, workspace.offsets.get(x.buffer)) for name, x in zip(members, ports, strict=True)]
-        for members, ports in zip(names, groups, strict=True)
+        for members, ports in zip(
+            _port_names(program), (program.inputs, program.outputs), strict=True
+        )
     )
     return {
         "prefix": options.prefix,
-        "main": main_name(options.prefix),
+        "main": main,
         "inputs": inputs,
         "outputs": outputs,
         "pool": POOL_NAME,
         "size": workspace.size,
         "alignment": options.workspace_alignment,
-        "caller_owns_pool": options.workspace == "caller" or options.io_in_workspace,
+        "caller_owns_pool": options.caller_owns_workspace,
         "io_in_workspace": options.io_in_workspace,
     }
+
+
+def _packed_interface(
+    program: Program,
+    main: Function,
+    values: Mapping[str, object],
+    backend: Backend,
+    options: Options,
+) -> Glue:
+    """The run function takes the inputs, the outputs, and the pool if that is the caller's."""
+    input_names, output_names = _port_names(program)
+    groups = {
+        "inputs": dict(zip(input_names, (x.buffer for x in program.inputs), strict=True)),
+        "outputs": dict(zip(output_names, (x.buffer for x in program.outputs), strict=True)),
+        "pools": {},
+    }
+    tensors, rest = port_tensors(program), [STATIC_WORKSPACE]
+    if options.caller_owns_workspace:
+        pool = main.params[-1]
+        assert isinstance(pool, Buffer)
+        groups["pools"], tensors[pool], rest = {POOL_NAME: pool}, as_tensor(pool, POOL_NAME), []
+    params = parameters(tensors, tensors.values())
+    body = Return(call(main.name, INT32, *map(address, params), *rest))
+    run = Function(f"{options.prefix}_run", tuple(params), body)
+    described = [
+        (role, [(name, tensors[x].shape, dtype_fields(x.dtype)) for name, x in group.items()])
+        for role, group in groups.items()
+    ]
+    names = [f"{options.prefix}_get_c_metadata", run.name]
+    values = {**values, "described": described, "names": names}
+    return Glue("packed", values, make_packed([run], params, backend, options))

@@ -1,16 +1,28 @@
 """What a back end provides, and what it gives back."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from mlfc.codegen.memory import Pool
-from mlfc.codegen.program import Program
-from mlfc.mlf import Blob, Linkage
+from mlfc.codegen.program import Call
+from mlfc.mlf import Blob, KernelInfo, Linkage
+from mlfc.tir.dtype import Array
+from mlfc.tir.expr import Buffer, Expr
 from mlfc.tir.passes.manager import Pass
+from mlfc.tir.stmt import Function
 
 Dump = Callable[[str, str, Callable[[], str]], None]
 """Is given a kind of code, a title, and a function that prints the code."""
+
+
+@dataclass(frozen=True)
+class Glue:
+    """A module's first file, through which firmware reaches the rest."""
+
+    template: str
+    """Its name without an ending: it exists in the language of each back end."""
+    values: Mapping[str, object]
+    functions: tuple[Function, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -21,7 +33,41 @@ class Code:
 
 
 class Backend(Protocol):
+    dump: Dump | None
+    after_call: str | None
+    """A hook that the AOT executor calls after each kernel, with the number of the call."""
+
     def passes(self) -> list[Pass]:
         """The passes that depend on the target. They follow the generic ones."""
 
-    def aot(self, program: Program, workspace: Pool) -> Code: ...
+    def addresses(self, constants: Mapping[Buffer, Array]) -> dict[Buffer, Expr]:
+        """Where functions find the constants that `code` links in."""
+
+    def code(
+        self, glue: Glue, functions: Sequence[Function], constants: Mapping[Buffer, Array]
+    ) -> Code: ...
+
+
+@dataclass(frozen=True)
+class Executable:
+    """What an executor makes of a program."""
+
+    code: Code
+    workspace_bytes: int
+    kernels: tuple[KernelInfo, ...]
+    params: Mapping[str, Array] = field(default_factory=dict)
+
+
+def kernel_infos(calls: Sequence[Call], names: Sequence[str]) -> tuple[KernelInfo, ...]:
+    """The operator functions, given the name of the one that makes each call."""
+    groups: dict[str, list[Call]] = {}
+    for step, name in zip(calls, names, strict=True):
+        groups.setdefault(name, []).append(step)
+    return tuple(
+        KernelInfo(
+            name,
+            steps[0].scratch.nbytes if steps[0].scratch else 0,
+            tuple(dict.fromkeys(origin.name for step in steps for origin in step.origins)),
+        )
+        for name, steps in groups.items()
+    )

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from mlfc.errors import OptionError, UnsupportedError
+from mlfc.errors import OptionError
 from mlfc.mlf import ALIGNMENT, module_name
 from mlfc.target import Target, parse_target, thread_count
 
 _C_ALIGNMENT = 16
+_DEVICE_TYPES = {"llvm": 1, "c": 1}
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,25 @@ class Options:
     @property
     def prefix(self) -> str:
         return f"tvmgen_{self.name}"
+
+    @property
+    def file_stem(self) -> str:
+        """What precedes the number in the name of a file of code."""
+        return "lib" if self.executor == "none" else f"{self.name}_lib"
+
+    @property
+    def caller_owns_workspace(self) -> bool:
+        return self.workspace == "caller" or self.io_in_workspace
+
+    @property
+    def device_type(self) -> int:
+        """DLPack's number for the device on which tensors live."""
+        return _DEVICE_TYPES[self.target.kind]
+
+    @property
+    def checks(self) -> bool:
+        """Whether packed functions check their arguments. C's consumers pass bare data pointers."""
+        return self.target.kind != "c" or self.target.option("checks") == "1"
 
     @property
     def workspace_alignment(self) -> int:
@@ -45,13 +65,22 @@ def settle_options(
     workspace: str,
     io_in_workspace: bool,
 ) -> Options:
-    _check_choice("executor", executor, "aot", "graph")
+    _check_choice("executor", executor, "aot", "graph", "none")
     _check_choice("interface", interface, "c", "packed")
     _check_choice("workspace", workspace, "static", "caller")
     _check_choice("io_in_workspace", io_in_workspace, False, True)
     parsed = parse_target(target)
-    if (executor, interface) != ("aot", "c"):
-        raise UnsupportedError("only the AOT executor with the C interface is built; choose those")
+    _check_choice("the target option -checks", parsed.option("checks") or "0", "0", "1")
+    if executor != "aot" and (workspace == "caller" or io_in_workspace):
+        raise OptionError(
+            f"workspace and io_in_workspace shape the AOT run function, which the executor "
+            f"{executor!r} does not have; leave them out, or use the AOT executor"
+        )
+    if interface == "packed" and io_in_workspace:
+        raise OptionError(
+            "the packed interface takes inputs and outputs as arguments; leave io_in_workspace "
+            "out, or use the C interface"
+        )
     count = thread_count(parsed.num_cores if threads is None else threads)
     count = 1 if parsed.kind == "c" else count
     return Options(

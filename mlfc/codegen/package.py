@@ -3,58 +3,43 @@
 from dataclasses import replace
 from importlib import resources
 
+from mlfc.codegen.aot import aot_executable
 from mlfc.codegen.backend import Backend
-from mlfc.codegen.memory import plan_memory
+from mlfc.codegen.graph import graph_executable
+from mlfc.codegen.operators import operator_executable
 from mlfc.codegen.options import Options
 from mlfc.codegen.program import Program, tensor_info
-from mlfc.mlf import (
-    Blob,
-    KernelInfo,
-    Module,
-    relay_signature,
-    render_header,
-    write_params,
-)
+from mlfc.mlf import Blob, Module, relay_signature, render_header, write_params
+
+_EXECUTORS = {"aot": aot_executable, "graph": graph_executable, "none": operator_executable}
 
 
 def package(program: Program, backend: Backend, options: Options) -> Module:
-    workspace = plan_memory(program, options)
-    code = backend.aot(program, workspace)
+    executable = _EXECUTORS[options.executor](program, backend, options)
+    code = executable.code
     module = Module(
         name=options.name,
         target=str(options.target),
         executor=options.executor,
         inputs=tuple(map(tensor_info, program.inputs)),
         outputs=tuple(map(tensor_info, program.outputs)),
-        workspace_bytes=workspace.size,
+        workspace_bytes=executable.workspace_bytes,
         constants_bytes=code.constants_bytes,
         alignment=options.workspace_alignment,
         threads=options.threads,
-        kernels=_kernel_infos(program),
+        kernels=executable.kernels,
         faults=program.faults,
         linkage=code.linkage,
     )
-    header = render_header(
-        module, workspace=options.workspace, io_in_workspace=options.io_in_workspace
-    )
-    files: dict[str, Blob] = {
-        **code.files,
-        f"codegen/host/include/{options.prefix}.h": header.encode(),
-        f"parameters/{options.name}.params": write_params({}),
-        f"src/{options.name}.relay": _relay_text(program, module).encode(),
-        **_runtime_files(),
-    }
+    files: dict[str, Blob] = {**code.files, **_runtime_files()}
+    files[f"src/{options.name}.relay"] = _relay_text(program, module).encode()
+    if options.executor != "none":
+        files[f"parameters/{options.name}.params"] = write_params(executable.params)
+    if (options.executor, options.interface) == ("aot", "c"):
+        files[f"codegen/host/include/{options.prefix}.h"] = render_header(
+            module, workspace=options.workspace, io_in_workspace=options.io_in_workspace
+        ).encode()
     return replace(module, files=files)
-
-
-def _kernel_infos(program: Program) -> tuple[KernelInfo, ...]:
-    nodes: dict[str, dict[str, None]] = {x.name: {} for x in program.kernels.functions}
-    for call in program.calls:
-        nodes[call.function.name] |= dict.fromkeys(origin.name for origin in call.origins)
-    return tuple(
-        KernelInfo(x.name, x.scratch.nbytes if x.scratch else 0, tuple(nodes[x.name]))
-        for x in program.kernels.functions
-    )
 
 
 def _relay_text(program: Program, module: Module) -> str:
@@ -63,6 +48,8 @@ def _relay_text(program: Program, module: Module) -> str:
 
 
 def _runtime_files() -> dict[str, Blob]:
-    folder = resources.files("mlfc.runtime") / "include"
-    headers = sorted(folder.iterdir(), key=lambda header: header.name)
-    return {f"runtime/include/{header.name}": header.read_bytes() for header in headers}
+    return {
+        f"runtime/{folder}/{file.name}": file.read_bytes()
+        for folder in ("include", "src")
+        for file in sorted((resources.files("mlfc.runtime") / folder).iterdir(), key=str)
+    }

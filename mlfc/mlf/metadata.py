@@ -1,16 +1,14 @@
 """Writes `metadata.json` at version 7, and reads it as mlfc or any version of TVM wrote it."""
 
 import json
-import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from mlfc.errors import ArchiveError
+from mlfc.mlf.graph import graph_member, read_graph
 from mlfc.mlf.module import Blob, Module, TensorInfo
 from mlfc.mlf.names import module_name
 from mlfc.mlf.records import decode, encode
@@ -55,10 +53,43 @@ def write_metadata(modules: Sequence[Module], timestamp: int) -> bytes:
     """The file's content, for modules exported at `timestamp` seconds after the epoch."""
     exported = time.strftime("%Y-%m-%d %H:%M:%SZ", time.gmtime(timestamp))
     entries = {module.name: _entry(module, exported) for module in modules}
-    return json.dumps({"version": VERSION, "modules": entries}, indent=2, sort_keys=True).encode()
+    document: dict[str, Any] = {"modules": entries}
+    if bare := [module.name for module in modules if module.executor == "none"]:
+        if len(modules) > 1:
+            raise ArchiveError(
+                f"the module {bare[0]!r} has no executor, and the format holds such a module only "
+                "alone; export it by itself"
+            )
+        document = entries[bare[0]]
+    return json.dumps({"version": VERSION, **document}, indent=2, sort_keys=True).encode()
 
 
 def _entry(module: Module, exported: str) -> dict[str, Any]:
+    bare = module.executor == "none"
+    members = {path: memoryview(data).nbytes for path, data in module.files.items()}
+    entry = {
+        "model_name": module.name,
+        "export_datetime": exported,
+        "style": "operator" if bare else "full-model",
+        "executors": [] if bare else [module.executor],
+        "target": [module.target],
+        "memory": _operator_memory(module) if bare else _model_memory(module),
+        "mlfc": {"format_version": FORMAT_VERSION, "members": members, **encode(module)},
+    }
+    return dict(encode(entry))
+
+
+def _operator_memory(module: Module) -> dict[str, Any]:
+    return {
+        kernel.name: [
+            {"input_binding": x.name, "shape": x.shape, "dtype": x.dtype, "size_bytes": x.nbytes}
+            for x in kernel.arguments
+        ]
+        for kernel in module.kernels
+    }
+
+
+def _model_memory(module: Module) -> dict[str, Any]:
     main = {
         "device": _CPU,
         "workspace_size_bytes": module.workspace_bytes,
@@ -77,17 +108,7 @@ def _entry(module: Module, exported: str) -> dict[str, Any]:
     memory: dict[str, Any] = {"functions": {"main": [main], "operator_functions": operators}}
     if module.executor == "graph":
         memory["sids"] = _storages(module)
-    members = {path: memoryview(data).nbytes for path, data in module.files.items()}
-    entry = {
-        "model_name": module.name,
-        "export_datetime": exported,
-        "style": "full-model",
-        "executors": [module.executor],
-        "target": [module.target],
-        "memory": memory,
-        "mlfc": {"format_version": FORMAT_VERSION, "members": members, **encode(module)},
-    }
-    return dict(encode(entry))
+    return memory
 
 
 def _sizes(tensors: Sequence[TensorInfo]) -> dict[str, TensorSize]:
@@ -96,19 +117,15 @@ def _sizes(tensors: Sequence[TensorInfo]) -> dict[str, TensorSize]:
 
 def _storages(module: Module) -> list[dict[str, Any]]:
     """The buffers of a graph module, taken from its graph so that the two cannot disagree."""
-    member = f"executor-config/graph/{module_name(module.name)}.graph"
+    member = graph_member(module_name(module.name))
     if member not in module.files:
         raise ArchiveError(f"the graph module {module.name!r} lacks {member}; build it again")
-    graph = json.loads(bytes(module.files[member]))
-    ids, shapes, dtypes = (graph["attrs"][key][1] for key in ("storage_id", "shape", "dltype"))
-    storages: dict[int, dict[str, Any]] = {}
-    for sid, shape, dtype in zip(ids, shapes, dtypes, strict=True):
-        storage = storages.setdefault(sid, {"storage_id": sid, "size_bytes": 0})
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        storage["size_bytes"] = max(storage["size_bytes"], size)
-    for node in graph["arg_nodes"]:
-        storages[ids[graph["node_row_ptr"][node]]]["input_binding"] = graph["nodes"][node]["name"]
-    return [storages[sid] for sid in sorted(storages)]
+    graph = read_graph(module.files[member])
+    bindings = {x.storage: {"input_binding": x.tensor.name} for x in graph.arguments}
+    return [
+        {"storage_id": storage, "size_bytes": size, **bindings.get(storage, {})}
+        for storage, size in graph.storage_sizes.items()
+    ]
 
 
 def read_modules(data: Blob) -> list[tuple[Module, Mapping[str, int]]]:

@@ -42,6 +42,8 @@ class KernelInfo:
     name: str
     workspace_bytes: int
     nodes: tuple[str, ...]
+    arguments: tuple[TensorInfo, ...] = ()
+    """Given only where the module has no executor, and so its user makes the calls."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Linkage:
     """The CPU features that the code uses, in LLVM's spelling."""
     objects: tuple[str, ...]
     """The members to link. The constants' object is not among them: it is used in place."""
-    constants_member: str
+    constants_member: str | None
     constants_offset: int
     """Where in `constants_member` the constant pool starts."""
 
@@ -66,6 +68,7 @@ class Module:
     target: str
     """The canonical target string."""
     executor: str
+    """`aot`, `graph`, or `none` for bare kernels."""
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     workspace_bytes: int

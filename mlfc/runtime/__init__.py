@@ -1,4 +1,4 @@
-"""Loads an archive and runs it. `include` holds the C headers that ship inside one."""
+"""Loads an archive and runs it. `include` and `src` hold the C that ships inside one."""
 
 from mlfc.runtime.model import Model, load
 

@@ -4,15 +4,14 @@ import ctypes
 from collections.abc import Sequence
 
 from mlfc.mlf import Module
-from mlfc.runtime.compiler import CompiledCode
-from mlfc.runtime.linker import LinkedCode
+from mlfc.runtime.code import load_code
 from mlfc.runtime.memory import allocate
 
 
 class AotExecutor:
     def __init__(self, module: Module, threads: int) -> None:
         main = f"tvmgen_{module.name}___tvm_main__"
-        self._code = LinkedCode(module, [main], threads) if module.linkage else CompiledCode(module)
+        self._code = load_code(module, [main], threads)
         self._workspace = allocate(module.workspace_bytes)
         self._pool = self._workspace.ctypes.data
         pointers = [ctypes.c_void_p] * (len(module.inputs) + len(module.outputs) + 1)

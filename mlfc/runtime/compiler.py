@@ -6,17 +6,19 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from mlfc.errors import ArchiveError
 from mlfc.mlf import Module
 
 _FLAGS = ["-std=c99", "-O2", "-shared", "-fPIC", "-Icodegen/host/include", "-Iruntime/include"]
+_SOURCES = ("codegen/host/src/", "runtime/src/mlfc_error.c")
 
 
 class CompiledCode:
-    def __init__(self, module: Module) -> None:
-        sources = [name for name in module.files if name.startswith("codegen/host/src/")]
+    def __init__(self, module: Module, symbols: Sequence[str] = ()) -> None:
+        sources = [name for name in module.files if name.startswith(_SOURCES)]
         with tempfile.TemporaryDirectory(prefix="mlfc-") as folder:
             for name, data in module.files.items():
                 if PurePosixPath(name).suffix in (".c", ".h"):
@@ -36,9 +38,17 @@ class CompiledCode:
                     f"cannot load the compiled module {module.name!r}: {error}; set CC to a "
                     "compiler for this machine, and TMPDIR to a folder that allows executing"
                 ) from error
+        if missing := [symbol for symbol in symbols if not hasattr(self._library, symbol)]:
+            raise ArchiveError(
+                f"the code of {module.name!r} lacks {missing[0]}; build the archive again"
+            )
 
     def __getitem__(self, symbol: str) -> int:
         return ctypes.cast(self._library[symbol], ctypes.c_void_p).value or 0
+
+    def last_error(self) -> bytes:
+        """Why a packed function last refused its arguments."""
+        return bytes(ctypes.CFUNCTYPE(ctypes.c_char_p)(self["TVMGetLastError"])())
 
     def prepare(self) -> None:
         """C runs on the calling thread alone, so there are no workers to start."""

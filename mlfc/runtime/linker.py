@@ -3,6 +3,7 @@
 import ctypes
 import os
 import weakref
+from collections import deque
 from collections.abc import Sequence
 
 import llvmlite.binding as llvm
@@ -26,8 +27,14 @@ class LinkedCode:
         builder = llvm.JITLibraryBuilder().add_current_process()
         for member in linkage.objects:
             builder.add_object_img(bytes(module.files[member]))
-        self._constants = _copy_constants(module, linkage)
-        builder.import_symbol(f"tvmgen_{module.name}_constants", self._constants.ctypes.data)
+        if holder := linkage.constants_member:
+            self._constants = _copy_constants(module, holder, linkage.constants_offset)
+            builder.import_symbol(f"tvmgen_{module.name}_constants", self._constants.ctypes.data)
+        self._errors = deque([b""], maxlen=1)
+        self._report = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._errors.append)
+        builder.import_symbol(
+            "TVMAPISetLastError", ctypes.cast(self._report, ctypes.c_void_p).value
+        )
         for symbol in (*symbols, "mlfc_pool_start", "mlfc_pool_stop"):
             builder.export_symbol(symbol)
         jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
@@ -47,6 +54,10 @@ class LinkedCode:
 
     def __getitem__(self, symbol: str) -> int:
         return int(self._library[symbol])
+
+    def last_error(self) -> bytes:
+        """Why a packed function last refused its arguments."""
+        return self._errors[0]
 
     def prepare(self) -> None:
         """Start the workers, if this process has none: those of a parent do not survive fork."""
@@ -68,10 +79,10 @@ def _check_machine(linkage: Linkage) -> None:
         )
 
 
-def _copy_constants(module: Module, linkage: Linkage) -> np.ndarray:
+def _copy_constants(module: Module, member: str, offset: int) -> np.ndarray:
     constants = allocate(module.constants_bytes)
-    stored = np.frombuffer(module.files.get(linkage.constants_member, b""), np.uint8)
-    stored = stored[linkage.constants_offset :][: constants.size]
+    stored = np.frombuffer(module.files.get(member, b""), np.uint8)
+    stored = stored[offset:][: constants.size]
     if stored.size != constants.size:
         raise ArchiveError(f"the constants of {module.name!r} are cut short; build it again")
     constants[:] = stored

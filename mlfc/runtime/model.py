@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mlfc.errors import InputError, OptionError
+from mlfc.errors import ArchiveError, InputError, OptionError
 from mlfc.library import Library
 from mlfc.mlf import Module, TensorInfo, module_name, read_archive
 from mlfc.runtime.aot import AotExecutor
+from mlfc.runtime.graph import GraphExecutor
 from mlfc.target import thread_count
 
 
@@ -22,7 +23,7 @@ class Model:
         self.inputs, self.outputs = module.inputs, module.outputs
         self._names = {info.name for info in module.inputs}
         self._faults = module.faults
-        self._executor = AotExecutor(module, threads)
+        self._executor = _executor(module, threads)
         # There is one workspace, and the threads of one run already fill the cores.
         self._lock = threading.Lock()
 
@@ -48,6 +49,18 @@ class Model:
         else:
             problem = f"the input {min(self._names - inputs.keys())!r} is missing"
         return InputError(f"{problem}; the model takes {expected or 'no inputs'}")
+
+
+def _executor(module: Module, threads: int) -> AotExecutor | GraphExecutor:
+    match module.executor:
+        case "aot":
+            return AotExecutor(module, threads)
+        case "graph":
+            return GraphExecutor(module, threads)
+    raise ArchiveError(
+        f"the module {module.name!r} holds bare kernels, and nothing that runs them in order; "
+        "compile it again with the executor 'aot' or 'graph'"
+    )
 
 
 def _checked(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:

@@ -42,7 +42,11 @@ def test_version_7_fields():
 
 def test_a_storage_is_as_large_as_its_largest_entry():
     graph = {
-        "nodes": [{"name": "x"}, {"name": "split"}, {"name": "p0"}, {"name": "add"}],
+        "nodes": [
+            {"op": op, "name": name, "inputs": [], "attrs": {"func_name": name}}
+            for op, name in (("null", "x"), ("tvm_op", "split"), ("null", "p0"), ("tvm_op", "add"))
+        ],
+        "heads": [[3, 0, 0]],
         "arg_nodes": [0, 2],
         "node_row_ptr": [0, 1, 3, 4, 5],
         "attrs": {

@@ -1,10 +1,10 @@
 """Turns a program into the objects of an `llvm` archive."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
-from mlfc.codegen.aot import aot_main, interface_values
-from mlfc.codegen.backend import Code, Dump
+from mlfc.codegen.accessors import with_llvm_accessors
+from mlfc.codegen.backend import Code, Dump, Glue
 from mlfc.codegen.llvm.objects import (
     assembly,
     compile_object,
@@ -13,16 +13,15 @@ from mlfc.codegen.llvm.objects import (
     thread_pool_object,
 )
 from mlfc.codegen.llvm.printer import ModulePrinter
-from mlfc.codegen.memory import Pool, plan_constants
+from mlfc.codegen.memory import plan_constants
 from mlfc.codegen.options import Options
-from mlfc.codegen.program import Program
 from mlfc.codegen.render import render
 from mlfc.mlf import ALIGNMENT, Blob, Linkage
-from mlfc.tir.dtype import UINT8
-from mlfc.tir.expr import Buffer, address
+from mlfc.tir.dtype import UINT8, Array
+from mlfc.tir.expr import Buffer, Expr, address
 from mlfc.tir.passes import target_passes
 from mlfc.tir.passes.manager import Pass
-from mlfc.tir.stmt import Module
+from mlfc.tir.stmt import Function, Module
 
 THREAD_POOL = "runtime/lib/mlfc_thread_pool.o"
 _STACK_LIMIT = 4096
@@ -30,8 +29,12 @@ _STACK_LIMIT = 4096
 
 
 class LLVMBackend:
+    after_call: str | None = None
+
     def __init__(self, options: Options, dump: Dump | None = None) -> None:
-        self._options, self._target, self._dump = options, options.target, dump
+        self._options, self._target, self.dump = options, options.target, dump
+        self._pool = Buffer(f"{options.prefix}_constants", (0,), UINT8)
+        """Only its address is used, so it needs no size."""
 
     def passes(self) -> list[Pass]:
         keys = ["llvm", "default"] if self._target.machine.fma else ["no-fma", "llvm", "default"]
@@ -39,33 +42,36 @@ class LLVMBackend:
         return target_passes(keys, threads=threads, alignment=ALIGNMENT, stack=_STACK_LIMIT)
 
     def print(self, module: Module) -> str:
-        return ModulePrinter(function_attributes(self._target), self._options.threads).print(module)
+        printer = ModulePrinter(function_attributes(self._target), self._options.threads)
+        return with_llvm_accessors(printer.print(module))
 
-    def aot(self, program: Program, workspace: Pool) -> Code:
-        options = self._options
-        layout = plan_constants(program.constants, ALIGNMENT)
-        pool = Buffer(f"{options.prefix}_constants", (layout.size,), UINT8)
-        places = {buffer: address(pool, offset) for buffer, offset in layout.offsets.items()}
-        main = aot_main(program, options.prefix, workspace, places)
-        interface = render("run.ll", **interface_values(program, workspace, options))
-        kernels = self.print(Module((*program.kernels.functions, main), (pool,)))
-        files = self._objects([interface, kernels])
-        # Python brings its own workspace, and so has no use for the interface's static one.
-        linked = tuple(files)[1:]
-        member = self._member(2)
-        files[member], start = constants_object(pool.name, layout, program.constants, self._target)
-        linkage = Linkage(self._target.triple, self._target.features, linked, member, start)
+    def addresses(self, constants: Mapping[Buffer, Array]) -> dict[Buffer, Expr]:
+        offsets = plan_constants(constants, ALIGNMENT).offsets
+        return {buffer: address(self._pool, offset) for buffer, offset in offsets.items()}
+
+    def code(
+        self, glue: Glue, functions: Sequence[Function], constants: Mapping[Buffer, Array]
+    ) -> Code:
+        target, layout = self._target, plan_constants(constants, ALIGNMENT)
+        first = render(f"{glue.template}.ll", **glue.values) + self.print(Module(glue.functions))
+        files = self._objects([first, self.print(Module(tuple(functions), (self._pool,)))])
+        # Python brings its own workspace and finds functions by symbol, so it needs no glue.
+        linked, member, start = tuple(files)[1:], None, 0
+        if constants:
+            member = self._member(2)
+            files[member], start = constants_object(self._pool.name, layout, constants, target)
+        linkage = Linkage(target.triple, target.features, linked, member, start)
         return Code(files, layout.size, linkage)
 
     def _member(self, number: int) -> str:
-        return f"codegen/host/lib/{self._options.name}_lib{number}.o"
+        return f"codegen/host/lib/{self._options.file_stem}{number}.o"
 
     def _objects(self, texts: Sequence[str]) -> dict[str, Blob]:
         files: dict[str, Blob] = {}
         for member, text in zip(map(self._member, range(len(texts))), texts, strict=True):
-            if self._dump:
-                self._dump("ll", member, partial(str, text))
-                self._dump("asm", member, partial(assembly, text, self._target))
+            if self.dump:
+                self.dump("ll", member, partial(str, text))
+                self.dump("asm", member, partial(assembly, text, self._target))
             files[member] = compile_object(text, self._target)
         files[THREAD_POOL] = thread_pool_object(self._target.triple)
         return files

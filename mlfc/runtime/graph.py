@@ -1,0 +1,116 @@
+"""Runs a module that has the graph executor: reads its JSON, and calls a kernel for each node."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
+
+import numpy as np
+
+from mlfc.errors import ArchiveError
+from mlfc.mlf import Blob, Module, TensorInfo, read_params
+from mlfc.mlf.graph import Graph, graph_member, read_graph
+from mlfc.runtime.code import load_code
+from mlfc.runtime.memory import allocate
+
+PackedFunction = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int32, *[c_void_p] * 3)
+_TENSOR_CODE = 7
+
+
+class Tensor(ctypes.Structure):
+    """DLPack's `DLTensor`."""
+
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("rank", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", ctypes.POINTER(c_int64)),
+        ("strides", ctypes.POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+def _tensor(info: TensorInfo, data: int | None) -> Tensor:
+    code, rank = {"i": 0, "f": 2}.get(info.dtype.kind, 1), len(info.shape)
+    shape = (c_int64 * rank)(*info.shape)
+    return Tensor(data, 1, 0, rank, code, info.dtype.itemsize * 8, 1, shape, None, 0)
+
+
+class GraphExecutor:
+    def __init__(self, module: Module, threads: int) -> None:
+        graph = read_graph(_member(module, graph_member(module.name)))
+        functions = dict.fromkeys(node.function for node in graph.nodes if node.function)
+        self._code = load_code(module, list(functions), threads)
+
+        offsets, size = graph.workspace()
+        self._workspace = allocate(size)
+        places = {storage: self._workspace.ctypes.data + at for storage, at in offsets.items()}
+        places |= self._load_params(graph, module)
+        entries = graph.entries
+        self._tensors = [_tensor(x.tensor, places.get(x.storage)) for x in entries]
+        # A run points these at the caller's arrays.
+        self._ports = [
+            [tensor for tensor, x in zip(self._tensors, entries, strict=True) if x.storage == port]
+            for port in _port_storages(graph, module)
+        ]
+
+        self._calls, first = [], 0
+        for node in graph.nodes:
+            numbers = (*node.inputs, *range(first, first := first + len(node.outputs)))
+            if node.function:
+                count = len(numbers)
+                args = (c_void_p * count)(*(ctypes.addressof(self._tensors[n]) for n in numbers))
+                codes = (c_int32 * count)(*[_TENSOR_CODE] * count)
+                self._calls.append((PackedFunction(self._code[node.function]), args, codes, count))
+
+    def _load_params(self, graph: Graph, module: Module) -> dict[int, int]:
+        """Copy the weights to whole cache lines, and give the address of each storage."""
+        params = read_params(_member(module, f"parameters/{module.name}.params"))
+        # The first argument is never a parameter, not even in a model without inputs.
+        wanted = graph.arguments[max(len(module.inputs), 1) :]
+        offsets, size = graph.lay_out(entry.storage for entry in wanted)
+        self._weights = allocate(size)
+        for entry in wanted:
+            info, array = entry.tensor, params.get(entry.tensor.name)
+            if array is None or (array.shape, array.dtype) != (info.shape, info.dtype):
+                raise ArchiveError(
+                    f"the parameter file lacks {info.name!r} ({info.dtype}, shape {info.shape}), "
+                    "which the graph needs; copy or build the archive again"
+                )
+            self._weights[offsets[entry.storage] :][: info.nbytes] = np.ravel(array).view(np.uint8)
+        return {storage: self._weights.ctypes.data + at for storage, at in offsets.items()}
+
+    def run(self, addresses: Sequence[int]) -> int:
+        """Takes the addresses of the inputs and then of the outputs, and returns the status."""
+        self._code.prepare()
+        for tensors, data in zip(self._ports, addresses, strict=True):
+            for tensor in tensors:
+                tensor.data = data
+        for function, args, codes, count in self._calls:
+            status = int(function(args, codes, count, None, None, None))
+            if status < 0:
+                message = self._code.last_error().decode(errors="replace")
+                raise ArchiveError(f"the graph does not fit its code ({message}); build it again")
+            if status:
+                return status
+        return 0
+
+
+def _member(module: Module, name: str) -> Blob:
+    if name not in module.files:
+        raise ArchiveError(f"the graph module {module.name!r} lacks {name}; build it again")
+    return module.files[name]
+
+
+def _port_storages(graph: Graph, module: Module) -> list[int]:
+    entries, sizes = graph.entries, graph.storage_sizes
+    ports = (*graph.arguments[: len(module.inputs)], *(entries[head] for head in graph.heads))
+    if [sizes[x.storage] for x in ports] != [x.nbytes for x in (*module.inputs, *module.outputs)]:
+        raise ArchiveError(
+            f"the graph of {module.name!r} does not have the inputs and outputs that its metadata "
+            "states; copy or build the archive again"
+        )
+    return [entry.storage for entry in ports]
