@@ -83,7 +83,7 @@ INSTRUCTIONS = {
     # Helium accumulates only into even-numbered registers.
     "vmladava": DotInstruction(
         (INT8,), (INT8,), 4, _bytes, _bytes, lambda a, b: op("dot4", a, b),
-        lanes=4, accumulators=7,
+        lanes=4, accumulators=6,
     ),
 }  # fmt: skip
 
@@ -130,8 +130,13 @@ def step_count(instruction: DotInstruction, operands: Operands) -> int:
     return round_up(words, instruction.lanes)
 
 
-def tensorized(stage: Reduce, instruction: DotInstruction) -> tuple[Map, Map, Reduce]:
-    """The data in words, the weights in words, and the reduction over those, whose axis is `k`."""
+def tensorized(
+    stage: Reduce, instruction: DotInstruction, *, interleaved: bool
+) -> tuple[Map, Map, Reduce]:
+    """The data in words, the weights in words, and the reduction over those, whose axis is `k`.
+
+    `interleaved` stores the rows' words of one step side by side, so that their offsets stay small.
+    """
     operands = operands_of(stage)
     assert operands is not None
     shape = padded_taps(instruction, operands)
@@ -150,16 +155,16 @@ def tensorized(stage: Reduce, instruction: DotInstruction) -> tuple[Map, Map, Re
         depth = instruction.depth
         return _packed([element(operand, step * depth + n) for n in range(depth)], pack)
 
-    def words(name: str, value: Expr, operand: Expr) -> Map:
+    def words(name: str, value: Expr, operand: Expr, *, inner: bool = False) -> Map:
         axes = [axis for axis in stage.axes if axis in operand.vars]
-        return make_map(name, [*axes, step], value)
+        return make_map(name, [*axes[:-1], step, *axes[-1:]] if inner else [*axes, step], value)
 
     data = word(operands.data, instruction.pack_data)
     match operands.data:
         case Op("guard", (inside, unpadded, _)):
             always = _for_all(inside, stage)
             data = op("guard", always, word(unpadded, instruction.pack_data), data)
-    packed_data = words("data", data, operands.data)
+    packed_data = words("data", data, operands.data, inner=interleaved)
     weights = words("weights", word(operands.weights, instruction.pack_weights), operands.weights)
     value = instruction.product(*(x.output[x.axes] for x in (packed_data, weights)))
     return packed_data, weights, replace(stage, values=(value,), over=(step,))

@@ -155,10 +155,13 @@ class _Lowering:
                 body = branch(at.resolve(condition), body)
             return body
 
+        def start(at: _Place) -> Stmt:
+            return _store(targets(at), [at.resolve(x) for x in stage.initial or stage.identity])
+
         def clear_and_update(at: _Place) -> Stmt:
-            # The copies host no stage: clearing reads nothing.
+            # The copies host no stage: clearing reads at most the kernel's inputs.
             spatial = [replace(loop) for loop in inner if not nest.reduces(loop)]
-            clear = self._loops(nest, spatial, at, lambda x: _store(targets(x), stage.identity))
+            clear = self._loops(nest, spatial, at, start)
             hints = at.hints + self._hints(stage.where)
             at = replace(at, conditions=tuple(conjuncts(stage.where)), hints=hints)
             return seq(clear, self._loops(nest, inner, at, update))

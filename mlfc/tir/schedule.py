@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from mlfc.tir import dot
-from mlfc.tir.expr import Buffer, Expr, Var, linear, op
+from mlfc.tir.expr import TRUE, Buffer, Expr, Op, Var, linear, op
 from mlfc.tir.indexing import ceil_div
 from mlfc.tir.stage import (
     Axis,
@@ -28,7 +28,15 @@ from mlfc.tir.stage import (
     positions,
 )
 from mlfc.tir.stmt import LoopKind
-from mlfc.tir.visit import conjunction, conjuncts, replace_node, rewrite_loads, substitute
+from mlfc.tir.visit import (
+    conjunction,
+    conjuncts,
+    loads,
+    replace_node,
+    rewrite_loads,
+    substitute,
+    walk,
+)
 
 
 class ScheduleError(ValueError):
@@ -263,22 +271,45 @@ class Schedule:
         return name
 
     @_primitive
-    def tensorize(self, stage: str, instruction: str, store_data: bool, /) -> str | None:
+    def tensorize(self, stage: str, instruction: str, data_layout: str, /) -> str | None:
         """Sum words of packed operands along one new axis, `k`, with a dot-product instruction.
 
-        Returns the stage that packs the data, if that is to be stored.
+        `data_layout` is `rows` or `interleaved`, and the stage that packs the data so is returned.
+        With `unpacked`, the words are put together where they are used.
         """
         nest, row = self._unplaced(stage), dot.INSTRUCTIONS.get(instruction)
         operands = dot.operands_of(nest.stage) if isinstance(nest.stage, Reduce) else None
         if not (isinstance(nest.stage, Reduce) and row and operands and dot.fits(row, operands)):
             raise ScheduleError(f"{instruction} cannot compute {stage}")
-        data, weights, total = dot.tensorized(nest.stage, row)
-        if not store_data:
+        data, weights, total = dot.tensorized(
+            nest.stage, row, interleaved=data_layout == "interleaved"
+        )
+        if data_layout == "unpacked":
             words = data.output[data.axes]
             total = total.map_exprs(lambda expr: replace_node(expr, words, data.value))
         nest.stage, nest.loops = total, _plain_loops(total)
         self._add_producer(weights, nest)
-        return self._add_producer(data, nest) if store_data else None
+        return None if data_layout == "unpacked" else self._add_producer(data, nest)
+
+    @_primitive
+    def start_from_bias(self, stage: str, /) -> bool:
+        """Start an integer sum from what its reader adds to it, if there is such a thing."""
+        nest, readers = self._unplaced(stage), self.readers(self[stage])
+        total, reader = nest.stage, readers[0].stage if len(readers) == 1 else None
+        if not isinstance(total, Reduce) or not isinstance(reader, Map) or total.initial:
+            return False
+        if total.reducer != "add" or total.value.dtype.is_float or reader.axes != total.axes:
+            return False
+        element = total.output[positions(total.axes)]
+        match [x for x in walk(*reader.exprs) if total.output in x.buffers][:2]:
+            case (load, Op("add", (_, bias)) as biased) if load is element:
+                rest = replace_node(reader.value, biased, Var("sum", biased.dtype))
+                if bias.buffers <= set(self.kernel.inputs) and total.output not in rest.buffers:
+                    if all(is_always_read(reader, x) for x in loads(bias)):
+                        nest.stage = replace(total, initial=(bias,))
+                        readers[0].stage = reader.map_exprs(lambda x: replace_node(x, biased, load))
+                        return True
+        return False
 
     @_primitive
     def rfactor(self, stage: str, axis: str, lanes: int, /) -> str:
@@ -303,7 +334,16 @@ class Schedule:
         first = self._new_nest(f"{stage}_lanes", partial.simplified())
         first.loop(axis).cuts = (whole.extent // lanes,)
         values = tuple(output[positions(axes)] for output in outputs)
-        nest.stage = Reduce(old.outputs, old.axes, values, (lane,), old.reducer, domain=old.domain)
+        nest.stage = Reduce(
+            old.outputs,
+            old.axes,
+            values,
+            (lane,),
+            old.reducer,
+            TRUE,
+            old.initial,
+            domain=old.domain,
+        )
         nest.loops = _plain_loops(nest.stage)
         self.nests.insert(self.nests.index(nest), first)
         return first.name

@@ -114,6 +114,8 @@ class Reduce(Stage):
     over: tuple[Axis, ...]
     reducer: str
     where: Expr = TRUE
+    initial: tuple[Expr, ...] = ()
+    """What to start from in place of the identity. Only a schedule sets it."""
 
     @property
     def all_axes(self) -> tuple[Axis, ...]:
@@ -121,10 +123,11 @@ class Reduce(Stage):
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return (*self.values, self.where, self.domain)
+        return (*self.values, self.where, self.domain, *self.initial)
 
     def map_exprs(self, function: Callable[[Expr], Expr]) -> Self:
-        return replace(super().map_exprs(function), where=function(self.where))
+        initial = tuple(map(function, self.initial))
+        return replace(super().map_exprs(function), where=function(self.where), initial=initial)
 
     @property
     def identity(self) -> tuple[Expr, ...]:

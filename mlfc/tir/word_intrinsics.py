@@ -73,7 +73,12 @@ def _mul_high(a: Expr, b: Expr) -> Expr:
 
 intrinsic("even_bytes", "arm-dsp")(partial(op, "arm_sxtb16"))
 intrinsic("odd_bytes", "arm-dsp")(partial(op, "arm_sxtb16_ror8"))
-intrinsic("mul_high", "arm-dsp")(partial(op, "arm_smmulr"))
+intrinsic("max", "arm-dsp")(lambda a, b: op("arm_vmax", a, b) if a.dtype.lanes > 1 else None)
+
+
+@intrinsic("mul_high", "arm-dsp")
+def _rounded_high_half(a: Expr, b: Expr) -> Expr:
+    return op("arm_vrmulh" if a.dtype.lanes > 1 else "arm_smmulr", a, b)
 
 
 @intrinsic("add", "arm-dsp")
@@ -85,13 +90,15 @@ def _accumulate(total: Expr, term: Expr) -> Expr | None:
             return op("arm_smlad", a, b, total)
         case _, Op("reduce_add", (Op("dot4", (a, b)),)) if a.dtype.lanes == 4:
             return op("arm_vmladava", total, a, b, dtype=INT32)
-        case Op("mul_high", (a, b)), _:
+        case Op("mul_high", (a, b)), _ if a.dtype.lanes == 1:
             return op("arm_smmlar", a, b, term)
     return None
 
 
 @intrinsic("min", "arm-dsp")
 def _saturate(value: Expr, high: Expr) -> Expr | None:
+    if value.dtype.lanes > 1:
+        return op("arm_vmin", value, high)
     match value, high:
         case Op("max", (x, Const(low))), Const(top) if x.dtype == INT32:
             if (low, top) in ((-128, 127), (0, 255)):

@@ -32,6 +32,7 @@ _LOOP_INSTRUCTIONS = 4
 _TILE_INSTRUCTIONS = 12
 _UNROLLED_INSTRUCTIONS = 340
 """A loop body of this length makes the loop's own cost about 1%. More would only take flash."""
+_TAIL_COST = 0.005
 _MAX_UNROLLED_COPY = 16
 
 
@@ -68,37 +69,46 @@ class DotSketch:
                 if rows * vectors > 1 and not self._fits_registers(rows, vectors):
                     break
                 cost = sum(
-                    across * down * self._tile_instructions(r, v)
+                    across * down * self._tile_cycles(r, v)
                     for r, down in tile_sizes(height, rows)
                     for v, across in tile_sizes(width, vectors)
                 )
+                # Each other size of tile is another copy of the code.
+                cost *= 1 + _TAIL_COST * ((height % rows > 0) + (width % vectors > 0))
                 cost *= math.prod(extents(self._outer))
                 yield Candidate(cost, {"rows": rows, "vectors": vectors})
 
     def _fits_registers(self, rows: int, vectors: int) -> bool:
         instruction = self._instruction
-        if rows * vectors > instruction.accumulators:
+        # gcc gives each row a pointer of its own for vector loads, and runs out of registers.
+        if rows * vectors > instruction.accumulators or (rows > 1 and instruction.lanes > 1):
             return False
         # Operands that are vectors along the reduction have registers of their own.
         held = 0 if instruction.lanes > 1 else (vectors if rows > 1 else 1) + 1
-        pointers = _POINTERS if self._lanes == 1 else 1
+        # A single row has so little work for each weight that weights are loaded in pairs.
+        pointers = _POINTERS + (rows == 1) * instruction.unpacking if self._lanes == 1 else 1
         needed = rows * vectors + held * instruction.operations + pointers
         return needed <= self._task.machine.registers
 
-    def _step_instructions(self, rows: int, vectors: int) -> int:
+    def _step_cycles(self, rows: int, vectors: int) -> int:
+        """A double load counts as two: one instruction, but a cycle for each word."""
         instruction = self._instruction
-        return rows + vectors * (1 + instruction.unpacking + rows * instruction.operations)
+        return rows * instruction.operations + vectors * (
+            1 + instruction.unpacking + rows * instruction.operations
+        )
 
     def _unroll(self, rows: int, vectors: int) -> int:
         """How many steps one iteration takes. A core with vectors hides a loop's cost by itself."""
         if self._lanes > 1:
             return 1
-        most = max(1, _UNROLLED_INSTRUCTIONS // self._step_instructions(rows, vectors))
+        most = max(
+            1, _UNROLLED_INSTRUCTIONS * min(rows, 2) // 2 // self._step_cycles(rows, vectors)
+        )
         return ceil_div(self._steps, max(1, round(self._steps / most)))
 
-    def _tile_instructions(self, rows: int, vectors: int) -> float:
+    def _tile_cycles(self, rows: int, vectors: int) -> float:
         loops = ceil_div(self._steps, self._unroll(rows, vectors)) * _LOOP_INSTRUCTIONS
-        steps = self._steps * self._step_instructions(rows, vectors)
+        steps = self._steps * self._step_cycles(rows, vectors)
         return steps + loops + _TILE_INSTRUCTIONS + 2 * vectors
 
     def schedule(self, choices: Choices) -> Schedule:
@@ -106,8 +116,12 @@ class DotSketch:
         schedule = Schedule(self._task.kernel)
         root = schedule.nests[-1].name
         total = schedule.nests[0].name if len(schedule.nests) > 1 else schedule.cache_write(root)
-        data = schedule.tensorize(total, self._name, not self._reads_in_place())
+        layout = "interleaved" if self._lanes == self._instruction.lanes == 1 else "rows"
+        data = schedule.tensorize(
+            total, self._name, "unpacked" if self._reads_in_place() else layout
+        )
         self._pack_weights(schedule, total, vectors * self._lanes)
+        schedule.start_from_bias(total)
 
         panel, columns = schedule.split(root, self._column.name, vectors * self._lanes)
         outer = [axis.name for axis in self._outer]
@@ -167,6 +181,8 @@ class DotSketch:
     def _schedule_data(self, schedule: Schedule, data: str) -> None:
         """Give each tap its own loop, in which the division of `k` into taps simplifies away."""
         instruction = self._instruction
+        axes = [axis.name for axis in schedule[data].stage.axes]
+        schedule.reorder(data, sorted(axes, key=lambda name: name == "k"))
         *outer, inner = padded_taps(instruction, self._operands)
         if inner % instruction.depth and outer:
             assert math.prod(outer) * inner <= MAX_UNROLLED_DEPTH

@@ -10,6 +10,7 @@ from mlfc.tir.indexing import ceil_div
 from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import Kernel, Stage
 from mlfc.tir.visit import walk
+from mlfc.tuning.words import WORD_LANES, runs_in_words
 
 Choices = Mapping[str, int]
 
@@ -29,6 +30,8 @@ class Task:
 
     def lanes(self, stage: Stage) -> int:
         """How many of the stage's widest values fill a vector."""
+        if self.machine.word_registers and runs_in_words(self.kernel):
+            return WORD_LANES
         sizes = (node.dtype.bytes for node in walk(*stage.values) if node.dtype != INDEX)
         return max(1, self.machine.vector_bytes // max([2, *sizes]))
 

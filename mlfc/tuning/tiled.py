@@ -13,7 +13,7 @@ A `block` of zero puts the panels innermost, which suits kernels that have few w
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlfc.tir.expr import Load, Op
 from mlfc.tir.indexing import ceil_div, coefficient, round_up
@@ -129,12 +129,17 @@ class TiledSketch:
 
     def candidates(self) -> Iterator[Candidate]:
         work, machine = self._workload, self._task.machine
+        if self._lanes > 1 and machine.word_registers:
+            machine = replace(machine, registers=machine.word_registers)
         for vectors in range(1, min(_MAX_VECTORS, ceil_div(work.columns, work.lanes)) + 1):
             for rows in range(1, min(_MAX_ROWS, work.rows) + 1):
                 if rows * vectors > 1 and not fits_registers(work, rows, vectors, machine):
                     break
                 units = work.outer_rows[-1] if work.outer_rows else ceil_div(work.rows, rows)
                 blocks = {ceil_div(units, parts) for parts in _part_counts(units)}
+                if not machine.vector_bytes:
+                    # Results come in order, so that they can overwrite the data that is used up.
+                    blocks = {1}
                 for block in sorted(blocks if work.packs else blocks | {0}):
                     tiling = Tiling(rows, vectors, block)
                     cycles = estimate_cycles(work, tiling, machine, self._threads)
@@ -146,6 +151,8 @@ class TiledSketch:
         root = schedule.nests[-1].name
         total = schedule.nests[0].name if len(schedule.nests) > 1 else schedule.cache_write(root)
         packed = self._pack(schedule, total, tiling) if self._packs() else None
+        if not roles.stage.value.dtype.is_float:
+            schedule.start_from_bias(total)
         panel, tile = self._tile_root(schedule, root, tiling)
 
         inner = [] if roles.row is None else [roles.row.name]

@@ -1,7 +1,6 @@
 """Arm's DSP and Helium instructions in C. Each has a fallback, so that the file compiles anywhere.
 
-They are single instructions in `asm`, since ACLE has no intrinsic for several, and gcc's for the
-rest hide the rotation or the addressing mode that makes them worth using.
+The DSP instructions are in `asm`, since ACLE has no intrinsic for several of them.
 """
 
 from typing import NamedTuple
@@ -63,38 +62,96 @@ static inline int32_t load_word(const void* from) {
   return (int32_t)(bytes[0] | bytes[1] << 8 | bytes[2] << 16 | (uint32_t)bytes[3] << 24);
 }"""
 
-HELIUM = """#if defined(__ARM_FEATURE_MVE) && defined(__GNUC__) && !defined(__ARM_BIG_ENDIAN)
-typedef int8_t words_t __attribute__((vector_size(16)));
-typedef int8_t unaligned_words_t __attribute__((vector_size(16), aligned(1), may_alias));
-#define load_bytes(from) (*(const unaligned_words_t*)(from))
-#define load_words(from) load_bytes(from)
-#define store_words(to, words) (*(unaligned_words_t*)(to) = (words))
-#define repeat_word(word) ((words_t)((int32_t __attribute__((vector_size(16)))){0} + (word)))
-#define arm_vmladava(total, a, b) __extension__({ \\
-  int32_t sum = (total); \\
-  __asm__("vmladava.s8 %0, %q1, %q2" : "+Te"(sum) : "w"(a), "w"(b)); \\
-  sum; })
+WORDS_TYPE = """#if defined(__ARM_FEATURE_MVE) && defined(__GNUC__) && !defined(__ARM_BIG_ENDIAN)
+#define MLFC_HELIUM
+#include <arm_mve.h>
+typedef int32x4_t words_t;
+typedef int32_t stored_words_t __attribute__((vector_size(16), aligned(4), may_alias));
 #else
 typedef struct {
   int32_t word[4];
 } words_t;
-#define EACH_WORD(value) { words_t r; int i; for (i = 0; i < 4; ++i) r.word[i] = value; return r; }
-#if defined(__GNUC__)
-#define HELPER static inline __attribute__((unused))
-#else
-#define HELPER static inline
-#endif
-HELPER words_t load_bytes(const void* from) EACH_WORD(load_word((const int8_t*)from + 4 * i))
-HELPER words_t load_words(const int32_t* from) EACH_WORD(from[i])
-HELPER words_t repeat_word(int32_t word) EACH_WORD(word)
-HELPER void store_words(int32_t* to, words_t words) {
-  for (int i = 0; i < 4; ++i) to[i] = words.word[i];
-}
-HELPER int32_t arm_vmladava(int32_t total, words_t a, words_t b) {
-  uint32_t sum = (uint32_t)total;
-  for (int i = 0; i < 16; ++i) {
-    sum += (uint32_t)((int8_t)(a.word[i / 4] >> i % 4 * 8) * (int8_t)(b.word[i / 4] >> i % 4 * 8));
-  }
-  return (int32_t)sum;
-}
 #endif"""
+
+
+class Helium(NamedTuple):
+    signature: str
+    native: str
+    portable: str
+    """What to do for each lane `i`. A function that returns words leaves them in `r`."""
+
+
+def _lanewise(native: str, lane: str) -> Helium:
+    portable = lane.replace("A", "a.word[i]").replace("B", "b.word[i]")
+    signature = "words_t {}(words_t a, words_t b)"
+    return Helium(signature, f"return {native};", f"r.word[i] = (int32_t)({portable});")
+
+
+def _widening(kind: str) -> Helium:
+    native = f"return (words_t)vldrbq_{'s' if kind == 'int8' else 'u'}32(from);"
+    return Helium(f"words_t {{}}(const {kind}_t* from)", native, "r.word[i] = from[i];")
+
+
+_BYTE_PRODUCT = "(uint32_t)((int8_t)(a.word[i] >> j) * (int8_t)(b.word[i] >> j))"
+
+HELIUM = {
+    "add": _lanewise("vaddq_s32(a, b)", "(uint32_t)A + (uint32_t)B"),
+    "sub": _lanewise("vsubq_s32(a, b)", "(uint32_t)A - (uint32_t)B"),
+    "mul": _lanewise("vmulq_s32(a, b)", "(uint32_t)A * (uint32_t)B"),
+    "and": _lanewise("a & b", "A & B"),
+    "raw_shr": _lanewise("a >> b", "A >> B"),
+    "arm_vmin": _lanewise("vminq_s32(a, b)", "A < B ? A : B"),
+    "arm_vmax": _lanewise("vmaxq_s32(a, b)", "A > B ? A : B"),
+    "arm_vrmulh": _lanewise("vrmulhq_s32(a, b)", "((int64_t)A * B + 0x80000000) >> 32"),
+    "broadcast": Helium("words_t {}(int32_t a)", "return (words_t){a, a, a, a};", "r.word[i] = a;"),
+    "arm_vmladava": Helium(
+        "int32_t {}(int32_t r, words_t a, words_t b)",
+        "return vmladavaq_s8(r, (int8x16_t)a, (int8x16_t)b);",
+        f"for (int j = 0; j < 32; j += 8) r = (int32_t)((uint32_t)r + {_BYTE_PRODUCT});",
+    ),
+    "load": Helium(
+        "words_t {}(const int32_t* from)",
+        "return (words_t)*(const stored_words_t*)from;",
+        "r.word[i] = from[i];",
+    ),
+    "load_bytes": Helium(
+        "words_t {}(const int8_t* from)",
+        "return (words_t)vldrbq_s8(from);",
+        "r.word[i] = load_word(from + 4 * i);",
+    ),
+    "load_int8": _widening("int8"),
+    "load_uint8": _widening("uint8"),
+    "store": Helium(
+        "void {}(int32_t* to, words_t a)",
+        "*(stored_words_t*)to = (stored_words_t)a;",
+        "to[i] = a.word[i];",
+    ),
+    "store_low_bytes": Helium(
+        "void {}(void* to, words_t a)",
+        "vstrbq_s32((int8_t*)to, a);",
+        "((uint8_t*)to)[i] = (uint8_t)a.word[i];",
+    ),
+}
+
+
+def helium_function(operation: str) -> tuple[str, str]:
+    """The function's name, and its definition."""
+    name = f"words_{operation.removeprefix('arm_').removeprefix('raw_')}"
+    template, native, portable = HELIUM[operation]
+    signature = template.format(name)
+    lines = ["words_t r;"] * signature.startswith("words_t")
+    lines += [f"for (int i = 0; i < 4; ++i) {portable}"]
+    lines += ["return r;"] * (not signature.startswith("void"))
+    fallback = "\n  ".join(lines)
+    return (
+        name,
+        f"""#ifdef MLFC_HELIUM
+static inline __attribute__((always_inline)) {signature} {{
+  {native}
+}}
+#else
+MLFC_NOINLINE static {signature} {{
+  {fallback}
+}}
+#endif""",
+    )

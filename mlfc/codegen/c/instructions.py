@@ -49,15 +49,23 @@ def _call(name: str, args: Sequence[Text], *helpers: str) -> Text:
     return Text(f"{name}({', '.join(arg.code for arg in args)})", helpers=helpers)
 
 
-def vector_load(dtype: DType, pointer: Text) -> Text:
+def _helium(operation: str, args: Sequence[Text]) -> Text:
+    name, definition = arm.helium_function(operation)
+    needs = [arm.LOAD_WORD] * (operation == "load_bytes")
+    return _call(name, args, *needs, arm.WORDS_TYPE, definition)
+
+
+def vector_load(stored: DType, dtype: DType, pointer: Text) -> Text:
+    """Consecutive elements of type `stored`, as they are or widened to `dtype`."""
+    if stored != dtype:
+        return _helium(f"load_{stored.scalar}", [pointer])
     if dtype.bytes == 4:
         return _call("load_word", [pointer], arm.LOAD_WORD)
-    name = "load_words" if dtype == arm.WORDS else "load_bytes"
-    return _call(name, [pointer], arm.LOAD_WORD, arm.HELIUM)
+    return _helium("load" if dtype == arm.WORDS else "load_bytes", [pointer])
 
 
-def vector_store(pointer: Text, value: Text) -> Text:
-    return _call("store_words", [pointer, value], arm.LOAD_WORD, arm.HELIUM)
+def vector_store(stored: DType, pointer: Text, value: Text) -> Text:
+    return _helium("store" if stored == arm.WORDS else "store_low_bytes", [pointer, value])
 
 
 def instruction(name: str, dtype: DType, operand: DType, args: Sequence[Text]) -> Text:
@@ -67,10 +75,8 @@ def instruction(name: str, dtype: DType, operand: DType, args: Sequence[Text]) -
     match name:
         case _ if name in arm.DSP:
             return _call(name, args, arm.dsp_function(name, len(args)))
-        case "arm_vmladava":
-            return _call(name, args, arm.LOAD_WORD, arm.HELIUM)
-        case "broadcast" if dtype == arm.WORDS:
-            return _call("repeat_word", args, arm.LOAD_WORD, arm.HELIUM)
+        case _ if name in arm.HELIUM and arm.WORDS in (dtype, operand):
+            return _helium(name, args)
         case "bitcast" if operand.lanes > 1:
             return args[0]
         case _ if dtype.lanes > 1 or operand.lanes > 1:

@@ -11,11 +11,26 @@ from contextlib import contextmanager
 import numpy as np
 
 from mlfc.codegen.available import Available, mentioned, passed, written
+from mlfc.codegen.c.arm import WORDS
 from mlfc.codegen.c.instructions import Text, instruction, vector_load, vector_store
 from mlfc.codegen.c.literals import bits_of, literal, type_of
 from mlfc.mlf import c_string
-from mlfc.tir.dtype import DType
-from mlfc.tir.expr import Address, Buffer, Call, Const, Expr, Load, Op, String, Sum, Var, address
+from mlfc.tir.dtype import INT32, DType
+from mlfc.tir.expr import (
+    Address,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    Load,
+    Op,
+    String,
+    Sum,
+    Var,
+    address,
+    cast,
+    terms_of,
+)
 from mlfc.tir.stmt import (
     NOTHING,
     Allocate,
@@ -37,14 +52,21 @@ from mlfc.tir.visit import walk
 _MAX_EXPRESSION = 72
 """Characters. A longer expression gets a name, so that lines stay readable."""
 
+_KEEP_ORDER = """\
+/* The tiles fill the registers exactly. Each of these passes would make them spill. */
+#if defined(__GNUC__) && !defined(__clang__) && (defined(__arm__) || defined(__riscv))
+#pragma GCC optimize("no-schedule-insns", "no-tree-loop-im", "no-move-loop-invariants")
+#pragma GCC optimize("no-tree-reassoc", "no-tree-ter", "no-tree-pre")
+#endif"""
+
 
 class Printer:
     """Prints the functions of one file. `globals` gives the C for each buffer defined outside."""
 
     def __init__(self, globals: Mapping[Buffer, str]) -> None:
         self.globals = globals
-        self.helpers: dict[str, None] = {}
-        """The inline functions that must precede what has been printed."""
+        self.helpers: dict[str, None] = {_KEEP_ORDER: None}
+        """What must precede the functions that have been printed."""
 
     def function(self, function: Function) -> str:
         body = _Body(self)
@@ -70,6 +92,7 @@ class _Body:
         self._temporaries = itertools.count()
         self._available: Available[Text] = Available()
         self._shared: set[Expr] = set()
+        self._always_read: set[Expr] = set()
 
     def declare(self, thing: Buffer | Var, *, writable: bool = True) -> str:
         if isinstance(thing, Var):
@@ -100,6 +123,7 @@ class _Body:
         for are_stores, run in itertools.groupby(parts, lambda part: isinstance(part, Store)):
             for group in [list(run)] if are_stores else ([part] for part in run):
                 self._shared = _shared_values(group)
+                self._always_read = self._shared if _is_unguarded(group) else set()
                 for part in group:
                     if isinstance(part, Let | Allocate) and len(parts) > 1:
                         self._block("", part)
@@ -110,7 +134,8 @@ class _Body:
         match stmt:
             case Store(buffer, (Op("ramp", (base, Const(1))),), value):
                 place = self._value(address(buffer, base))
-                self.line(f"{self._use(vector_store(place, self._value(value))).code};")
+                words = self._value(value if value.dtype == WORDS else _widened(value))
+                self.line(f"{self._use(vector_store(value.dtype, place, words)).code};")
                 self._available.overwrite([buffer])
             case Store(buffer, (index,), value):
                 text = self._value(value).code
@@ -160,9 +185,20 @@ class _Body:
     def _value(self, expr: Expr) -> Text:
         if known := self._available.get(expr):
             return known
+        if isinstance(expr, Load) and expr in self._shared:
+            return self._hold_with_neighbour(expr)
         text = self._spell(expr)
         is_long = len(text.code) > _MAX_EXPRESSION and not isinstance(expr, Call | Address)
         return self._hold(expr, text) if expr in self._shared or is_long else text
+
+    def _hold_with_neighbour(self, load: Load) -> Text:
+        """Loads of two neighbouring words can become one instruction if they stand together."""
+        text, index = self._hold(load, self._spell(load)), load.indices[0]
+        if load.dtype == INT32 and terms_of(index)[1] % 2 == 0:
+            neighbour = load.buffer[index + 1]
+            if neighbour in self._always_read and not self._available.get(neighbour):
+                self._hold(neighbour, self._spell(neighbour))
+        return text
 
     def _held(self, expr: Expr) -> Text:
         text = self._value(expr)
@@ -196,8 +232,11 @@ class _Body:
                 return self._sum(expr)
             case String(text):
                 return Text(c_string(text))
-            case Load(buffer, (Op("ramp", (base, Const(1))),)):
-                return self._use(vector_load(dtype, self._value(address(buffer, base))))
+            case Load(buffer, (Op("ramp", (base, Const(1))),)) | Op(
+                "cast", (Load(buffer, (Op("ramp", (base, Const(1))),)),)
+            ):
+                stored = buffer.dtype.with_lanes(dtype.lanes)
+                return self._use(vector_load(stored, dtype, self._value(address(buffer, base))))
             case Load(buffer, (index,)):
                 element = f"{self._buffer(buffer)}[{self._value(index).code}]"
                 return Text(f"{element} != 0", True) if dtype.kind == "bool" else Text(element)
@@ -250,6 +289,18 @@ class _Body:
             self.line(f"  {name} = {result.code};")
         self.line("}")
         return Text(name)
+
+
+def _widened(narrow: Expr) -> Expr:
+    """Words whose low bytes are the given vector."""
+    if isinstance(narrow, Op) and narrow.name == "cast":
+        return narrow.args[0]
+    return cast(narrow, INT32)
+
+
+def _is_unguarded(stmts: Sequence[Stmt]) -> bool:
+    nodes = walk(*(expr for stmt in stmts for expr in expressions(stmt)))
+    return not any(isinstance(node, Op) and node.name == "guard" for node in nodes)
 
 
 def _shared_values(stmts: Sequence[Stmt]) -> set[Expr]:

@@ -1,0 +1,79 @@
+"""Integer contractions give the same bits on every dot-product instruction, at every tile."""
+
+import importlib
+import random
+
+import numpy as np
+import pytest
+
+import mlfc
+from mlfc.boards import run_on_board
+from mlfc.tuning.default import sketch_for
+from tests.external import tool
+from tests.models import TARGETS, Net, reference, run
+from tests.sampling import seeds
+
+BOARDS = {"cortex-m4": "c -mcpu=cortex-m4", "cortex-m55": "c -mcpu=cortex-m55"}
+
+
+def random_layer(seed):
+    """A convolution whose scales are powers of two, so that onnxruntime's floats are exact."""
+    choose, rng = random.Random(seed), np.random.default_rng(seed)
+    rank, kind = choose.choice([1, 2]), choose.choice([np.int8, np.int8, np.uint8])
+    channels = choose.choice([1, 3, 4, 6, 8, 16, 19, 32])
+    group = choose.choice([1, 1, 1, channels, 2 - channels % 2])
+    filters = group * (1 if group == channels > 1 else choose.choice([1, 2, 5, 8, 17]))
+    size = [choose.choice([1, 2, 3]) for _ in range(rank)]
+    image = [choose.randint(5, 9) for _ in range(rank)]
+    limits, net = np.iinfo(kind), Net()
+
+    def integers(*shape):
+        return rng.integers(limits.min, limits.max, shape, kind, endpoint=True)
+
+    x = net.input(integers(choose.choice([1, 2]), *image, channels))
+    x = net.Transpose(x, perm=[0, rank + 1, *range(1, rank + 1)])
+    weights = rng.integers(-128, 128, (filters, channels // group, *size), np.int8)
+    bias = rng.integers(-5000, 5000, filters, np.int32)
+    y = net.Conv(
+        net.DequantizeLinear(x, np.float32(0.5), integers()),
+        net.DequantizeLinear(weights, np.float32(0.25)),
+        net.DequantizeLinear(bias, np.float32(0.125)),
+        group=group,
+        pads=[choose.randrange(extent) for extent in size * 2],
+        strides=[choose.choice([1, 2]) for _ in size],
+        dilations=[choose.choice([1, 2]) for _ in size],
+    )
+    net.QuantizeLinear(y, np.float32(64), integers())
+    return net.model(), net.feeds
+
+
+@pytest.fixture
+def any_candidate(monkeypatch, seed):
+    choose = random.Random(seed)
+
+    def schedule(task):
+        sketch = sketch_for(task)
+        return sketch.schedule(choose.choice(list(sketch.candidates())).choices)
+
+    monkeypatch.setattr(
+        importlib.import_module("mlfc.tuning.records"), "default_schedule", schedule
+    )
+
+
+@pytest.mark.parametrize("seed", seeds(12, 300))
+def test_on_the_host(any_candidate, seed):
+    tool("cc")
+    model, feeds = random_layer(seed)
+    expected = reference(model, feeds)
+    for target in [TARGETS[seed % len(TARGETS)], "c", *BOARDS.values()]:
+        np.testing.assert_equal(run(model, feeds, target=target, threads=2), expected, target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("board", BOARDS)
+@pytest.mark.parametrize("seed", seeds(6, 100))
+def test_on_the_real_instructions(any_candidate, seed, board):
+    tool("arm-none-eabi-gcc"), tool("qemu-system-arm")
+    model, feeds = random_layer(1000 + seed)
+    module = mlfc.build(model, target=BOARDS[board]).module
+    np.testing.assert_equal(run_on_board(module, board, feeds).outputs, reference(model, feeds))
