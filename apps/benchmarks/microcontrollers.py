@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxruntime import quantization
 
 import mlfc
-from apps.benchmarks.report import _table
+from apps.benchmarks.report import table
 from mlfc.boards import BoardRun, run_on_board
 from mlfc.boards.board import find_board
 
@@ -171,7 +171,7 @@ def tiny_report(folder: Path, names: Sequence[str]) -> Iterator[str]:
                 row += [f"{ours:,}", f"{theirs / ours:.2f}x" if board == "cortex-m4" else ""]
             rows.append(row)
         means.append(f"{statistics.geometric_mean(ratios):.2f}x on {board}")
-    yield from _table(rows)
+    yield from table(rows)
     yield from ("", f"Instructions, geometric mean: {', '.join(means)}.", "", PEER_CREDIT, "")
 
 
@@ -186,7 +186,7 @@ def network_report(names: Sequence[str]) -> Iterator[str]:
             run = measure(model, samples[0], board)
             counts = f"{macs:,}", f"{run.instructions:,}", f"{run.instructions / macs:.2f}"
             rows.append([board, name, *counts, f"{run.ram.total:,}", f"{run.flash:,}"])
-    yield from _table(rows)
+    yield from table(rows)
     yield from ("", "A MAC is a multiply-accumulate.")
 
 

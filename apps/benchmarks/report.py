@@ -25,7 +25,7 @@ def as_markdown(comparisons: Sequence[Comparison], engines: Sequence[str]) -> st
     rows = [["model", "threads", "engine", "latency ms", "compile s", "load s", "error", "speed"]]
     for comparison in comparisons:
         rows += [_row(comparison, engine) for engine in engines]
-    lines = [f"{versions} on {llvm.get_host_cpu_name()}", "", *_table(rows)]
+    lines = [f"{versions} on {llvm.get_host_cpu_name()}", "", *table(rows)]
     if means := mean_speeds(comparisons):
         lines += ["", "Speed against the faster peer, geometric mean:"]
         lines += [f"- threads {threads}: {speed:.2f}x" for threads, speed in means.items()]
@@ -47,7 +47,7 @@ def _row(comparison: Comparison, engine: str) -> list[str]:
     ]
 
 
-def _table(rows: list[list[str]]) -> list[str]:
+def table(rows: list[list[str]]) -> list[str]:
     """Padded, so that it reads as well in a terminal as in a page."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rule = ["-" * (width - 1) + ":" for width in widths]

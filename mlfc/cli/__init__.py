@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from mlfc.cli.compile import compile_model
+from mlfc.cli.project import project_model
 from mlfc.cli.run import run_model
 from mlfc.cli.tvmc import TvmcCommand
 from mlfc.errors import Error
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command("compile", cls=TvmcCommand)(compile_model)
 app.command("run")(run_model)
+app.command("project")(project_model)
 
 
 def _print_version(wanted: bool) -> None:
