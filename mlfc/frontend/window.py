@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from mlfc.frontend.arguments import expect, one_of
+from mlfc.relay_ir.dim import capacity, greatest
 from mlfc.relay_ir.tensor import Index, Tensor, compute, reduce
 from mlfc.tir.expr import Expr, op
-from mlfc.tir.indexing import ceil_div
+from mlfc.tir.indexing import ceil_div, round_up
 from mlfc.tir.visit import conjunction
 
 
@@ -78,8 +79,8 @@ def make_window(
         # A last position that rounding up adds counts only if it starts before the end padding.
         if ceil_mode and (count - 1) * stride >= slide.before + extent:
             count -= 1
-        expect(count > 0, f"a window of {reach} does not fit in {extent}")
-        slides.append(replace(slide, count=count))
+        expect(capacity(count) > 0, f"a window of {reach} does not fit in {extent}")
+        slides.append(replace(slide, count=greatest(count, 0)))
     return Window(tuple(slides))
 
 
@@ -105,8 +106,8 @@ def make_transposed_window(
         if output_shape or auto_pad.startswith("SAME"):
             extent = output_shape[axis - rank] if output_shape else counts[axis] * slide.stride
             slide = _padded(slide, covered - extent, auto_pad)
-        expect(extent > 0, f"its result would have an extent of {extent}")
-        slides.append(replace(slide, extent=extent, count=counts[axis]))
+        expect(capacity(extent) > 0, f"its result would have an extent of {extent}")
+        slides.append(replace(slide, extent=greatest(extent, 0), count=counts[axis]))
     return Window(tuple(slides))
 
 
@@ -131,7 +132,7 @@ def _as_given(
 
 
 def _padded(slide: Slide, total: int, auto_pad: str) -> Slide:
-    total = max(total, 0)
+    total = greatest(total, 0)
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return replace(slide, before=before, after=total - before)
 
@@ -164,14 +165,17 @@ class _Phases:
         return ceil_div(self.slide.size, self.count)
 
     @property
-    def cells(self) -> range:
+    def first_cell(self) -> int:
         slide = self.slide
-        first = ceil_div(slide.before - (self.count - 1) * slide.dilation, slide.stride)
-        return range(first, (slide.before + slide.extent - 1) // slide.stride + 1)
+        return ceil_div(slide.before - (self.count - 1) * slide.dilation, slide.stride)
+
+    @property
+    def cells(self) -> int:
+        return ceil_div(self.slide.before + self.slide.extent, self.slide.stride) - self.first_cell
 
     def source(self, cell: Expr, phase: Expr, step: Expr) -> tuple[Expr, Expr, Expr]:
         """The position, the tap, and whether both exist."""
-        at, tap = cell + self.cells.start - step * self.lag, phase + step * self.count
+        at, tap = cell + self.first_cell - step * self.lag, phase + step * self.count
         return at, tap, (at >= 0) & (at < self.slide.count) & (tap < self.slide.size)
 
     def locate(self, pixel: Expr) -> tuple[Expr, Expr, Expr]:
@@ -179,7 +183,23 @@ class _Phases:
         slide, padded = self.slide, pixel + self.slide.before
         phase = padded // self.spacing * pow(self.lag, -1, self.count) % self.count
         cell = padded // slide.stride - phase * slide.dilation // slide.stride
-        return cell - self.cells.start, phase, padded % self.spacing < 1
+        return cell - self.first_cell, phase, padded % self.spacing < 1
+
+
+def in_whole_steps(w: Tensor, window: Window) -> Tensor:
+    """Weights with room for the taps that `overlap_add` skips, so that a schedule can pack them."""
+    size = [round_up(slide.size, _Phases(slide).count) for slide in window.slides]
+    return padded_to(w, (*w.shape[:2], *size))
+
+
+def padded_to(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`x` with each axis cut short, or else filled up with zeros."""
+
+    def element(i: Index) -> Expr:
+        inside = [n < old for n, old, new in zip(i, x.shape, shape, strict=True) if old != new]
+        return op("guard", conjunction(inside), x[i], 0)
+
+    return compute(shape, element)
 
 
 def overlap_add(
@@ -202,7 +222,7 @@ def overlap_add(
         at, tap, _ = sources(i, r)
         return term((i[0], *at, *i[1 + 2 * rank :]), (*tap, *r[rank:]))
 
-    shape = (batch, *(len(x.cells) for x in axes), *(x.count for x in axes), *channels)
+    shape = (batch, *(x.cells for x in axes), *(x.count for x in axes), *channels)
     steps = (*(x.steps for x in axes), *over)
     sums = reduce("add", shape, steps, added, lambda i, r: conjunction([*sources(i, r)[2]]))
 

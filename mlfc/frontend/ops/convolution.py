@@ -7,7 +7,13 @@ from functools import partial
 from mlfc.frontend.arguments import expect, ints
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.taps import joined, linear_taps, short_sum
-from mlfc.frontend.window import Window, make_transposed_window, make_window, overlap_add
+from mlfc.frontend.window import (
+    Window,
+    in_whole_steps,
+    make_transposed_window,
+    make_window,
+    overlap_add,
+)
 from mlfc.relay_ir.library import along, move_axis, reshape, transpose
 from mlfc.relay_ir.tensor import Index, Tensor, compute, reduce
 from mlfc.tir.expr import Expr, cast
@@ -88,7 +94,7 @@ def conv_transpose(
         group > 0 and w.shape[0] == channels and channels % group == 0,
         f"weights of shape {w.shape} in {group} groups do not suit {channels} channels",
     )
-    image, depth = move_axis(x, 1, -1), channels // group
+    image, w, depth = move_axis(x, 1, -1), in_whole_steps(w, window), channels // group
 
     def term(i: Index, r: Index) -> Expr:
         (*at, g, f), (*tap, c) = i, r

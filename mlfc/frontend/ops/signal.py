@@ -7,10 +7,11 @@ import numpy as np
 from mlfc.frontend.arguments import axis_in, expect, known
 from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
+from mlfc.frontend.window import padded_to
 from mlfc.relay_ir.library import cast, concatenate, move_axis, reshape, take, with_item
 from mlfc.relay_ir.tensor import Index, Tensor, compute, constant, reduce
 from mlfc.tir.dtype import Array
-from mlfc.tir.expr import Expr, op
+from mlfc.tir.expr import Expr
 
 _MAX_DIRECT = 512
 """A longer transform is factored, if it can be, because its matrix grows as the square."""
@@ -60,8 +61,7 @@ def _transform(x: Tensor, bins: int) -> Tensor:
 
 def _fitted(x: Tensor, length: int) -> Tensor:
     """Signals cut, or padded with zeros, to a length."""
-    shape = with_item(x.shape, x.rank - 2, length)
-    return compute(shape, lambda i: op("guard", i[-2] < x.shape[-2], x[i], 0))
+    return padded_to(x, with_item(x.shape, x.rank - 2, length))
 
 
 def _conjugate(x: Tensor) -> Tensor:
