@@ -1,11 +1,14 @@
 """A model as calls of loop functions. The executors and the metadata are printings of this."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import NamedTuple
 
-from mlfc.mlf import TensorInfo
+from mlfc.mlf import Quantization, TensorInfo
 from mlfc.relay_ir.graph import FusedGraph, KernelCall, Origin, Port
 from mlfc.tir.dtype import Array
 from mlfc.tir.evaluate import evaluate_stage
@@ -21,6 +24,60 @@ _MAX_LABEL = 40
 """Keeps a kernel's name, with the longest module name, within what TVM's C runtime accepts."""
 
 
+class Span(NamedTuple):
+    """Bytes from `start` up to `stop`. It is false if there are none."""
+
+    start: int
+    stop: int
+
+    @staticmethod
+    def of(buffer: Buffer) -> Span:
+        return Span(0, buffer.nbytes)
+
+    def __bool__(self) -> bool:
+        return self.start < self.stop
+
+    @property
+    def length(self) -> int:
+        return max(0, self.stop - self.start)
+
+    def moved(self, distance: int) -> Span:
+        return Span(self.start + distance, self.stop + distance)
+
+    def hull(self, other: Span) -> Span:
+        return Span(min(self.start, other.start), max(self.stop, other.stop))
+
+    def common(self, other: Span) -> Span:
+        return Span(max(self.start, other.start), min(self.stop, other.stop))
+
+    def clash(self, other: Span) -> Span:
+        """This span, moved by any distance strictly inside the result, would meet the other."""
+        meets = self and other
+        return Span(other.start - self.stop, other.stop - self.start) if meets else Span(0, 0)
+
+
+class Footprint(NamedTuple):
+    """The bytes of its buffers that a call may read, and those that it may write."""
+
+    reads: Mapping[Buffer, Span]
+    writes: Mapping[Buffer, Span]
+    clashes: Mapping[tuple[Buffer, Buffer], Sequence[Span]]
+    """For a result and an argument: the call would overwrite what it has yet to read only if the
+    first's address less the second's lay strictly inside one of these. Other pairs may not meet."""
+
+
+class View(NamedTuple):
+    """A place inside another buffer, in bytes."""
+
+    base: Buffer
+    offset: int
+
+    def within(self, views: Mapping[Buffer, View]) -> View:
+        """The same place, where the base may itself be a view."""
+        base, offset = views.get(self.base, (self.base, 0))
+        return View(base, offset + self.offset)
+
+
 @dataclass(frozen=True)
 class Call:
     """The function takes `args`, then `results`, then `scratch` if it needs any."""
@@ -32,10 +89,20 @@ class Call:
     origins: tuple[Origin, ...]
     status: int
     """What the model returns if this call fails, or zero if it cannot."""
+    source: KernelCall | None = None
+    """What it computes, if that is the whole of a kernel."""
+    footprint: Footprint | None = None
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
         return (*self.args, *self.results, *filter(None, [self.scratch]))
+
+    @cached_property
+    def touches(self) -> Footprint:
+        """Its footprint, or else all that it could be."""
+        spans = {buffer: Span.of(buffer) for buffer in self.buffers}
+        writes = {x: spans[x] for x in self.buffers[len(self.args) :]}
+        return self.footprint or Footprint(spans, writes, {})
 
 
 @dataclass(frozen=True)
@@ -47,10 +114,22 @@ class Program:
     kernels: Module
     calls: tuple[Call, ...]
     faults: Mapping[int, str]
+    views: Mapping[Buffer, View] = field(default_factory=dict)
+    """The buffers that are parts of others. Only the AOT executor is given any."""
+
+    def locate(self, buffer: Buffer) -> View:
+        return View(buffer, 0).within(self.views)
+
+    def with_calls(self, calls: Sequence[Call]) -> Program:
+        """With those calls, and the functions that they need."""
+        functions = {call.function.name: call.function for call in calls}
+        kernels = replace(self.kernels, functions=tuple(functions.values()))
+        return replace(self, kernels=kernels, calls=tuple(calls))
 
 
 def tensor_info(port: Port) -> TensorInfo:
-    return TensorInfo(port.name, port.shape, port.buffer.dtype.numpy)
+    quantization = Quantization(*port.quantization) if port.quantization else None
+    return TensorInfo(port.name, port.shape, port.buffer.dtype.numpy, quantization)
 
 
 def make_program(
@@ -86,7 +165,7 @@ def make_program(
         if call.fault:
             faults[len(faults) + 1] = call.fault
         status = len(faults) if call.fault else 0
-        calls.append(Call(function, args, call.results, scratch, call.origins, status))
+        calls.append(Call(function, args, call.results, scratch, call.origins, status, call))
     return Program(graph.inputs, graph.outputs, constants.used, module, tuple(calls), faults)
 
 

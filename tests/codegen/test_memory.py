@@ -1,29 +1,32 @@
-"""Plans never let two live buffers share a byte."""
+"""Placement never lets two buffers clash, whatever the clashes are."""
 
 import itertools
 import random
 
 import pytest
 
-import mlfc
-from mlfc.codegen.memory import Lifetime, plan_constants, plan_workspace
+from mlfc.codegen.memory import Lifetime, plan_constants
+from mlfc.codegen.memory.placement import place
+from mlfc.codegen.program import Span
 from mlfc.tir.dtype import UINT8
 from mlfc.tir.expr import Buffer
-from tests.models import Net, normal
 from tests.sampling import seeds
 
 
-def assert_apart(pool, pairs, alignment):
+def assert_placed(pool, clashes, alignment):
     for buffer, offset in pool.offsets.items():
         assert offset % alignment == 0
         assert 0 <= offset <= pool.size - buffer.nbytes
-    for a, b in pairs:
-        end = min(pool.offsets[x] + x.nbytes for x in (a, b))
-        assert end <= max(pool.offsets[a], pool.offsets[b])
+    for (a, b), spans in clashes.items():
+        assert not any(start < pool.offsets[a] - pool.offsets[b] < stop for start, stop in spans)
+
+
+def apart(pairs):
+    return {(a, b): {Span(-a.nbytes, b.nbytes)} for a, b in pairs if a.nbytes and b.nbytes}
 
 
 @pytest.mark.parametrize("seed", seeds(30, 500))
-def test_random_lifetimes(seed):
+def test_random_clashes(seed):
     pick = random.Random(seed)
     alignment, spans = pick.choice([1, 8, 64]), {}
     for _ in range(pick.randint(0, 40)):
@@ -31,16 +34,21 @@ def test_random_lifetimes(seed):
         first = pick.randint(-1, 20)
         spans[buffer] = Lifetime(first, first + pick.choice([0, 1, 1, 2, 9]))
     pairs = list(itertools.combinations(spans, 2))
-    steps = {buffer: set(range(first, last + 1)) for buffer, (first, last) in spans.items()}
-    pool = plan_workspace(spans, alignment)
+    clashes = apart((a, b) for a, b in pairs if spans[a].meets(spans[b]))
+    for pair, ((start, stop),) in clashes.items():
+        narrower = Span(*sorted(pick.sample(range(start, stop + 1), 2)))
+        clashes[pair] = pick.choice([clashes[pair], {narrower}, {Span(start, 0), Span(0, stop)}])
+    pool = place(spans, clashes, alignment)
     assert pool.offsets.keys() == spans.keys()
-    assert_apart(pool, [(a, b) for a, b in pairs if steps[a] & steps[b]], alignment)
-    assert_apart(plan_constants(spans, alignment), pairs, alignment)
+    assert_placed(pool, clashes, alignment)
+    assert_placed(plan_constants(spans, alignment), apart(pairs), alignment)
 
 
-def test_a_chain_needs_two_buffers_however_long():
-    net = Net()
-    x = net.input(normal(16, 64))
-    for seed in range(8):
-        x = net.MatMul(x, normal(64, 64, seed=seed))
-    assert mlfc.build(net.model(), threads=1).module.workspace_bytes == 2 * 16 * 64 * 4
+@pytest.mark.parametrize(("length", "size"), [(5, 1400), (11, 2000), (200, 2000)])
+def test_a_chain_of_overlaps_drifts_no_further_than_two_buffers(length, size):
+    chain = [Buffer("x", (1000,), UINT8) for _ in range(length)]
+    spans = {buffer: Lifetime(step, step + 1) for step, buffer in enumerate(chain)}
+    clashes = {(result, arg): {Span(-100, 1000)} for arg, result in itertools.pairwise(chain)}
+    pool = place(spans, clashes, 4)
+    assert_placed(pool, clashes, 4)
+    assert pool.size == size

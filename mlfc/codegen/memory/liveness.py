@@ -1,0 +1,118 @@
+"""Which bytes must hold their values during which calls, and so which placements clash."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from mlfc.codegen.program import Footprint, Program, Span, View
+from mlfc.tir.expr import Buffer
+
+Clashes = Mapping[tuple[Buffer, Buffer], set[Span]]
+"""For two buffers, what the offset of the first less that of the second must not lie inside."""
+
+
+class Lifetime(NamedTuple):
+    """The first and the last call during which a buffer must hold its value."""
+
+    first: int
+    last: int
+
+    def meets(self, other: "Lifetime") -> bool:
+        return self.first <= other.last and other.first <= self.last
+
+
+def lifetimes(program: Program, *, with_ports: bool) -> dict[Buffer, Lifetime]:
+    """Of the buffers that calls write, and with `with_ports` of the inputs and outputs too.
+
+    A view counts as a use of its base.
+    """
+    spans = {port.buffer: Lifetime(-1, -1) for port in program.inputs}
+    for step, call in enumerate(program.calls):
+        for buffer, _ in map(program.locate, call.buffers):
+            if buffer not in program.constants:
+                spans[buffer] = Lifetime(spans[buffer].first if buffer in spans else step, step)
+    for port in program.outputs:
+        spans[port.buffer] = spans[port.buffer]._replace(last=len(program.calls))
+    if not with_ports:
+        for port in (*program.inputs, *program.outputs):
+            del spans[port.buffer]
+    return spans
+
+
+def find_clashes(program: Program, spans: Mapping[Buffer, Lifetime]) -> Clashes:
+    """No call may write bytes that have been written before and are still to be read."""
+    clashes: dict[tuple[Buffer, Buffer], set[Span]] = defaultdict(set)
+
+    def forbid(target: View, source: View, clash: Span) -> None:
+        if clash and target.base is not source.base and {target.base, source.base} <= spans.keys():
+            clashes[target.base, source.base].add(clash.moved(source.offset - target.offset))
+
+    for (reads, writes, known), live in _live_after(program, spans):
+        for buffer, written in writes.items():
+            target = program.locate(buffer)
+            for other, kept in live.items():
+                forbid(target, View(other, 0), written.clash(kept))
+            for other, read in reads.items():
+                for clash in known.get((buffer, other), [written.clash(read)]):
+                    forbid(target, program.locate(other), clash)
+    return clashes
+
+
+def demands(program: Program, spans: Mapping[Buffer, Lifetime]) -> list[int]:
+    """For each call, about how many bytes are in use. A plan also loses some to gaps."""
+    found, before = [], 0
+    for footprint, live in _live_after(program, spans):
+        after = sum(span.length for span in live.values())
+        ending = {
+            x: span
+            for x, span in footprint.reads.items()
+            if program.locate(x).base in spans.keys() - live.keys()
+        }
+        found.append(max(before, after + extra_bytes(footprint, ending)))
+        before = after
+    return found[1:-1]
+
+
+def extra_bytes(footprint: Footprint, ending: Mapping[Buffer, Span]) -> int:
+    """What a call needs besides that which outlives it, given what it is the last to read."""
+    savings = [0]
+    for (result, arg), clashes in footprint.clashes.items():
+        if arg in ending:
+            written, read = footprint.writes[result], ending[arg]
+            for shift in (0 if not x else end for x in clashes for end in x):
+                placed = written.moved(shift)
+                savings.append(min(placed.stop, read.stop) - max(placed.start, read.start))
+    return sum(span.length for span in ending.values()) - max(savings)
+
+
+def _live_after(
+    program: Program, spans: Mapping[Buffer, Lifetime]
+) -> Iterator[tuple[Footprint, dict[Buffer, Span]]]:
+    """Each footprint, and the bytes that are live after it. The caller comes first and last."""
+    inputs, outputs = (
+        {port.buffer: Span.of(port.buffer) for port in ports}
+        for ports in (program.inputs, program.outputs)
+    )
+    footprints = [
+        Footprint({}, inputs, {}),
+        *(call.touches for call in program.calls),
+        Footprint(outputs, {}, {}),
+    ]
+
+    def widened(known: dict[Buffer, Span], more: Mapping[Buffer, Span]) -> dict[Buffer, Span]:
+        known = dict(known)
+        for buffer, span in more.items():
+            base, offset = program.locate(buffer)
+            if base in spans and span:
+                known[base] = known.get(base, span.moved(offset)).hull(span.moved(offset))
+        return known
+
+    # Backwards, what is still to be read. A buffer drops out before its lifetime.
+    needed: list[dict[Buffer, Span]] = [{}]
+    for step in range(len(program.calls), -1, -1):
+        later = widened(needed[-1], footprints[step + 1].reads)
+        needed.append({x: span for x, span in later.items() if spans[x].first < step})
+    written: dict[Buffer, Span] = {}
+    for footprint, later in zip(footprints, reversed(needed), strict=True):
+        written = {x: span for x, span in widened(written, footprint.writes).items() if x in later}
+        yield footprint, {x: span.common(later[x]) for x, span in written.items()}

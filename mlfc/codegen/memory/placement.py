@@ -1,0 +1,134 @@
+"""Gives buffers offsets at which none clash, in as little room as it can find."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from mlfc.codegen.memory.liveness import Clashes, Lifetime
+from mlfc.codegen.program import Span
+from mlfc.tir.expr import Buffer
+from mlfc.tir.indexing import round_up
+
+_Rivals = Mapping[Buffer, Sequence[tuple[Buffer, Span]]]
+
+_MAX_TRIES = 6
+_EFFORT = 400
+"""The buffers that the tries from one order may place in all, which bounds compile time."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    offsets: Mapping[Buffer, int]
+    size: int
+
+
+def plan_constants(buffers: Iterable[Buffer], alignment: int) -> Pool:
+    offsets, size = {}, 0
+    for buffer in buffers:
+        offsets[buffer] = size
+        size = round_up(size + buffer.nbytes, alignment)
+    return Pool(offsets, size)
+
+
+def place(spans: Mapping[Buffer, Lifetime], clashes: Clashes, alignment: int) -> Pool:
+    """The best of a few greedy plans. Finding the smallest is NP-hard, but one usually does.
+
+    Each overlap in a chain moves a little further down. The plans that lift nothing do not follow
+    a chain far, which bounds that drift.
+    """
+    orders: list[Callable[[Buffer], tuple[int, ...]]] = [
+        lambda x: (-x.nbytes, spans[x].first),
+        lambda x: (spans[x].first, -x.nbytes),
+        lambda x: (-spans[x].last, -x.nbytes),
+        lambda x: (-x.nbytes * (spans[x].last - spans[x].first + 1),),
+    ]
+    rivals = _rivals(spans, clashes, alignment)
+    starts = [sorted(spans, key=order) for order in orders]
+    plans = [_Stack(rivals, order, lifts=False) for order in starts]
+    for order in starts:
+        for _ in range(min(_MAX_TRIES, _EFFORT // (len(order) + 1))):
+            plans.append(_Stack(rivals, order, lifts=True))
+            # Whichever buffer found it hardest to fit chooses first the next time.
+            order.sort(key=lambda x: x is not plans[-1].misfit)
+    best = min(plans, key=lambda plan: plan.size)
+    return Pool(best.offsets, best.size)
+
+
+def _rivals(buffers: Iterable[Buffer], clashes: Clashes, alignment: int) -> _Rivals:
+    """Each clash from both sides, widened to aligned ends, and joined with those that it meets."""
+    found: dict[Buffer, dict[Buffer, list[Span]]] = {buffer: {} for buffer in buffers}
+    for (a, b), spans in clashes.items():
+        for start, stop in spans:
+            start, stop = start - start % alignment, round_up(stop, alignment)
+            found[a].setdefault(b, []).append(Span(start, stop))
+            found[b].setdefault(a, []).append(Span(-stop, -start))
+    return {
+        buffer: [(other, span) for other, spans in others.items() for span in _joined(spans)]
+        for buffer, others in found.items()
+    }
+
+
+def _joined(spans: Iterable[Span]) -> list[Span]:
+    joined: list[Span] = []
+    for span in sorted(spans):
+        joined.append(joined.pop().hull(span) if joined and span.start < joined[-1].stop else span)
+    return joined
+
+
+class _Stack:
+    """Buffers that rest on one another. A new one may go under others, and lift them."""
+
+    def __init__(self, rivals: _Rivals, order: Iterable[Buffer], *, lifts: bool) -> None:
+        self.offsets: dict[Buffer, int] = {}
+        self.size = 0
+        self.misfit: Buffer | None = None
+        """The buffer that added most to the size, beyond what it would need alone."""
+        self._rivals = rivals
+        self._above: dict[Buffer, list[tuple[Buffer, int]]] = {}
+        """The buffers that must stay at least so far above each."""
+        worst = 0
+        for buffer in order:
+            unavoidable = max(self.size, buffer.nbytes)
+            self._add(buffer, lifts)
+            if self.size - unavoidable > worst:
+                self.misfit, worst = buffer, self.size - unavoidable
+
+    def _add(self, buffer: Buffer, lifts: bool) -> None:
+        offsets = self.offsets
+        rivals = [(other, span) for other, span in self._rivals[buffer] if other in offsets]
+        blocked = _joined(span.moved(offsets[other]) for other, span in rivals)
+        free = next((stop for start, stop in blocked if start < 0 < stop), 0)
+        best = {buffer: free}
+        if lifts and self._top(best) > self.size:
+            tops = (offsets[other] + span.stop for other, span in rivals)
+            for offset in sorted({max(top, 0) for top in (0, *tops) if top < free}, reverse=True):
+                moves = self._lift(buffer, offset, rivals)
+                if moves and self._top(moves) < self._top(best):
+                    best = moves
+        self.size = self._top(best)
+        offsets |= best
+        self._above[buffer] = []
+        for other, span in rivals:
+            if offsets[buffer] - offsets[other] >= span.stop:
+                self._above[other].append((buffer, span.stop))
+            else:
+                self._above[buffer].append((other, -span.start))
+
+    def _top(self, moves: Mapping[Buffer, int]) -> int:
+        return max(self.size, *(offset + buffer.nbytes for buffer, offset in moves.items()))
+
+    def _lift(
+        self, buffer: Buffer, offset: int, rivals: Sequence[tuple[Buffer, Span]]
+    ) -> dict[Buffer, int] | None:
+        """The new offsets if `buffer` goes there, unless that lifts one on which it rests."""
+        offsets, moves = self.offsets, {buffer: offset}
+        pending = deque(
+            (x, offset - span.start) for x, span in rivals if offsets[x] + span.stop > offset
+        )
+        while pending:
+            other, least = pending.popleft()
+            if least > moves.get(other, offsets[other]):
+                moves[other] = least
+                pending += ((x, least + gap) for x, gap in self._above[other])
+        gaps = ((offset - moves.get(x, offsets[x]), span) for x, span in rivals)
+        return None if any(start < gap < stop for gap, (start, stop) in gaps) else moves

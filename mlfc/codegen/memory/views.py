@@ -1,0 +1,63 @@
+"""Drops the calls that only slice or concatenate, by placing each part inside the whole."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mlfc.codegen.program import Program, View
+from mlfc.relay_ir.graph import KernelCall
+from mlfc.tir.analyzer import Analyzer
+from mlfc.tir.expr import Buffer, Const, Expr, Load, Op
+from mlfc.tir.indexing import offset_of, ravel
+from mlfc.tir.stage import Map, extents, positions
+
+
+def elide_copies(program: Program, alignment: int) -> Program:
+    """Ports and constants lie where the planner has no say, so copies of those stay."""
+    fixed = {*program.constants, *(x.buffer for x in (*program.inputs, *program.outputs))}
+    views, calls = dict(program.views), []
+    for call in program.calls:
+        parts = _parts(call.source) if call.source and fixed.isdisjoint(call.buffers) else {}
+        if not parts or parts.keys() & views or any(x.offset % alignment for x in parts.values()):
+            calls.append(call)
+            continue
+        views = {x: view.within(parts) for x, view in views.items()} | {
+            x: view.within(views) for x, view in parts.items()
+        }
+    return replace(program, views=views).with_calls(calls)
+
+
+def _parts(call: KernelCall) -> dict[Buffer, View]:
+    """For a slice its result, and for a concatenation its arguments, as views of the whole."""
+    stage, *others = call.kernel.stages
+    if others or not isinstance(stage, Map) or len(stage.values) > 1:
+        return {}
+    own = ravel(positions(stage.axes), extents(stage.axes))
+    args, (result,) = dict(zip(call.kernel.inputs, call.args, strict=True)), call.results
+    sources = []
+    for value, analyzer in _arms(stage.value, stage.analyzer):
+        if not isinstance(value, Load):
+            return {}
+        shift = analyzer.simplify(own - offset_of(value))
+        if not isinstance(shift, Const):
+            return {}
+        sources.append((args[value.buffer], shift.value * result.dtype.bytes))
+    if len(sources) == 1:
+        ((whole, shift),) = sources
+        inside = 0 <= -shift <= whole.nbytes - result.nbytes
+        return {result: View(whole, -shift)} if inside else {}
+    # If the arguments tile the result, an element can have come only from the one that covers it.
+    parts, end = {}, 0
+    for part, offset in sorted(sources, key=lambda source: source[1]):
+        if offset != end or part in parts:
+            return {}
+        parts[part], end = View(result, offset), end + part.nbytes
+    return parts if end == result.nbytes else {}
+
+
+def _arms(value: Expr, analyzer: Analyzer) -> Iterator[tuple[Expr, Analyzer]]:
+    match value:
+        case Op("guard", (condition, then, otherwise)) if not condition.buffers:
+            yield from _arms(then, analyzer.assuming(condition))
+            yield from _arms(otherwise, analyzer.assuming(~condition))
+        case _:
+            yield value, analyzer
