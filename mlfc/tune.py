@@ -1,0 +1,302 @@
+"""Tunes a whole model: searches its kernels, re-times the finalists, and confirms the result."""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Integral, Real
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from mlfc.codegen.fitting import fit_in_ram
+from mlfc.codegen.options import Options, settle_options
+from mlfc.codegen.program import Program
+from mlfc.errors import OptionError
+from mlfc.frontend import ModelSource, import_model
+from mlfc.mlf import Module
+from mlfc.relay_ir.graph import FusedGraph, Graph
+from mlfc.relay_ir.passes import optimize
+from mlfc.relay_ir.quantization import fuse_quantization
+from mlfc.target import missing_features, runs_here
+from mlfc.tuning.builder import Builder, LocalBuilder, build_kernel, to_module, to_program
+from mlfc.tuning.context import SearchStrategy, SpaceGenerator, TuneContext
+from mlfc.tuning.database import Database, JSONDatabase, Record
+from mlfc.tuning.default import sketch_for
+from mlfc.tuning.measure import Job, Measurement
+from mlfc.tuning.progress import live_table
+from mlfc.tuning.records import RecordScheduler
+from mlfc.tuning.runner import BoardRunner, LocalRunner, Runner, board_for
+from mlfc.tuning.scheduler import GradientBased, TaskScheduler, default_verdict
+from mlfc.tuning.search import GuidedSearch
+from mlfc.tuning.trials import DeviceError, finished, reason
+from mlfc.tuning.workload import Workload, extract_workloads
+
+log = logging.getLogger("mlfc")
+
+_DEFAULT_SECONDS = 300
+_FINALS_SHARE = 0.15
+_CONFIRMATION_SHARE = 0.03
+_CONFIRMATION_SECONDS = (0.3, 10.0)
+_CONFIRMATION_RUNS = 10
+_OVERTIME = 0.1
+"""The share of the budget by which the confirmation may run late."""
+_COMPILE_SHARE = 0.25
+"""The most of the budget that one compile of the whole model may be expected to take."""
+_MAX_FLUSH_BYTES = 64 << 20
+_UNCONFIRMED = "each winner beat its default twice, but the whole model was not timed: %s"
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    trials: int
+    failures: int
+    tasks: int
+    improved: int
+    """How many tasks now have a schedule that beat their default."""
+    confirmation: Measurement | None
+    """The whole model with the winners and without, if any won and it could be measured."""
+    counted: bool
+    """Whether costs are instructions on an emulated board, and not seconds."""
+
+
+@dataclass(frozen=True)
+class _Model:
+    graph: Graph
+    options: Options
+    max_ram: int | None
+
+    @cached_property
+    def kernels(self) -> FusedGraph:
+        """With a limit on RAM, only compiling tells which kernels there are."""
+        return optimize(self.graph) if self.max_ram is None else self._fit([])[0]
+
+    def compile(self, verdicts: Sequence[Record]) -> Module:
+        if self.max_ram is None:
+            return to_module(self._program(self.kernels, verdicts), self.options)
+        return to_module(self._fit(verdicts)[1], self.options)
+
+    def _program(self, kernels: FusedGraph, verdicts: Sequence[Record]) -> Program:
+        scheduler = RecordScheduler(Database(verdicts), self.options.target, self.options.threads)
+        return to_program(kernels, scheduler, self.options)
+
+    def _fit(self, verdicts: Sequence[Record]) -> tuple[FusedGraph, Program]:
+        made: list[tuple[FusedGraph, Program]] = []
+
+        def remember(kernels: FusedGraph) -> Program:
+            made.append((kernels, self._program(kernels, verdicts)))
+            return made[-1][1]
+
+        program = fit_in_ram(self.graph, remember, self.options, self.max_ram, None)
+        return next((pair for pair in made if pair[1] is program), made[-1])
+
+
+def _import(
+    model: ModelSource,
+    target: str,
+    shapes: Mapping[str, Sequence[int]] | None,
+    dims: Mapping[str, int | range] | None,
+    threads: int | None,
+    constants: Mapping[str, ArrayLike] | None,
+    max_ram: int | None,
+    rounding: str,
+) -> _Model:
+    options = settle_options(target, "default", threads, "aot", "c", "static", False)
+    graph = fuse_quantization(import_model(model, shapes, dims, constants), rounding)
+    return _Model(graph, options, max_ram)
+
+
+def extract_tasks(
+    model: ModelSource,
+    *,
+    target: str = "llvm",
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int | range] | None = None,
+    threads: int | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    max_ram: int | None = None,
+    rounding: str = "onnx",
+) -> list[Workload]:
+    """Each distinct kernel of the model once, with the number of its calls."""
+    subject = _import(model, target, shapes, dims, threads, constants, max_ram, rounding)
+    return extract_workloads(subject.kernels)
+
+
+def tune(
+    model: ModelSource,
+    *,
+    records: str | os.PathLike[str] | Database,
+    seconds: float | None = None,
+    trials: int | None = None,
+    target: str = "llvm",
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int | range] | None = None,
+    threads: int | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    max_ram: int | None = None,
+    rounding: str = "onnx",
+    tasks: Collection[int] | None = None,
+    flush: bool = True,
+    seed: int = 0,
+    timeout: float | None = None,
+    progress: bool = False,
+    space: SpaceGenerator = sketch_for,
+    strategy: SearchStrategy | None = None,
+    scheduler: type[TaskScheduler] = GradientBased,
+    builder: Builder | None = None,
+    runner: Runner | None = None,
+) -> TuneResult:
+    """Search for faster schedules, and append what is measured to `records`.
+
+    docs/tuning.md describes the arguments.
+    """
+    _check_positive("seconds", seconds)
+    _check_positive("trials", trials, Integral)
+    _check_positive("timeout", timeout)
+    start, budget = time.monotonic(), seconds or (math.inf if trials else _DEFAULT_SECONDS)
+    subject = _import(model, target, shapes, dims, threads, constants, max_ram, rounding)
+    options, strategy = subject.options, strategy or GuidedSearch()
+    # Between two calls of a kernel, a run of the model reads all the other weights.
+    cold = min(sum(x.nbytes for x in subject.kernels.constants), _MAX_FLUSH_BYTES) if flush else 0
+    contexts = [
+        TuneContext(x, options.target, strategy, space, options.threads, x.name, seed, cold)
+        for x in extract_workloads(subject.kernels)
+    ]
+    wanted = _select(contexts, tasks)
+    with ExitStack() as stack:
+        runner = runner or stack.enter_context(closing(_runner_here(subject, timeout)))
+        builder = builder or stack.enter_context(closing(LocalBuilder()))
+        database = records if isinstance(records, Database) else JSONDatabase(records)
+        counted = isinstance(runner, BoardRunner)
+        observe = stack.enter_context(live_table(counted)) if progress else None
+        driver = scheduler(builder, runner, database, observe=observe)
+
+        low, high = _CONFIRMATION_SECONDS
+        timing = min(max(_CONFIRMATION_SHARE * budget, low), high) if budget < math.inf else 1.0
+        untuned, compiling = _untuned(subject, contexts, start + budget)
+        # Sending and loading the two models takes about a third as long as compiling one.
+        finals_end = start + budget - (timing + 1.3 * compiling if untuned else 0)
+        search = (finals_end - time.monotonic()) * (1 - _FINALS_SHARE)
+        states = driver.tune(wanted, trials=trials, seconds=search)
+        made = [x for state in states for x in state.records[len(state.records) - state.trials :]]
+        errors = [x.error for x in made if x.error]
+        if errors and len(errors) == len(made):
+            log.warning("every trial failed; the first: %s", errors[0])
+
+        decided = {x.key: x for x in driver.verdicts(states, finals_end - time.monotonic())}
+        verdicts = {x: decided.get(x.key) or driver.standing(x) for x in contexts}
+        won, confirmation = any(not x.default for x in decided.values()), None
+        if won and untuned:
+            verdicts, tuned = _within_ram(subject, verdicts)
+            runs = 0 if counted else _CONFIRMATION_RUNS * sum(x.weight for x in states)
+            job = _model_job(tuned, untuned, max(timing, runs))
+            keep, confirmation = _confirm(job, runner, start + budget * (1 + _OVERTIME))
+            verdicts = verdicts if keep else {x: default_verdict(x) for x in contexts}
+        elif won:
+            log.warning(_UNCONFIRMED, "the budget is too short to compile it twice")
+    for verdict in verdicts.values():
+        database.commit(replace(verdict, time=time.time()))
+    improved = sum(not verdict.default for verdict in verdicts.values())
+    return TuneResult(len(made), len(errors), len(contexts), improved, confirmation, counted)
+
+
+def _untuned(
+    subject: _Model, contexts: Sequence[TuneContext], deadline: float
+) -> tuple[Module | None, float]:
+    """The model to confirm against, and its compile time. A short budget cannot afford one."""
+    if contexts and subject.max_ram is None:
+        typical = sorted(contexts, key=lambda x: x.workload.work)[len(contexts) // 2]
+        start = time.monotonic()
+        build_kernel(typical.workload.kernel, {}, typical.default.trace, subject.options)
+        if (time.monotonic() - start) * len(contexts) > _COMPILE_SHARE * (deadline - start):
+            return None, 0
+    start = time.monotonic()
+    return subject.compile([]), time.monotonic() - start
+
+
+def _check_positive(name: str, value: Any, kind: type = Real) -> None:
+    if value is not None and not (issubclass(type(value), kind) and 0 < value < math.inf):
+        noun = "whole number" if kind is Integral else "number"
+        raise OptionError(f"{name} is {value!r}; give a positive {noun}")
+
+
+def _select(contexts: list[TuneContext], tasks: Collection[int] | None) -> list[TuneContext]:
+    if tasks is None:
+        return contexts
+    if unknown := [x for x in tasks if x not in range(len(contexts))]:
+        raise OptionError(
+            f"there is no task {unknown[0]!r}; the model has {len(contexts)}, numbered from 0, "
+            "which `mlfc tune --tasks list` shows"
+        )
+    return [context for number, context in enumerate(contexts) if number in tasks]
+
+
+def _runner_here(subject: _Model, timeout: float | None) -> LocalRunner | BoardRunner:
+    target = subject.options.target
+    if board := board_for(target):
+        return BoardRunner(board, subject.max_ram, timeout)
+    if target.kind == "llvm" and (
+        not runs_here(target.triple) or missing_features(target.features)
+    ):
+        raise OptionError(
+            f"this machine cannot run code for {target}; tune on one that can, or reach one with "
+            "--cluster and --device-key"
+        )
+    return LocalRunner(timeout)
+
+
+def _within_ram(
+    subject: _Model, verdicts: dict[TuneContext, Record]
+) -> tuple[dict[TuneContext, Record], Module]:
+    """Drop winners, the least gain first, until the model fits as it did untuned."""
+
+    def gain(context: TuneContext) -> float:
+        verdict = verdicts[context]
+        return context.workload.count * ((verdict.default_cost or 0) - (verdict.cost or 0))
+
+    kept = dict(verdicts)
+    for context in sorted((x for x in verdicts if not verdicts[x].default), key=gain):
+        try:
+            return kept, subject.compile(list(kept.values()))
+        except OptionError:
+            kept[context] = default_verdict(context)
+    return kept, subject.compile(list(kept.values()))
+
+
+def _model_job(tuned: Module, untuned: Module, seconds: float) -> Job:
+    # Each kernel's answer was checked. Through a whole model, rounding errors may grow at will.
+    wide = (x.name for x in untuned.inputs if x.dtype.kind in "iu" and x.dtype.itemsize > 1)
+    return Job(tuned, untuned, dict.fromkeys(wide, 0), seconds, check=False)
+
+
+def _confirm(job: Job, runner: Runner, deadline: float) -> tuple[bool, Measurement | None]:
+    """Whether to keep the winners, and the measurement that says so if there is one."""
+    outcome = _measure(job, runner, deadline)
+    if isinstance(outcome, Measurement):
+        if outcome.cost > outcome.default_cost:
+            log.warning("the whole model was no faster with the winners, so it keeps its defaults")
+        return outcome.cost <= outcome.default_cost, outcome
+    control = _measure(replace(job, candidate=job.default, seconds=0), runner, deadline)
+    if isinstance(control, Measurement):
+        log.warning("the whole model failed with the winners (%s), so they are dropped", outcome)
+        return False, None
+    log.warning(_UNCONFIRMED, outcome)
+    return True, None
+
+
+def _measure(job: Job, runner: Runner, deadline: float) -> Measurement | str:
+    """The result, or why there is none."""
+    if time.monotonic() < deadline:
+        run = runner.run(job)
+        try:
+            for _ in finished([run], deadline):
+                if isinstance(error := run.exception(), DeviceError):
+                    raise error
+                return reason(error) if error else Measurement(*run.result())
+        finally:
+            run.cancel()
+    return "the time ran out"

@@ -1,0 +1,212 @@
+"""Measures on a farm of devices, each a Dask worker with a resource for its key."""
+
+import contextlib
+import pickle
+import socket
+import threading
+import warnings
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from functools import cache, partial
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from mlfc.target import available_cores, parse_target
+from mlfc.tuning.measure import Job, Measurement, TrialError, time_job
+from mlfc.tuning.pool import PopenPoolExecutor, settle
+from mlfc.tuning.runner import TIMEOUT
+from mlfc.tuning.trials import DeviceError, reason
+
+_DEFAULT_PORT = 8786
+_CONNECT_SECONDS = 4
+_CHECK_SECONDS = 20
+_GRACE_POLLS = 5
+"""Of a second each. A nanny restarts a lost worker in less."""
+
+
+class Device(NamedTuple):
+    name: str
+    keys: tuple[str, ...]
+    description: str
+    """Its target and cores, or what is wrong with it."""
+    usable: bool
+
+
+class Cluster:
+    """A connection to a Dask scheduler. Without `security`, Dask's own TLS settings apply."""
+
+    def __init__(self, address: str, security: Any = None) -> None:
+        try:
+            import distributed
+        except ImportError as error:
+            raise DeviceError("a cluster needs Dask; run: pip install 'mlfc[cluster]'") from error
+        self.address, reachable = address, _reachable(address)
+        try:
+            with warnings.catch_warnings():
+                # Whether a device can serve is told by trying it, not by its packages' versions.
+                warnings.filterwarnings("ignore", "Mismatched versions")
+                self.client: Any = distributed.Client(
+                    reachable, timeout=_CONNECT_SECONDS, security=security, set_as_default=False
+                )
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            raise DeviceError(
+                f"cannot reach the scheduler at {address}: the port is open, but {reason(error)}; "
+                "check that it is a Dask scheduler, and that tls:// and the TLS settings match it"
+            ) from error
+
+    def workers(self) -> dict[str, Any]:
+        try:
+            if self.client.status == "running":
+                found = self.client.sync(
+                    self.client.scheduler.identity, n_workers=-1, callback_timeout=_CONNECT_SECONDS
+                )
+                return dict(found["workers"])
+        except (OSError, AttributeError):
+            pass
+        raise DeviceError(f"lost the scheduler at {self.address}; restart it, and tune again")
+
+    def devices(self) -> list[Device]:
+        """Every worker, after a check that it can start a measuring process."""
+        workers = self.workers()
+        checks = {x: self.submit(describe_machine, _CHECK_SECONDS, workers=[x]) for x in workers}
+        devices = []
+        for address, worker in workers.items():
+            try:
+                _, description, error = checks[address].result(_CHECK_SECONDS)
+            except Exception as failure:
+                description, error = "", f"no answer ({reason(failure)})"
+            keys = tuple(worker["resources"])
+            if not keys:
+                error = "it has no key; start it with --resources KEY=1"
+            devices.append(Device(str(worker["name"]), keys, error or description, not error))
+        return sorted(devices)
+
+    def submit(self, job: Callable[[], Any], timeout: float, **placement: Any) -> Any:
+        """A Dask future of the device's name, the job's result, and the reason if it failed."""
+
+        # A local function travels by value, so the scheduler needs no mlfc, and a device that
+        # lacks it can say so.
+        def measure(payload: bytes) -> tuple[str, Any, str | None]:
+            import importlib
+
+            name = str(importlib.import_module("distributed").get_worker().name)
+            try:
+                serve = importlib.import_module("mlfc.tuning.cluster").serve
+            except ImportError as error:
+                return name, None, f"{error}; install mlfc there"
+            result, failure = serve(payload, timeout)
+            return name, result, failure
+
+        with warnings.catch_warnings():
+            # Scattered data would be lost with its worker, so the code goes in the task itself.
+            warnings.filterwarnings("ignore", "Sending large graph")
+            return self.client.submit(measure, pickle.dumps(job), pure=False, **placement)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.client.close()
+
+
+class ClusterRunner:
+    """Sends each job to a free device that has the key. A higher `priority` is served first."""
+
+    def __init__(
+        self,
+        address: str,
+        key: str,
+        *,
+        priority: int = 0,
+        timeout: float | None = None,
+        security: Any = None,
+    ) -> None:
+        self._cluster = Cluster(address, security)
+        self._key, self._priority, self._timeout = key, priority, timeout or TIMEOUT
+        keys = self._keys()
+        if key not in keys:
+            self.close()
+            raise DeviceError(
+                f"no device at {address} has the key {key!r}; its keys are: "
+                f"{', '.join(sorted(keys)) or 'none'}. Add one with "
+                f"`dask worker {address} --resources {key}=1`"
+            )
+
+    def _keys(self) -> set[str]:
+        return {key for worker in self._cluster.workers().values() for key in worker["resources"]}
+
+    def run(self, job: Job) -> Future[Measurement]:
+        self._cluster.workers()
+        remote = self._cluster.submit(
+            partial(time_job, job),
+            self._timeout + job.seconds,
+            resources={self._key: 1},
+            priority=self._priority,
+        )
+        future: Future[Measurement] = Future()
+        waiter = partial(self._await, remote, future)
+        threading.Thread(target=settle, args=(future, waiter), daemon=True).start()
+        return future
+
+    def _await(self, remote: Any, future: Future[Measurement]) -> Measurement:
+        """Dask runs a lost worker's task elsewhere, but would wait for ever if none were left."""
+        deserted = 0
+        while not future.cancelled():
+            try:
+                device, measurement, error = remote.result(1)
+            except TimeoutError:
+                deserted = 0 if self._key in self._keys() else deserted + 1
+                if deserted >= _GRACE_POLLS:
+                    raise DeviceError(
+                        f"every device with the key {self._key!r} has left "
+                        f"{self._cluster.address}; start one, and tune again to resume"
+                    ) from None
+            except Exception:
+                self._cluster.workers()
+                raise
+            else:
+                if error:
+                    raise TrialError(f"device {device}: {error}")
+                return Measurement(*measurement)
+        raise CancelledError
+
+    def close(self) -> None:
+        self._cluster.close()
+
+
+def describe_machine() -> str:
+    return f"{parse_target('llvm')}, {available_cores()} cores"
+
+
+@cache
+def _device_pool() -> PopenPoolExecutor:
+    return PopenPoolExecutor(1)
+
+
+def serve(payload: bytes, timeout: float) -> tuple[Any, str | None]:
+    """Runs on a device. The job gets a process of its own, so that a crash spares the worker."""
+    try:
+        return _device_pool().submit_within(timeout, pickle.loads(payload)).result(), None
+    except Exception as error:
+        return None, reason(error)
+
+
+def _reachable(address: str) -> str:
+    """The address with a host that answers. `localhost` is both loopbacks, however it resolves."""
+    try:
+        parts = urlsplit(address if "://" in address else f"tcp://{address}")
+        name, port = parts.hostname, parts.port or _DEFAULT_PORT
+    except ValueError:
+        name = None
+    if not name:
+        raise DeviceError(f"cannot read the scheduler's address {address!r}; write HOST:PORT")
+    failures = []
+    for host in ("127.0.0.1", "::1") if name == "localhost" else (name,):
+        try:
+            socket.create_connection((host, port), _CONNECT_SECONDS).close()
+        except (OSError, UnicodeError) as error:
+            failures.append(error)
+        else:
+            return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+    raise DeviceError(
+        f"cannot reach the scheduler at {address}: {failures[0]}; check the address, or start "
+        "one with `dask scheduler`"
+    )

@@ -1,0 +1,92 @@
+"""Takes a batch of candidates through the builder and the runner."""
+
+import math
+import threading
+import time
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from mlfc.errors import Error
+from mlfc.mlf import Module
+from mlfc.tuning.builder import Builder
+from mlfc.tuning.context import TuneContext
+from mlfc.tuning.database import Record
+from mlfc.tuning.measure import Job, Measurement
+from mlfc.tuning.runner import Runner
+
+_Result = TypeVar("_Result")
+_MAX_REASON = 200
+
+
+class DeviceError(Error):
+    """There is nothing to measure on. Unlike a candidate's failure, this ends tuning."""
+
+
+def run_trials(
+    context: TuneContext,
+    records: Sequence[Record],
+    builder: Builder,
+    runner: Runner,
+    defaults: dict[TuneContext, Future[Module]],
+    *,
+    seconds: float,
+    deadline: float = math.inf,
+) -> Generator[Record, None, None]:
+    """Each record with its result, as soon as it has one. At the deadline the rest are dropped.
+
+    `defaults` keeps each task's default from one batch to the next.
+    """
+    if not records or time.monotonic() >= deadline:
+        return
+    builds: list[Future[Module]] = []
+    runs: dict[Future[Measurement], Record] = {}
+    try:
+        default = defaults.get(context)
+        if default is None or default.cancelled() or default.exception():
+            default = defaults[context] = builder.build(context, context.default.trace)
+        builds.append(default)
+        builds += (default if x.default else builder.build(context, x.trace) for x in records)
+        # Timing waits for the last build, which would otherwise compete with it.
+        if len(list(finished(builds, deadline))) < len(builds):
+            return
+        for record, build in zip(records, builds[1:], strict=True):
+            if error := default.exception() or build.exception():
+                yield failed(record, error, "does not build: ")
+                continue
+            fills, flush = context.workload.fills, context.flush_bytes
+            runs[runner.run(Job(build.result(), default.result(), fills, seconds, flush))] = record
+        for run in finished(list(runs), deadline):
+            if isinstance(error := run.exception(), DeviceError):
+                raise error
+            if error:
+                yield failed(runs[run], error)
+            else:
+                cost, default_cost = map(float, run.result())
+                yield replace(runs[run], cost=cost, default_cost=default_cost, time=time.time())
+    finally:
+        pending: list[Future[Any]] = [*builds, *runs]
+        for future in reversed(pending):
+            future.cancel()
+
+
+def finished(futures: Sequence[Future[_Result]], deadline: float) -> Iterator[Future[_Result]]:
+    """The futures that finish by a time on the monotonic clock."""
+    pending = list(futures)
+    while pending:
+        left = min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
+        done = wait(pending, left, FIRST_COMPLETED).done
+        if not done:
+            return
+        yield from (x for x in pending if x in done)
+        pending = [x for x in pending if x not in done]
+
+
+def failed(record: Record, error: BaseException, prefix: str = "") -> Record:
+    return replace(record, error=prefix + reason(error), time=time.time())
+
+
+def reason(error: BaseException) -> str:
+    plain = isinstance(error, Error | TimeoutError | ChildProcessError) and str(error)
+    return (plain or f"{type(error).__name__}: {error}").strip().splitlines()[0][:_MAX_REASON]
