@@ -2,11 +2,13 @@
 
 import re
 import subprocess
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from mlfc.errors import OptionError
-from mlfc.mlf import render_header
+from mlfc.mlf import Quantization, read_archive, render_header, write_archive
 from tests.external import tool
 from tests.mlf.modules import module, tensor
 
@@ -80,6 +82,21 @@ def test_any_names_compile(compiler, language):
     assert header.count("void*") == 2 * len(HOSTILE) + 1
     no_inputs = render_header(module("9 */ Ünï", inputs=(), faults={1: "*/"}))
     compiles(INCLUDES + header + no_inputs, compiler, language)
+
+
+def test_quantisation(tmp_path):
+    scale = float(np.float32(1 / 255))
+    inputs = (replace(tensor("x", dtype="int8"), quantization=Quantization(scale, -128)),)
+    outputs = (replace(tensor("y", dtype="uint8"), quantization=Quantization(2.0, 0)),)
+    made = module(inputs=inputs, outputs=outputs)
+    compiles(
+        render_header(made) + f"static_assert(TVMGEN_DEFAULT_X_SCALE == {scale.hex()});"
+        "static_assert(1-TVMGEN_DEFAULT_X_ZERO_POINT == 129 && TVMGEN_DEFAULT_Y_SCALE == 2);",
+        "clang",
+        ("-xc++", "-std=c++17"),
+    )
+    write_archive([made], tmp_path / "m.tar")
+    assert read_archive(tmp_path / "m.tar") == [made]
 
 
 def test_an_unknown_workspace_is_refused():

@@ -258,7 +258,7 @@ static const char* read_params(mlfc_graph* graph, text file) {
   return NULL;
 }
 
-/* Inputs are the nodes without a function that come before the first parameter. */
+/* Inputs are the first nodes. Any later one without a function is a parameter, and needs data. */
 static const char* find_inputs(mlfc_graph* graph) {
   for (size_t i = 0; i < graph->num_nodes; ++i) {
     const struct mlfc_node* node = &graph->nodes[i];
