@@ -1,5 +1,8 @@
 """Each operator, at awkward attributes and in each of its forms, agrees with onnxruntime."""
 
+from importlib import import_module
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +11,7 @@ from onnx import TensorProto, numpy_helper
 from mlfc.frontend import import_model, registry
 from mlfc.relay_ir.constants import Constants
 from tests.models import Net, assert_same, i64, normal, reference, run
+from tests.node_suite.cases import case_names, load_case
 from tests.sampling import FULL
 
 OPSETS = range(11, 21)
@@ -187,4 +191,10 @@ def test_gemm_takes_any_rank_since_opset_29(shape):
 
 
 def test_every_operator_has_a_case():
-    assert {name for _, name in registry._DEFINITIONS} == {param.values[0] for param in CASES}
+    """A case is here, among ONNX's own, or in a neighbour that lists it in its `OPERATORS`."""
+    tested = {param.values[0] for param in CASES}
+    for path in Path(__file__).parent.glob("test_*.py"):
+        tested.update(getattr(import_module(f"tests.frontend.{path.stem}"), "OPERATORS", ()))
+    for name in case_names():
+        tested.update(node.op_type for node in load_case(name)[0].graph.node)
+    assert sorted({name for _, name in registry._DEFINITIONS} - tested) == []

@@ -7,7 +7,7 @@ treats it as it does those three nodes.
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from mlfc.errors import UnsupportedError
+from mlfc.errors import ModelError, UnsupportedError
 from mlfc.frontend.arguments import axes_in, expect, fitting
 from mlfc.frontend.ops.activation import leaky_relu, sigmoid
 from mlfc.frontend.ops.convolution import conv
@@ -25,15 +25,17 @@ from mlfc.tir.dtype import INT32
 
 def _real(x: Tensor | None, scale: Tensor | None, zero: Tensor | None, axis: int = 1) -> Tensor:
     """ONNX has no schemas for onnxruntime's operators, so their inputs are checked here."""
-    expect(x is not None and scale is not None, "an operand or its scale is missing")
-    assert x is not None and scale is not None
+    if x is None or scale is None:
+        raise ModelError("an operand or its scale is missing")
     expect(x.dtype.kind in ("int", "uint"), f"a {x.dtype} operand is not quantised")
     expect(scale.dtype.is_float, f"a scale cannot be {scale.dtype}")
     return dequantize_linear(x, scale, zero, axis=axis)
 
 
-def _like(x: Tensor, y: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+def _like(x: Tensor, y: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor:
     """`y` quantised. Without a zero point, its type is that of `x`."""
+    if scale is None:
+        raise ModelError("the result's scale is missing")
     return quantize_linear(y, scale, constant(0, x.dtype) if zero is None else zero)
 
 

@@ -6,6 +6,7 @@ from mlfc.relay_ir.constants import Constants
 from mlfc.tir.dtype import INT32
 from mlfc.tir.expr import Const, Expr, Load, Op
 from mlfc.tir.stage import Map, Reduce, Stage
+from mlfc.tir.visit import walk
 
 
 class Conversion(NamedTuple):
@@ -52,7 +53,7 @@ def is_choice(value: Expr) -> bool:
     """Whether `value` is one of two others, by a test that looks at no float."""
     if not isinstance(value, Op) or value.name not in ("guard", "select"):
         return False
-    return not any(buffer.dtype.is_float for buffer in value.args[0].buffers)
+    return not any(x.dtype.is_float for x in walk(value.args[0]))
 
 
 def picked_by(stage: Stage) -> list[Expr] | None:

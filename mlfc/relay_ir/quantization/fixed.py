@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -38,12 +39,12 @@ class Term:
                 return x
         return None
 
-    def padded(self, inside: Expr, scope: Scope) -> Expr | None:
-        """The element where `inside` holds, and elsewhere the one that stands for zero."""
+    def with_zero(self, pick: Callable[[Expr, Expr], Expr], scope: Scope) -> Term | None:
+        """The term that picks between this one's element and the one that stands for zero."""
         element = self.element
         if element is None or np.any(self.zero.astype(element.dtype.numpy) != self.zero):
             return None
-        return op("guard", inside, element, scope.expr(self.zero, element.dtype))
+        return replace(self, steps=cast(pick(element, scope.expr(self.zero, element.dtype)), INT32))
 
     def centred(self, scope: Scope) -> Expr:
         return self.steps - scope.expr(self.zero, INT32) if self.zero.any() else self.steps
@@ -94,6 +95,10 @@ class Reader:
             case Op("neg", (x,)):
                 value = self.fixed(x)
                 return value and value.scaled(-1.0)
+            case Op("select", (test, x, y)) if self.scope.is_constant(test):
+                taken, then = self.scope.array(test), self.fixed(x)
+                otherwise = then and self.fixed(y)
+                return then and otherwise and then.scaled(taken) + otherwise.scaled(~taken)
             case Op("add" | "sub" | "mul" | "div" as name, (x, y)):
                 left = self.fixed(x)
                 right = left and self.fixed(y)
@@ -109,13 +114,17 @@ class Reader:
                 term, scale = self.term(x), self.scope.array(factor).astype(np.float64)
                 if term and np.isfinite(scale).all():
                     return replace(term, scale=term.scale * scale)
-            case Op("guard", (inside, x, fill)) if is_choice(expr) and self.scope.is_constant(fill):
+            case Op("guard", (inside, x, fill)) if is_choice(expr) and self._is_zero(fill):
                 term = self.term(x)
-                if term and not self.scope.array(fill).any():
-                    padded = term.padded(inside, self.scope)
-                    return None if padded is None else replace(term, steps=cast(padded, INT32))
+                return term and term.with_zero(partial(op, "guard", inside), self.scope)
+            case Op("max", (x, floor)) if self._is_zero(floor):
+                if (term := self.term(x)) and term.scale.min() > 0:
+                    return term.with_zero(partial(op, "max"), self.scope)
         value = self.fixed(expr)
         return value.only_term if value and value.is_finite else None
+
+    def _is_zero(self, expr: Expr) -> bool:
+        return self.scope.is_constant(expr) and not self.scope.array(expr).any()
 
     def _combine(self, name: str, left: Fixed, right: Fixed) -> Fixed | None:
         if name in ("add", "sub"):

@@ -1,4 +1,4 @@
-"""Moves each quantiser up to the sum that it rounds, so that no wide tensor is stored.
+"""Moves each quantiser up to the arithmetic that it rounds, so that no wide tensor is stored.
 
 Quantising keeps order, so it commutes with views, concatenation, padding and max pools. Models
 trained for quantisation have those between a convolution and its quantiser, and often repeat the
@@ -10,14 +10,15 @@ from dataclasses import replace
 from mlfc.relay_ir.constants import Constants
 from mlfc.relay_ir.graph import Graph, Node
 from mlfc.relay_ir.quantization.conversions import (
+    as_dequantize,
     as_quantize,
     is_choice,
     picked_by,
     uniform_parameters,
 )
-from mlfc.tir.dtype import DType
+from mlfc.tir.dtype import BOOL, DType
 from mlfc.tir.expr import Buffer, Expr, Load, op
-from mlfc.tir.stage import Reduce, make_axes, make_map, positions
+from mlfc.tir.stage import Stage, make_axes, make_map, positions
 from mlfc.tir.visit import replace_node
 
 
@@ -32,7 +33,8 @@ class _Hoister:
     def __init__(self, graph: Graph, known: Constants) -> None:
         self.nodes: list[Node] = []
         self._graph, self._known = graph, known
-        self._after_sums: dict[Buffer, Node] = {}
+        # The float tensors that arithmetic made, and those picked from them.
+        self._computed: dict[Buffer, Node] = {}
         self._quantized: dict[tuple[Buffer, DType, tuple[float, int]], Buffer] = {}
 
     def add(self, node: Node) -> None:
@@ -40,14 +42,14 @@ class _Hoister:
         if conversion := as_quantize(stage):
             x, parameters = conversion.operand, uniform_parameters(conversion, self._known)
             scalar = not (conversion.scale.vars or conversion.zero.vars)
-            wide = isinstance(x, Load) and x.buffer in self._after_sums
-            if wide and scalar and parameters and parameters[0] > 0:
+            computed = isinstance(x, Load) and x.buffer in self._computed
+            if computed and scalar and parameters and parameters[0] > 0:
                 node = node.with_stage(replace(stage, values=(self._moved(x, node, parameters),)))
-        elif (isinstance(stage, Reduce) and stage.reducer == "add") or any(
-            x in self._after_sums for x in stage.inputs
+        elif not (as_dequantize(stage) or picked_by(stage)) or any(
+            x in self._computed for x in stage.inputs
         ):
             floats = (x for x in stage.outputs if x.dtype.is_float and x not in self._known)
-            self._after_sums |= dict.fromkeys(floats, node)
+            self._computed |= dict.fromkeys(floats, node)
         self.nodes.append(node)
 
     def _moved(self, operand: Expr, quantizer: Node, parameters: tuple[float, int]) -> Expr:
@@ -69,8 +71,8 @@ class _Hoister:
             return self._quantized[key][value.indices]
 
         def tensor(buffer: Buffer) -> Node:
-            source = self._after_sums.get(buffer)
-            if source and picked_by(source.stage) and self._can_die(buffer):
+            source = self._computed.get(buffer)
+            if source and self._can_pass(source.stage):
                 outputs, values = (replace(buffer, dtype=dtype),), (element(source.stage.value),)
                 return source.with_stage(replace(source.stage, outputs=outputs, values=values))
             axes = make_axes(buffer.shape)
@@ -79,8 +81,12 @@ class _Hoister:
 
         return element(operand)
 
-    def _can_die(self, buffer: Buffer) -> bool:
-        readers = self._graph.readers[buffer]
-        return buffer not in self._graph.results and (
-            len(readers) == 1 or all(as_quantize(reader.stage) for reader in readers)
+    def _can_pass(self, stage: Stage) -> bool:
+        """Whether the stage picks by position alone, and nothing else needs its floats."""
+        readers = self._graph.readers[stage.output]
+        return (
+            bool(picked_by(stage))
+            and not any(x.dtype == BOOL for x in stage.inputs)
+            and stage.output not in self._graph.results
+            and (len(readers) == 1 or all(as_quantize(reader.stage) for reader in readers))
         )

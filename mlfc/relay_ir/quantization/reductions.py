@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from mlfc.relay_ir.quantization.fixed import INT32_LIMIT, Reader, Term
 from mlfc.relay_ir.quantization.widening import narrowest_type
 from mlfc.tir.dtype import INT32, Array
-from mlfc.tir.expr import TRUE, Expr, Op, cast
+from mlfc.tir.expr import TRUE, Expr, Op, cast, op
 from mlfc.tir.patterns import last_axis
 from mlfc.tir.stage import Reduce, extents, positions
 
@@ -69,14 +70,14 @@ def _product(stage: Reduce, data: Term, weights: Term, reader: Reader) -> Intege
     reduced = tuple(range(len(stage.axes), len(stage.all_axes)))
     repeats = math.prod(axis.extent for axis in stage.over if axis not in axes)
     reach = int(np.abs(values).sum(reduced).max()) * repeats * data.reach
-    padded = data.padded(stage.where, scope)
+    padded = data.with_zero(partial(op, "guard", stage.where), scope)
     # A depthwise window gains more from skipping the padding than the subtraction costs.
     if padded is None or (stage.where is not TRUE and last_axis(stage) in data.steps.vars):
         value = data.centred(scope) * factor
         return _finish(stage, value, stage.where, Term(value, -reach, reach, scale=scale))
     # With the zero point as padding, its share of every sum is the same, and joins the bias.
     zero = data.zero * values.sum(reduced, keepdims=True) * repeats
-    value = cast(padded, INT32) * factor
+    value = padded.steps * factor
     return _finish(stage, value, TRUE, Term(value, -reach, reach, zero, scale))
 
 

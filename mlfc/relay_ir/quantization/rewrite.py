@@ -20,7 +20,7 @@ from mlfc.relay_ir.quantization.requantize import ROUNDINGS, Rounding
 from mlfc.relay_ir.quantization.scope import Scope
 from mlfc.relay_ir.quantization.softmax import integer_softmax
 from mlfc.relay_ir.quantization.widening import sink_widening
-from mlfc.tir.dtype import FLOAT64, INT32, DType
+from mlfc.tir.dtype import BOOL, FLOAT64, INT32, DType
 from mlfc.tir.expr import Buffer, Expr, Load, cast
 from mlfc.tir.patterns import is_view, points
 from mlfc.tir.stage import Map, Reduce, Stage, element_of
@@ -65,7 +65,7 @@ class _Rewriter:
         self.nodes: list[Node] = []
         self.made: dict[Buffer, np.ndarray] = {}
         self._known, self._rounding = known, rounding
-        # Each float tensor that depends only on integers and constants, as one expression of those.
+        # Each float tensor, or test of one, that depends only on integers and constants, in those.
         self._inlined: dict[Buffer, Node] = {}
         self._ranges: dict[Buffer, tuple[int, int]] = {}
         self._sums: set[Buffer] = set()
@@ -89,6 +89,9 @@ class _Rewriter:
                 self._note_scaling(stage, inlined.stage, origin)
             elif isinstance(inlined.stage, Reduce) and not constant:
                 node = self._reduce(node, inlined.stage, inlined.origins)
+        elif inlined and isinstance(stage, Map) and stage.output.dtype == BOOL:
+            if any(x in self._inlined for x in stage.inputs):
+                self._inlined[stage.output] = inlined
         elif inlined and not constant and (conversion := as_quantize(inlined.stage)):
             dtype, reader = stage.output.dtype, self._reader(stage)
             value = integer_quantize(conversion, dtype, reader, self._rounding, self._sums)
@@ -120,7 +123,7 @@ class _Rewriter:
         stage = node.stage.map_exprs(partial(rewrite_loads, rule=expand)).simplified()
         if sum(1 for _ in walk(*stage.exprs)) > _MAX_NODES:
             return None
-        sources = [self._inlined[x] for x in floats if x in self._inlined]
+        sources = [self._inlined[x] for x in node.stage.inputs if x in self._inlined]
         origins = [x for x in merge_origins(sources) if x.op not in _CONVERSIONS]
         return Node(stage, tuple(dict.fromkeys([*origins, *node.origins])))
 
