@@ -214,5 +214,9 @@ def _machine(triple: str, name: str, features: frozenset[str]) -> Machine:
         loads_per_cycle=cpu.loads_per_cycle,
         l1_bytes=measured.get(1) or cpu.l1_bytes,
         l2_bytes=measured.get(2) or cpu.l2_bytes,
-        dot_products=("pmaddwd",),
+        dot_products=(
+            *["vpdpbusd"] * bool(features & {"avx512vnni", "avxvnni"}),
+            *["sdot"] * ("dotprod" in features),
+            "pmaddwd",
+        ),
     )

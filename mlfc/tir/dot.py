@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mlfc.tir.dtype import INT8, INT16, INT32, INT64, UINT8, DType
-from mlfc.tir.expr import FALSE, ZERO, Expr, Op, Var, cast, op
+from mlfc.tir.expr import FALSE, ZERO, Buffer, Expr, Op, Var, cast, const, op
 from mlfc.tir.indexing import ceil_div, round_up, unravel
 from mlfc.tir.patterns import as_contraction, stride_along
 from mlfc.tir.stage import Axis, Map, Reduce, analyzer_over, extents, make_map
@@ -41,6 +41,8 @@ class DotInstruction:
     """The instructions in `product`, besides those that unpack the weights."""
     unpacking: int = 0
     accumulators: int = 32
+    data_offset: int = 0
+    """What `pack_data` adds to signed data, for an instruction that takes it unsigned."""
 
 
 def _bytes(elements: Sequence[Expr]) -> Expr:
@@ -66,6 +68,14 @@ def _unpack_and_multiply(data: Expr, weights: Expr) -> Expr:
     return op("dot2", even, op("even_bytes", weights)) + op("dot2", odd, op("odd_bytes", weights))
 
 
+def _unsigned_bytes(elements: Sequence[Expr]) -> Expr:
+    return (
+        op("xor", _bytes(elements), -0x7F7F7F80)
+        if elements[0].dtype.is_signed
+        else _bytes(elements)
+    )
+
+
 _NARROW = (INT8, UINT8, INT16)
 
 INSTRUCTIONS = {
@@ -76,6 +86,11 @@ INSTRUCTIONS = {
     "pmaddwd": DotInstruction(
         _NARROW, _NARROW, 2, _halves, _halves, lambda a, b: op("dot2", a, b), widens=True
     ),
+    "vpdpbusd": DotInstruction(
+        (INT8, UINT8), (INT8,), 4, _unsigned_bytes, _bytes, lambda a, b: op("dot4u", a, b),
+        widens=True, data_offset=128,
+    ),
+    "sdot": DotInstruction((INT8,), (INT8,), 4, _bytes, _bytes, lambda a, b: op("dot4", a, b)),
     "smlad": DotInstruction(
         (INT8, UINT8), (INT8,), 4, _even_then_odd, _bytes, _unpack_and_multiply,
         widens=True, operations=2, unpacking=2,
@@ -168,6 +183,16 @@ def tensorized(
     weights = words("weights", word(operands.weights, instruction.pack_weights), operands.weights)
     value = instruction.product(*(x.output[x.axes] for x in (packed_data, weights)))
     return packed_data, weights, replace(stage, values=(value,), over=(step,))
+
+
+def corrected(total: Reduce, weights: Map, instruction: DotInstruction) -> tuple[Reduce, Reduce]:
+    """What the offset of the data adds to each sum, and the sum that starts by taking that off."""
+    *axes, step = weights.axes
+    zeros = instruction.pack_data([const(0, INT8)] * instruction.depth)
+    share = instruction.product(zeros, weights.output[weights.axes])
+    output = Buffer("correction", extents(axes), INT32)
+    correction = Reduce((output,), tuple(axes), (-share,), (step,), "add")
+    return correction, replace(total, initial=(output[axes],))
 
 
 def _packed(elements: Sequence[Expr], pack: Packer) -> Expr:

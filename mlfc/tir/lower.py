@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from mlfc.tir.analyzer import Analyzer
-from mlfc.tir.dtype import INT32
-from mlfc.tir.expr import FALSE, ONE, ZERO, Buffer, Const, Expr, Load, Op, Var, const, op
-from mlfc.tir.indexing import coefficient
+from mlfc.tir.dtype import INDEX, INT32
+from mlfc.tir.expr import FALSE, ONE, ZERO, Buffer, Const, Expr, Load, Op, Var, address, const, op
+from mlfc.tir.indexing import coefficient, offset_of
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.region import Span, Spans, clip, hull, region_read, whole
 from mlfc.tir.schedule import Loop, Nest, Schedule
@@ -24,6 +24,7 @@ from mlfc.tir.stage import Axis, Check, Reduce
 from mlfc.tir.stmt import (
     NOTHING,
     Allocate,
+    Evaluate,
     For,
     Function,
     Let,
@@ -36,6 +37,7 @@ from mlfc.tir.stmt import (
 )
 from mlfc.tir.visit import conjunction, conjuncts, loads, rewrite_loads, substitute
 
+_CACHE_LINE = 64
 _FIXED_LENGTH = (LoopKind.UNROLLED, LoopKind.VECTORIZED)
 
 
@@ -112,6 +114,7 @@ _Body = Callable[[_Place], Stmt]
 class _Lowering:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
+        self._cursors: dict[Nest, Buffer] = {}
 
     def nest(self, nest: Nest, spans: Spans, place: _Place) -> Stmt:
         if isinstance(nest.stage, Procedure):
@@ -175,13 +178,38 @@ class _Lowering:
         group, rest = loops[:size], loops[size:]
 
         def inside(at: _Place) -> Stmt:
-            return self._host(nest, group[-1], at, lambda x: self._loops(nest, rest, x, body))
+            def hosted(inner: _Place) -> Stmt:
+                return self._host(
+                    nest, group[-1], inner, lambda x: self._loops(nest, rest, x, body)
+                )
+
+            return self._prefetching(nest, group[-1], at, hosted)
 
         pieces = [_pieces(loop, rest, place) for loop in group]
         # A parallel loop stays whole, so that the threads meet only once.
         if size > 1 or group[0].kind is LoopKind.PARALLEL:
             return _fused_loop(group, pieces, place, inside)
         return seq(*(_plain_loop(group[0], piece, place, inside) for piece in pieces[0]))
+
+    def _prefetching(self, nest: Nest, loop: Loop, place: _Place, body: _Body) -> Stmt:
+        """A cursor starts at the next panel, and runs on while the current one is in use."""
+        for guest in self._schedule.nests:
+            if guest.prefetch is None:
+                continue
+            source, panels, inner, size, step = guest.prefetch
+            cursor = self._cursors.setdefault(guest, Buffer("ahead", (), INDEX))
+            if loop is panels:
+                starts: dict[Var, Expr] = {
+                    x: place.spans.get(x, whole(0)).start for x in guest.stage.all_axes
+                }
+                first = Store(cursor, (), substitute(offset_of(source), starts) + size)
+                return Allocate(cursor, seq(first, body(place)))
+            if loop is inner:
+                line = _CACHE_LINE // source.dtype.bytes
+                places = (address(source.buffer, cursor[()] + n) for n in range(0, step, line))
+                requests = (Evaluate(op("prefetch", x)) for x in places)
+                return seq(*requests, Store(cursor, (), cursor[()] + step), body(place))
+        return body(place)
 
     def _host(self, host: Nest, loop: Loop, place: _Place, body: _Body) -> Stmt:
         """Compute the stages placed in this loop, and then the rest of its body."""

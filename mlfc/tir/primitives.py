@@ -14,7 +14,7 @@
 * `mul_high` is the top half of the 64-bit product of int32 values, with halves rounded up.
 * A *word* is an int32 that holds two or four signed fields, the first in its low bits. `pack16` and
   `pack8` make one, `dot2` and `dot4` sum the products of two words' fields, and `even_bytes` and
-  `odd_bytes` widen two of four fields.
+  `odd_bytes` widen two of four fields. `dot4u` takes the fields of its first word as unsigned.
 * `select` evaluates both of its values. `guard` reads memory only for the one that it picks.
 """
 
@@ -111,6 +111,9 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "odd_bytes": lambda x: _pack(*_fields(x, 4)[1::2]),
     "dot2": functools.partial(_dot, 2),
     "dot4": functools.partial(_dot, 4),
+    "dot4u": lambda a, b: sum(
+        (x & 255) * y for x, y in zip(*(_fields(w, 4) for w in (a, b)), strict=True)
+    ),
     "erf": _erf,
     **{name: getattr(np, name) for name in LIBRARY_FUNCTIONS - {"erf"}},
 }

@@ -13,9 +13,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from mlfc.tir import dot
-from mlfc.tir.expr import TRUE, Buffer, Expr, Op, Var, linear, op
-from mlfc.tir.indexing import ceil_div
+from mlfc.tir import dot, rewrites
+from mlfc.tir.expr import TRUE, Buffer, Load
 from mlfc.tir.stage import (
     Axis,
     Check,
@@ -23,19 +22,11 @@ from mlfc.tir.stage import (
     Map,
     Reduce,
     Stage,
-    extents,
-    make_map,
     positions,
 )
 from mlfc.tir.stmt import LoopKind
 from mlfc.tir.visit import (
-    conjunction,
-    conjuncts,
-    loads,
     replace_node,
-    rewrite_loads,
-    substitute,
-    walk,
 )
 
 
@@ -55,6 +46,14 @@ class Loop:
     """Whether this loop and the next run as one."""
 
 
+class Prefetch(NamedTuple):
+    source: Load
+    panels: Loop
+    loop: Loop
+    size: int
+    step: int
+
+
 @dataclass(eq=False)
 class Nest:
     """A stage with its loops, outermost first."""
@@ -64,6 +63,7 @@ class Nest:
     loops: list[Loop]
     site: tuple[Nest, Loop] | None = None
     """The loop in which the stage is computed, as much of it as one iteration reads."""
+    prefetch: Prefetch | None = None
 
     def loop(self, name: str) -> Loop:
         for loop in self.loops:
@@ -109,7 +109,7 @@ class Schedule:
         self.kernel = kernel
         self.trace: list[Step] = []
         self.nests: list[Nest] = []
-        self.packings: list[Map] = []
+        self.packings: list[Stage] = []
         """The stages that read only constants, and so run when compiling."""
         for stage in kernel.stages:
             self.nests.append(
@@ -202,14 +202,11 @@ class Schedule:
     def compute_at(self, stage: str, consumer: str, loop: str, /) -> None:
         """Compute, in each iteration of a consumer's loop, just what that iteration reads."""
         nest, host = self[stage], self[consumer]
-        at = host.loops.index(host.loop(loop))
-        while host.loops[at].fused:
-            at += 1
         if self.nests.index(nest) >= self.nests.index(host):
             raise ScheduleError(f"{consumer} does not come after {stage}")
         if isinstance(nest.stage, Check):
             raise ScheduleError("nothing reads a check, so it has no place in another stage")
-        site = host, host.loops[at]
+        site = host, self._innermost(host, loop)
         for reader in self.readers(nest):
             if reader is not host and not self.is_inside(reader, site):
                 raise ScheduleError(f"{reader.name} reads {stage} outside {loop}")
@@ -218,6 +215,24 @@ class Schedule:
         ):
             raise ScheduleError(f"{stage} must be placed once, and before what it reads")
         nest.site = site
+
+    @_primitive
+    def prefetch(
+        self, stage: str, read: int, loop: str, panels: str, size: int, step: int, /
+    ) -> None:
+        """While one panel of a packed operand is in use, fetch the next from memory.
+
+        `panels` is the loop of the stage's consumer in which the `read`-th load stays within `size`
+        elements. Each iteration of the stage's own `loop` asks for the next `step` elements.
+        """
+        nest = self[stage]
+        if nest.site is None or not 0 <= read < len(nest.stage.loads):
+            raise ScheduleError(f"{stage} must be placed, and have a load {read}")
+        host, source = nest.site[0], nest.stage.loads[read]
+        site = host, self._innermost(host, panels)
+        if not self.is_inside(nest, site) or source.buffer not in self._constants():
+            raise ScheduleError(f"{stage} does not read a constant in {panels}")
+        nest.prefetch = Prefetch(source, site[1], nest.loop(loop), size, step)
 
     @_primitive
     def cache_write(self, stage: str, /) -> str:
@@ -247,26 +262,16 @@ class Schedule:
         if not 0 <= read < len(nest.stage.loads):
             raise ScheduleError(f"{stage} has no load {read}")
         source = nest.stage.loads[read]
-        if not is_always_read(nest.stage, source):
+        if not rewrites.is_always_read(nest.stage, source):
             raise ScheduleError(f"a guard protects {source.buffer.name}")
         by_name = {axis.name: axis for axis in nest.stage.all_axes}
-        for axis, step in layout:
-            if axis not in by_name or step < 1:
-                raise ScheduleError(f"{stage} has no axis {axis} to walk in steps of {step}")
-        axes, digits, old = _digits([(by_name[name], step) for name, step in layout])
-        if not source.vars <= old.keys():
+        dimensions = [(by_name[name], step) for name, step in layout if name in by_name]
+        if len(dimensions) < len(layout) or not rewrites.is_layout(dimensions):
+            raise ScheduleError(f"{layout} is not a layout over the axes of {stage}")
+        if not source.vars <= {axis for axis, _ in dimensions}:
             raise ScheduleError(f"the layout of {source.buffer.name} leaves out an axis")
-        inside = conjunction([old[x] < x.extent for x in by_name.values() if x in old])
         name = self._unique(f"{source.buffer.name}_packed")
-        copy = make_map(name, axes, op("guard", inside, substitute(source, old), 0)).simplified()
-        nest.stage = nest.stage.map_exprs(
-            lambda expr: rewrite_loads(expr, lambda x: copy.output[digits] if x is source else x)
-        )
-        if not self._is_constant(copy):
-            limits = (
-                x for x in conjuncts(_needed(nest.stage)) if x.buffers and x.vars <= old.keys()
-            )
-            copy = replace(copy, domain=substitute(conjunction(list(limits)), old))
+        copy, nest.stage = rewrites.packed(nest.stage, source, dimensions, name)
         self._add_producer(copy, nest)
         return name
 
@@ -288,28 +293,24 @@ class Schedule:
             words = data.output[data.axes]
             total = total.map_exprs(lambda expr: replace_node(expr, words, data.value))
         nest.stage, nest.loops = total, _plain_loops(total)
-        self._add_producer(weights, nest)
+        if row.data_offset and operands.data.dtype.is_signed:
+            correction, nest.stage = dot.corrected(total, weights, row)
+            self._add_producer(weights, nest)
+            self._add_producer(correction, nest)
+        else:
+            self._add_producer(weights, nest)
         return None if data_layout == "unpacked" else self._add_producer(data, nest)
 
     @_primitive
     def start_from_bias(self, stage: str, /) -> bool:
         """Start an integer sum from what its reader adds to it, if there is such a thing."""
         nest, readers = self._unplaced(stage), self.readers(self[stage])
-        total, reader = nest.stage, readers[0].stage if len(readers) == 1 else None
-        if not isinstance(total, Reduce) or not isinstance(reader, Map) or total.initial:
+        if len(readers) != 1:
             return False
-        if total.reducer != "add" or total.value.dtype.is_float or reader.axes != total.axes:
-            return False
-        element = total.output[positions(total.axes)]
-        match [x for x in walk(*reader.exprs) if total.output in x.buffers][:2]:
-            case (load, Op("add", (_, bias)) as biased) if load is element:
-                rest = replace_node(reader.value, biased, Var("sum", biased.dtype))
-                if bias.buffers <= set(self.kernel.inputs) and total.output not in rest.buffers:
-                    if all(is_always_read(reader, x) for x in loads(bias)):
-                        nest.stage = replace(total, initial=(bias,))
-                        readers[0].stage = reader.map_exprs(lambda x: replace_node(x, biased, load))
-                        return True
-        return False
+        found = rewrites.with_bias(nest.stage, readers[0].stage, self.kernel.inputs)
+        if found:
+            nest.stage, readers[0].stage = found
+        return bool(found)
 
     @_primitive
     def rfactor(self, stage: str, axis: str, lanes: int, /) -> str:
@@ -324,26 +325,9 @@ class Schedule:
         if any(x.name == "lane" for x in old.all_axes):
             raise ScheduleError(f"{stage} has lanes already")
         whole = next(x for x in old.over if x.name == axis)
-        turn, lane = Axis(axis, ceil_div(whole.extent, lanes)), Axis("lane", lanes)
-        axes = (*old.axes, lane)
-        outputs = tuple(Buffer(f"{x.name}_lanes", extents(axes), x.dtype) for x in old.outputs)
-        over = tuple(turn if x is whole else x for x in old.over)
-        where = (whole < whole.extent) & old.where
-        partial = Reduce(outputs, axes, old.values, over, old.reducer, where, domain=old.domain)
-        partial = partial.map_exprs(lambda expr: substitute(expr, {whole: turn * lanes + lane}))
-        first = self._new_nest(f"{stage}_lanes", partial.simplified())
+        partial, nest.stage = rewrites.factored(old, whole, lanes)
+        first = self._new_nest(f"{stage}_lanes", partial)
         first.loop(axis).cuts = (whole.extent // lanes,)
-        values = tuple(output[positions(axes)] for output in outputs)
-        nest.stage = Reduce(
-            old.outputs,
-            old.axes,
-            values,
-            (lane,),
-            old.reducer,
-            TRUE,
-            old.initial,
-            domain=old.domain,
-        )
         nest.loops = _plain_loops(nest.stage)
         self.nests.insert(self.nests.index(nest), first)
         return first.name
@@ -369,13 +353,17 @@ class Schedule:
             raise ScheduleError(f"{stage} must be rewritten before stages are placed")
         return nest
 
-    def _is_constant(self, stage: Stage) -> bool:
-        return set(stage.inputs) <= self.kernel.constants | {x.output for x in self.packings}
+    def _innermost(self, nest: Nest, loop: str) -> Loop:
+        """The loop, or the last of those that it is fused with."""
+        return next(x for x in nest.loops[nest.loops.index(nest.loop(loop)) :] if not x.fused)
 
-    def _add_producer(self, stage: Map, reader: Nest) -> str | None:
+    def _constants(self) -> frozenset[Buffer]:
+        return self.kernel.constants | {packing.output for packing in self.packings}
+
+    def _add_producer(self, stage: Stage, reader: Nest) -> str | None:
         """Returns its name, unless it reads only constants and so has no loops to schedule."""
-        if self._is_constant(stage):
-            self.packings.append(stage)
+        if all(value.buffers <= self._constants() for value in stage.values):
+            self.packings.append(replace(stage, domain=TRUE))
             return None
         nest = self._new_nest(stage.output.name, stage)
         self.nests.insert(self.nests.index(reader), nest)
@@ -394,11 +382,6 @@ class Schedule:
         return Nest(self._unique(name), stage, _plain_loops(stage))
 
 
-def _needed(stage: Stage) -> Expr:
-    """Where the stage's operands matter."""
-    return stage.domain & stage.where if isinstance(stage, Reduce) else stage.domain
-
-
 def _unused(name: str, taken: set[str]) -> str:
     while name in taken:
         name += "_"
@@ -407,33 +390,3 @@ def _unused(name: str, taken: set[str]) -> str:
 
 def _plain_loops(stage: Stage) -> list[Loop]:
     return [Loop(axis.name, axis) for axis in stage.all_axes]
-
-
-def is_always_read(stage: Stage, source: Expr) -> bool:
-    """Whether the load is in range at every point, so that copying it needs no guard."""
-    return all(
-        stage.analyzer.proves((index >= 0) & (index < extent))
-        for load in stage.loads
-        if load is source or load.buffer in frozenset().union(*(x.buffers for x in source.args))
-        for index, extent in zip(load.indices, load.buffer.shape, strict=True)
-    )
-
-
-def _digits(
-    layout: Sequence[tuple[Axis, int]],
-) -> tuple[list[Axis], list[Expr], dict[Var, Expr]]:
-    """A layout's own axes, their values in terms of the old axes, and the other way round."""
-    axes: list[Axis] = []
-    digits: list[Expr] = []
-    parts: dict[Var, list[tuple[Expr, int]]] = {}
-    for axis, step in layout:
-        above = parts.setdefault(axis, [])
-        span = above[-1][1] if above else None
-        if span is not None and span % step:
-            raise ScheduleError(f"the steps of {axis.name} must divide one another")
-        axes.append(Axis(axis.name + "_" * len(above), ceil_div(span or axis.extent, step)))
-        digits.append((axis % span if span else axis) // step)
-        above.append((axes[-1], step))
-    if any(above[-1][1] != 1 for above in parts.values()):
-        raise ScheduleError("the last step of each axis must be 1")
-    return axes, digits, {axis: linear(above) for axis, above in parts.items()}

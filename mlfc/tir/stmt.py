@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from mlfc.tir.expr import Address, Buffer, Const, Expr, Var
+from mlfc.tir.expr import Address, Buffer, Const, Expr, Op, Var
 from mlfc.tir.visit import walk
 
 SLOT = Var("slot")
@@ -69,7 +69,7 @@ class Allocate:
 
 @dataclass(frozen=True)
 class Evaluate:
-    """A call that is made for its effects."""
+    """A call that is made for its effects, or the primitive `prefetch` of any address."""
 
     call: Expr
 
@@ -152,7 +152,7 @@ def written(stmt: Stmt) -> set[Buffer]:
     for inner in statements(stmt):
         if isinstance(inner, Store):
             found.add(inner.buffer)
-        else:
+        elif not (isinstance(inner, Evaluate) and isinstance(inner.call, Op)):
             found.update(*map(passed, expressions(inner)))
     return found
 

@@ -1,8 +1,11 @@
 """Walking and rewriting expressions. Each shared node is visited once."""
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
-from mlfc.tir.expr import TRUE, Expr, Load, Op, Var
+from mlfc.tir.expr import TRUE, Address, Expr, Load, Op, Var
+
+_Access = TypeVar("_Access", Load, Address)
 
 
 def walk(*roots: Expr) -> Iterator[Expr]:
@@ -52,13 +55,17 @@ def replace_node(root: Expr, node: Expr, replacement: Expr) -> Expr:
     return _rewrite(root, lambda old, new: replacement if old is node else new, lambda _: True)
 
 
-def rewrite_loads(root: Expr, rule: Callable[[Load], Expr]) -> Expr:
-    """Replace each load, after those in its indices."""
+def rewrite_accesses(root: Expr, kind: type[_Access], rule: Callable[[_Access], Expr]) -> Expr:
+    """Replace each load, or each address, after those in its indices."""
     return _rewrite(
         root,
-        lambda old, new: rule(new) if isinstance(old, Load) and isinstance(new, Load) else new,
+        lambda old, new: rule(new) if isinstance(old, kind) and isinstance(new, kind) else new,
         lambda node: bool(node.buffers),
     )
+
+
+def rewrite_loads(root: Expr, rule: Callable[[Load], Expr]) -> Expr:
+    return rewrite_accesses(root, Load, rule)
 
 
 def conjuncts(condition: Expr) -> list[Expr]:

@@ -8,7 +8,7 @@ from functools import partial, reduce
 
 from mlfc.tir.dtype import INT16, INT32, INT64
 from mlfc.tir.expr import Const, Expr, Load, Op, cast, const, load, op
-from mlfc.tir.intrinsics import intrinsic
+from mlfc.tir.intrinsics import Rule, intrinsic
 
 
 def _field(word: Expr, bits: int, number: int) -> Expr:
@@ -64,6 +64,24 @@ intrinsic("odd_bytes")(lambda x: op("pack16", _field(x, 8, 1), _field(x, 8, 3)))
 intrinsic("dot2")(partial(_dot, 2))
 intrinsic("dot4")(partial(_dot, 4))
 intrinsic("dot2", "llvm")(lambda a, b: op("pmaddwd", a, b) if a.dtype.lanes > 1 else None)
+
+
+@intrinsic("dot4u")
+def _unsigned_dot(a: Expr, b: Expr) -> Expr:
+    return reduce(Expr.__add__, ((_field(a, 8, n) & 255) * _field(b, 8, n) for n in range(4)))
+
+
+def _accumulating(primitive: str, instruction: str, widths: Sequence[int]) -> Rule:
+    def rule(total: Expr, term: Expr) -> Expr | None:
+        fits = isinstance(term, Op) and term.name == primitive and term.dtype.lanes in widths
+        return op(instruction, total, *term.args) if fits else None
+
+    return rule
+
+
+intrinsic("add", "avx512vnni")(_accumulating("dot4u", "vpdpbusd", (4, 8, 16)))
+intrinsic("add", "avxvnni")(_accumulating("dot4u", "vpdpbusd", (4, 8)))
+intrinsic("add", "dotprod")(_accumulating("dot4", "sdot", (4,)))
 
 
 @intrinsic("mul_high")

@@ -3,6 +3,7 @@
 from mlfc.tir.patterns import points, row_axis
 from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import ROW, Map, Reduce
+from mlfc.tuning.blocked import BlockedSketch, block_of
 from mlfc.tuning.dot import DotSketch, instruction_for
 from mlfc.tuning.sketch import Sketch, Task
 from mlfc.tuning.streaming import StreamingSketch
@@ -21,6 +22,8 @@ def sketch_for(task: Task) -> Sketch:
         and len(rest) <= 1
         and all(isinstance(x, Map) and x.axes == first.axes for x in rest)
     )
+    if not rest and block_of(first):
+        return BlockedSketch(task)
     if tiled and (instruction := instruction_for(task)):
         return DotSketch(task, instruction)
     return TiledSketch(task) if tiled else StreamingSketch(task)

@@ -165,7 +165,7 @@ class DotSketch:
         layout = [(axis.name, 1) for axis in self._groups]
         layout += [(column, width), ("k", lanes), (column, 1), *([("k", 1)] if lanes > 1 else [])]
         reads = [load.buffer for load in schedule[total].stage.loads]
-        schedule.cache_read(total, reads.index(schedule.packings[-1].output), layout)
+        schedule.cache_read(total, reads.index(schedule.packings[0].output), layout)
 
     def _schedule_total(self, schedule: Schedule, total: str, unroll: int) -> None:
         tile = [] if self._row is None else [self._row.name]

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from mlfc.tir.expr import Op, terms_of
 from mlfc.tir.patterns import points, row_axis, stride_along
 from mlfc.tir.procedure import Procedure
-from mlfc.tir.schedule import Schedule, is_always_read
+from mlfc.tir.rewrites import is_always_read
+from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import ROW, Axis, Check, Reduce, Stage, extents
 from mlfc.tir.visit import conjuncts, walk
 from mlfc.tuning.sketch import Candidate, Choices, Task, share_out, vectorize

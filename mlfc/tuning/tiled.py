@@ -18,13 +18,15 @@ from dataclasses import dataclass, replace
 from mlfc.tir.expr import Load, Op
 from mlfc.tir.indexing import ceil_div, coefficient, round_up
 from mlfc.tir.patterns import as_contraction, points, stride_along
-from mlfc.tir.schedule import Schedule, is_always_read
+from mlfc.tir.rewrites import is_always_read
+from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import Axis, Reduce
 from mlfc.tir.visit import conjuncts
 from mlfc.tuning.cost import Tiling, Workload, estimate_cycles, fits_registers
 from mlfc.tuning.sketch import Candidate, Choices, Task, share_out, vectorize
 
 _MAX_UNROLLED_WINDOW = 7
+_MIN_PREFETCHED_BYTES = 1 << 17
 _MAX_ROWS = 16
 _MAX_VECTORS = 8
 
@@ -165,7 +167,21 @@ class TiledSketch:
         if packed and not self._has_constant_weights():
             vectorize(schedule, packed, roles.column.name, self._lanes)
             schedule.compute_at(packed, root, panel)
+        elif packed and tiling.block and self._task.machine.vector_bytes:
+            self._prefetch(schedule, total, panel, tiling)
         return schedule
+
+    def _prefetch(self, schedule: Schedule, total: str, panels: str, tiling: Tiling) -> None:
+        """Spread the fetching of the next panel over all the work that a block does on this one."""
+        roles, work, weights = self._roles, self._workload, schedule.packings[-1].output
+        rolled = [axis for axis in roles.over if axis is not roles.window]
+        if weights.nbytes < _MIN_PREFETCHED_BYTES or not rolled or roles.over[-1] is roles.window:
+            return
+        tiles = tiling.block * (ceil_div(work.rows, tiling.rows) if work.outer_rows else 1)
+        width = min(tiling.vectors * self._lanes, work.columns)
+        read = [load.buffer for load in schedule[total].stage.loads].index(weights)
+        step = ceil_div(width, tiles)
+        schedule.prefetch(total, read, rolled[-1].name, panels, work.depth * width, step)
 
     def _pack(self, schedule: Schedule, total: str, tiling: Tiling) -> str:
         roles = self._roles

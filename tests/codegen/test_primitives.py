@@ -28,6 +28,7 @@ WORDS = {
     "odd_bytes": 1,
     "dot2": 2,
     "dot4": 2,
+    "dot4u": 2,
     "mul_high": 2,
 }
 UNARY = {"neg", "abs", "not", *FLOATS} - {"pow"}

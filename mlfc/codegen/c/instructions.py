@@ -90,7 +90,8 @@ def instruction(name: str, dtype: DType, operand: DType, args: Sequence[Text]) -
             body = f"{union}\n  value.from = a;\n  return value.to;"
             return helper_call(f"{operand}_as_{dtype}", dtype, [operand], body, args)
         case "not":
-            return Text(f"({type_of(dtype)})~{codes[0]}" if sized else f"!{codes[0]}", True)
+            sign = "!" if operand.kind == "bool" else f"({type_of(dtype)})~"
+            return Text(f"{sign}{codes[0]}", compound=True)
         case "neg" if sized:
             return instruction("sub", dtype, operand, [Text("0"), *args])
         case "neg":
@@ -122,8 +123,9 @@ def _cast(value: Text, old: DType, new: DType) -> Text:
     least, greatest = new.limits
     # Both bounds are powers of two, which every float type holds exactly.
     low, high = literal(least, old), literal(math.ldexp(1, int(greatest).bit_length()), old)
-    body = (
-        f"return a != a ? 0 : a <= {low} ? {literal(least, new)} : "
-        f"a >= {high} ? {literal(greatest, new)} : ({type_of(new)})a;"
-    )
+    first, last = literal(least, new), literal(greatest, new)
+    if new.kind == "index":
+        first, last = "PTRDIFF_MIN", "PTRDIFF_MAX"
+        low, high = f"({type_of(old)}){first}", f"-({type_of(old)}){first}"
+    body = f"return a != a ? 0 : a <= {low} ? {first} : a >= {high} ? {last} : ({type_of(new)})a;"
     return helper_call(f"{old}_to_{new}", new, [old], body, [value])

@@ -104,6 +104,8 @@ def instruction(name: str, dtype: DType, operand: DType, args: Sequence[Value]) 
             return Instruction(f"fneg {args[0]}" if dtype.is_float else negated)
         case "not":
             return Instruction(f"xor {args[0]}, {literal(-1, dtype).name}")
+        case "vpdpbusd" | "sdot":
+            return _byte_products(name, dtype, args)
         case "pmaddwd":
             return _pairwise_products(dtype, args)
         case "select":
@@ -132,6 +134,26 @@ def _pairwise_products(dtype: DType, args: Sequence[Value]) -> Instruction:
   ret {words} %sums
 }}"""
     return call(words, f"dot2.{lanes}", args)._replace(declaration=definition)
+
+
+def _byte_products(name: str, dtype: DType, args: Sequence[Value]) -> Instruction:
+    lanes, words, octets = dtype.lanes, type_of(dtype), f"<{dtype.bytes} x i8>"
+    symbol = (
+        f"x86.avx512.vpdpbusd.{32 * lanes}"
+        if name == "vpdpbusd"
+        else "aarch64.neon.sdot.v4i32.v16i8"
+    )
+    operands = [Value(words, "%sum"), Value(octets, "%a.bytes"), Value(octets, "%b.bytes")]
+    text, declaration = call(words, f"llvm.{symbol}", operands)
+    head = f"{words} @{name}.{lanes}({words} %sum, {words} %a, {words} %b)"
+    definition = f"""define internal {head} alwaysinline #0 {{
+  %a.bytes = bitcast {words} %a to {octets}
+  %b.bytes = bitcast {words} %b to {octets}
+  %result = {text}
+  ret {words} %result
+}}
+{declaration}"""
+    return call(words, f"{name}.{lanes}", args)._replace(declaration=definition)
 
 
 def _cast(value: Value, old: DType, new: DType) -> Instruction:

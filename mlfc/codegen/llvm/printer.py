@@ -16,7 +16,7 @@ from mlfc.codegen.llvm.instructions import (
     suffix_of,
     type_of,
 )
-from mlfc.tir.dtype import BOOL, INDEX, UINT8, DType
+from mlfc.tir.dtype import BOOL, INDEX, INT32, UINT8, DType
 from mlfc.tir.expr import (
     Address,
     Buffer,
@@ -187,6 +187,10 @@ class _Body:
                 start = self._alloca(kind) if pointer is None else self._value(pointer)
                 with self._binding(buffer, start):
                     self.stmt(body)
+            case Evaluate(Op("prefetch", (place,))):
+                # For reading, into the second-level cache, as data.
+                hints = [literal(n, INT32) for n in (0, 2, 1)]
+                self._do(call("void", "llvm.prefetch.p0", [self._value(place), *hints]))
             case Evaluate(effect):
                 self._evaluate(effect)
             case Return(status):

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from functools import cache
 
-from mlfc.tir.expr import Buffer, Expr, Load, load
+from mlfc.tir.expr import Address, Buffer, Expr, Load, address, load
 from mlfc.tir.indexing import offset_of, ravel
 from mlfc.tir.passes.manager import FunctionPass
 from mlfc.tir.stmt import Allocate, Function, Stmt, Store, map_children, map_own_exprs
-from mlfc.tir.visit import rewrite_loads
+from mlfc.tir.visit import rewrite_accesses
 
 
 class FlattenBuffers(FunctionPass):
@@ -19,8 +19,12 @@ class FlattenBuffers(FunctionPass):
         def flat_load(old: Load) -> Expr:
             return load(flat(old.buffer), [offset_of(old)], old.mask)
 
+        def flat_expr(expr: Expr) -> Expr:
+            expr = rewrite_accesses(expr, Address, lambda x: address(flat(x.buffer), x.offset))
+            return rewrite_accesses(expr, Load, flat_load)
+
         def visit(stmt: Stmt) -> Stmt:
-            stmt = map_children(map_own_exprs(stmt, lambda x: rewrite_loads(x, flat_load)), visit)
+            stmt = map_children(map_own_exprs(stmt, flat_expr), visit)
             match stmt:
                 case Store(buffer, indices):
                     return replace(

@@ -101,9 +101,9 @@ class _Lanes:
                 return sum(parts, const(constant, dtype))
             case Load(buffer, (index,)):
                 return load(buffer, [self._vector(index, mask)], mask)
-            case Op("guard", (condition, a, b)) if not self._varies(condition):
+            case Op("guard" | "select" as name, (condition, a, b)) if not self._varies(condition):
                 condition = self._uniform(condition, mask)
-                return op("guard", condition, self._vector(a, mask), self._vector(b, mask))
+                return op(name, condition, self._vector(a, mask), self._vector(b, mask))
             case Op("guard", (condition, a, b)):
                 taken = self._vector(condition, mask)
                 a, b = self._vector(a, _both(mask, taken)), self._vector(b, _both(mask, ~taken))
