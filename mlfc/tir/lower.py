@@ -18,9 +18,10 @@ from mlfc.tir.expr import FALSE, ONE, ZERO, Buffer, Const, Expr, Load, Op, Var, 
 from mlfc.tir.indexing import coefficient, offset_of
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.region import Span, Spans, clip, hull, region_read, whole
+from mlfc.tir.rewrites import is_always_read
 from mlfc.tir.schedule import Loop, Nest, Schedule
 from mlfc.tir.skipping import somewhere
-from mlfc.tir.stage import Axis, Check, Reduce
+from mlfc.tir.stage import Axis, Check, Reduce, Stage
 from mlfc.tir.stmt import (
     NOTHING,
     Allocate,
@@ -68,6 +69,8 @@ class _Place:
     """What a reduction's `where` requires, and no enclosing statement has yet ensured."""
     hints: tuple[Expr, ...] = ()
     """Conditions on sizes that are read at run time. A tile that nowhere meets one is skipped."""
+    hoistable: tuple[Expr, ...] = ()
+    """The conditions that read only the kernel's inputs, and never outside them."""
 
     def element(self, buffer: Buffer, indices: Sequence[Expr]) -> Load:
         if buffer not in self.windows:
@@ -83,7 +86,7 @@ class _Place:
         """The conditions that can be tested here, and this place without them."""
         moving = {axis for axis, span in self.spans.items() if span.extent is not ONE}
         # Memory that a condition reads may be computed further in, or guarded by another one.
-        unsafe = [x for x in self.conditions if x.buffers and x not in self.hints]
+        unsafe = [x for x in self.conditions if x.buffers and x not in self.hoistable]
         waiting = tuple(x for x in self.conditions if x in unsafe or moving & x.vars)
         ready = [self.resolve(x) for x in self.conditions if x not in waiting]
         return ready, replace(self, conditions=waiting)
@@ -132,6 +135,10 @@ class _Lowering:
             if part.buffers and all(x.buffer in inputs and not x.vars for x in loads(part))
         )
 
+    def _reads_inputs(self, stage: Stage, condition: Expr) -> bool:
+        inputs = self._schedule.kernel.inputs
+        return all(x in inputs for x in condition.buffers) and is_always_read(stage, condition)
+
     def _nest(self, nest: Nest, place: _Place) -> Stmt:
         stage = nest.stage
 
@@ -166,7 +173,9 @@ class _Lowering:
             spatial = [replace(loop) for loop in inner if not nest.reduces(loop)]
             clear = self._loops(nest, spatial, at, start)
             hints = at.hints + self._hints(stage.where)
-            at = replace(at, conditions=tuple(conjuncts(stage.where)), hints=hints)
+            conditions = tuple(conjuncts(stage.where))
+            hoistable = tuple(x for x in conditions if self._reads_inputs(stage, x))
+            at = replace(at, conditions=conditions, hints=hints, hoistable=hoistable)
             return seq(clear, self._loops(nest, inner, at, update))
 
         return self._loops(nest, outer, place, clear_and_update)
