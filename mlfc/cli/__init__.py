@@ -8,8 +8,10 @@ from typing import Annotated
 import typer
 
 from mlfc.cli.compile import compile_model
+from mlfc.cli.devices import list_devices
 from mlfc.cli.project import project_model
 from mlfc.cli.run import run_model
+from mlfc.cli.tune import tune_model
 from mlfc.cli.tvmc import TvmcCommand
 from mlfc.errors import Error
 
@@ -23,7 +25,9 @@ app = typer.Typer(
 )
 app.command("compile", cls=TvmcCommand)(compile_model)
 app.command("run")(run_model)
+app.command("tune")(tune_model)
 app.command("project")(project_model)
+app.command("devices")(list_devices)
 
 
 def _print_version(wanted: bool) -> None:
