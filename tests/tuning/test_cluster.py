@@ -1,0 +1,151 @@
+"""A real Dask scheduler and workers, which these tests start on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+
+import psutil
+import pytest
+
+import mlfc
+from mlfc.cli.devices import list_devices
+from mlfc.tuning import ClusterRunner, Job, JSONDatabase, LocalBuilder, RoundRobin
+from mlfc.tuning.cluster import Cluster
+from tests.external import tool
+from tests.tuning.support import contexts_of, eventually, is_gone, listening, matmuls, sabotage
+
+pytestmark = pytest.mark.slow
+
+# The `dask` command would also serve HTTP on every interface.
+_NODE = """
+import asyncio, json, sys, distributed
+async def main(kind, options):
+    async with getattr(distributed, kind)(**options) as node:
+        print(json.dumps(node.address), flush=True)
+        await node.finished()
+asyncio.run(main(sys.argv[1], json.loads(sys.argv[2])))
+"""
+
+
+@contextmanager
+def node(folder, kind, host="127.0.0.1", **options):
+    options |= {"host": host, "port": 0, "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    command = [sys.executable, "-c", _NODE, kind, json.dumps(options)]
+    settings = os.environ | {"DASK_TEMPORARY_DIRECTORY": str(folder)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=settings) as process:
+        try:
+            started, address = psutil.Process(process.pid), json.loads(process.stdout.readline())
+            assert listening(started) <= {"127.0.0.1", "::1"}
+            yield started, address
+        finally:
+            process.kill()
+
+
+def device(folder, address, name, key, **options):
+    options |= {"name": name, "resources": {key: 1}, "nthreads": 2}
+    return node(folder, "Worker", scheduler_ip=address, **options)
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dask")
+    with node(folder, "Scheduler") as (_, address), device(folder, address, "steady", "pi"):
+        yield address
+
+
+def module_of(context):
+    with closing(LocalBuilder(1)) as builder:
+        return builder.build(context, context.default.trace).result()
+
+
+def test_devices_are_listed_and_checked(address, capsys):
+    list_devices(address.replace("tcp://127.0.0.1", "localhost"))
+    assert capsys.readouterr().out.splitlines()[1].split()[:4] == ["steady", "pi", "ok", "llvm"]
+
+
+def test_an_unknown_key_and_an_unreachable_scheduler_say_which(address):
+    with pytest.raises(mlfc.Error, match=r"no device .* has the key 'pie'; its keys are: pi\."):
+        ClusterRunner(address, "pie")
+    with pytest.raises(mlfc.Error, match="cannot read the scheduler's address"):
+        ClusterRunner("tcp://:x", "pi")
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        with pytest.raises(mlfc.Error, match="cannot reach the scheduler"):
+            ClusterRunner(f"127.0.0.1:{silent.getsockname()[1]}", "pi")
+
+
+def test_an_error_names_the_device_which_then_goes_on(address):
+    tool("cc")
+    module = module_of(*contexts_of(matmuls(8, 16), target="c"))
+    with closing(ClusterRunner(address, "pi", priority=5)) as runner:
+        with pytest.raises(mlfc.Error, match="device steady: crashed: Segmentation fault"):
+            runner.run(Job(sabotage(module, "segfault"), module)).result()
+        assert runner.run(Job(module, module)).result().cost > 0
+
+
+def test_a_killed_workers_candidates_run_elsewhere(address, tmp_path):
+    descendants = []
+
+    class Killing(JSONDatabase):
+        def commit(self, record):
+            super().commit(record)
+            if not descendants:
+                descendants.extend(eventually(lambda: victim.children(recursive=True)))
+                # Frozen, it keeps what it is given, so that it dies with work in hand.
+                victim.suspend()
+                assert eventually(lambda: watcher.client.processing()[at])
+                victim.kill()
+
+    with (
+        device(tmp_path, address, "doomed", "pi") as (victim, at),
+        closing(Cluster(address)) as watcher,
+        closing(ClusterRunner(address, "pi")) as runner,
+        closing(LocalBuilder(1)) as builder,
+    ):
+        scheduler = RoundRobin(builder, runner, Killing(tmp_path / "r.jsonl"), batch=10)
+        scheduler.tune(contexts_of(matmuls(8, 16)), trials=12)
+        eventually(lambda: all(map(is_gone, [victim, *descendants])))
+    assert [x.error for x in JSONDatabase(tmp_path / "r.jsonl").records()] == [None] * 12
+
+
+def test_losing_the_last_device_is_an_error(address, tmp_path, monkeypatch):
+    monkeypatch.setattr("mlfc.tuning.cluster._GRACE_POLLS", 1)
+    with device(tmp_path, address, "only", "rare"):
+        runner = ClusterRunner(address, "rare")
+    with closing(runner), closing(LocalBuilder(1)) as builder:
+        scheduler = RoundRobin(builder, runner, JSONDatabase(tmp_path / "r.jsonl"))
+        with pytest.raises(mlfc.Error, match="every device with the key 'rare' has left"):
+            scheduler.tune(contexts_of(matmuls(8, 16)), trials=1)
+
+
+def test_localhost_reaches_a_scheduler_on_ipv6(tmp_path):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    with node(tmp_path, "Scheduler", "[::1]") as (_, address):
+        port = address.rpartition(":")[2]
+        with closing(Cluster(f"localhost:{port}")) as cluster:
+            assert cluster.workers() == {}
+
+
+def test_dasks_tls_settings_apply(tmp_path):
+    import dask
+    from distributed import Security
+
+    keys = Security.temporary()
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    cert.write_text(keys.tls_client_cert)
+    key.write_text(keys.tls_client_key)
+    files = {"tls_ca_file": cert, "tls_scheduler_cert": cert, "tls_scheduler_key": key}
+    security = {name: str(path) for name, path in files.items()}
+    ours = {"ca-file": str(cert), "client": {"cert": str(cert), "key": str(key)}}
+    with node(tmp_path, "Scheduler", protocol="tls", security=security) as (_, address):
+        with pytest.raises(mlfc.Error, match="TLS settings"):
+            Cluster(address)
+        settings = {f"distributed.comm.tls.{name}": value for name, value in ours.items()}
+        with dask.config.set(settings), closing(Cluster(address)) as cluster:
+            assert cluster.workers() == {}
