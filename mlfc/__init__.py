@@ -11,6 +11,8 @@ from mlfc.runtime import Model, load
 
 if TYPE_CHECKING:
     from mlfc.build import build
+    from mlfc.frontend.custom import register_op
+    from mlfc.tune import tune
 
 __all__ = [
     "ArchiveError",
@@ -24,14 +26,20 @@ __all__ = [
     "build",
     "export",
     "load",
+    "register_op",
+    "tune",
 ]
 
-_COMPILER = {"build": "mlfc.build"}
+_COMPILER = {"build": "mlfc.build", "register_op": "mlfc.frontend.custom", "tune": "mlfc.tune"}
 """The functions that are imported on first use, so that running an archive never imports onnx."""
+_MODULES = ("backend", "tensor")
+"""The public modules that are imported on first use."""
 
 
 class _Package(ModuleType):
     def __getattr__(self, name: str) -> Any:
+        if name in _MODULES:
+            return importlib.import_module(f"mlfc.{name}")
         if name not in _COMPILER:
             raise AttributeError(f"module 'mlfc' has no attribute {name!r}")
         return getattr(importlib.import_module(_COMPILER[name]), name)
@@ -42,7 +50,7 @@ class _Package(ModuleType):
             super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *_COMPILER})
+        return sorted({*super().__dir__(), *_COMPILER, *_MODULES})
 
 
 sys.modules[__name__].__class__ = _Package

@@ -4,8 +4,8 @@ A definition's positional parameters take the node's inputs, with None for one t
 Attributes bind by name, so a parameter that became an input in some opset serves both forms.
 Two keyword parameters are special: `opset`, and `outputs`, the number of outputs that the node has.
 
-A graph attribute arrives as a `Subgraph`. An operator that does arithmetic gets float16 and bfloat16
-inputs as float32, and the importer rounds its results.
+A graph attribute arrives as a `Subgraph`. An operator that does arithmetic gets float16 and
+bfloat16 inputs as float32, and the importer rounds its results.
 """
 
 import inspect

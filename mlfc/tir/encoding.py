@@ -114,5 +114,5 @@ def _encode_power(value: Expr) -> Expr:
     bits = bitcast(value, DType("int", value.dtype.bits))
     exponent = op("shr", bits + (1 << wide.mantissa - 1), wide.mantissa)
     code = op("min", exponent - (wide.bias - nan // 2), nan)
-    code = op("select", value <= FLOAT8_E8M0.limits[0], 0, code)
+    code = op("select", value < 1.5 * FLOAT8_E8M0.limits[0], 0, code)  # Subnormal in float32.
     return op("select", value > 0, code, nan)

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 from tests.node_suite.cases import CRASH, PASS, WRONG, Outcome, case_names, run_case
+from tests.node_suite.expected import FAULTY, TARGETS, record, verdict
 
 
 def outcomes(names, target):
@@ -29,13 +30,20 @@ def main():
     parser.add_argument("patterns", nargs="*", help="regular expressions that pick cases by name")
     parser.add_argument("--target", default="llvm")
     parser.add_argument("-q", "--quiet", action="store_true", help="leave out the cases that pass")
+    parser.add_argument("--update", action="store_true", help="record the outcomes, and the docs")
     args = parser.parse_args()
+    if args.update and args.target not in TARGETS:
+        parser.error(f"outcomes are recorded only for {' and '.join(TARGETS)}")
     names = [name for name in case_names() if re.search("|".join(args.patterns), name)]
-    counts = Counter()
-    for name, (status, detail) in outcomes(names, args.target):
-        counts[status] += 1
-        if status != PASS or not args.quiet:
-            print(f"{status:8}{name}" + (f" ({detail})" if detail else ""), flush=True)
+    verdicts = {}
+    for name, outcome in outcomes(names, args.target):
+        verdicts[name] = verdict(name, outcome)
+        if outcome.status != PASS or not args.quiet:
+            detail = f" ({outcome.detail})" if outcome.detail and verdicts[name] != FAULTY else ""
+            print(f"{verdicts[name]:12}{name}{detail}", flush=True)
+    if args.update:
+        record(args.target, verdicts)
+    counts = Counter(verdicts.values())
     print(", ".join(f"{count} {status}" for status, count in counts.most_common()) or "no cases")
     return 1 if counts[WRONG] or counts[CRASH] or not counts else 0
 

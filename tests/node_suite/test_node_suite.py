@@ -1,0 +1,26 @@
+"""ONNX's node cases keep their recorded outcomes. `python -m tests.node_suite --update` records."""
+
+import pytest
+
+from mlfc.testing import device_enabled
+from tests.node_suite.cases import CRASH, PASS, WRONG, case_names, run_case
+from tests.node_suite.expected import FAULTY, TARGETS, recorded, verdict
+from tests.sampling import sample
+
+EXPECTED = {target: recorded(target) for target in TARGETS}
+QUICK = {"llvm": 120, "c": 20}
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [(target, name) for target in TARGETS for name in sample(case_names(), QUICK[target])],
+)
+def test_a_node_case(target, name):
+    if not device_enabled(target):
+        pytest.skip(f"{target} is not enabled")
+    outcome = run_case(name, target)
+    found, expected = verdict(name, outcome), EXPECTED[target].get(name)
+    assert found not in (WRONG, CRASH), outcome.detail
+    # Another release of onnx has other cases, and another CPU may happen to meet a faulty value.
+    if expected is not None:
+        assert found == expected or {found, expected} == {PASS, FAULTY}, outcome.detail
