@@ -13,7 +13,7 @@ import numpy as np
 from mlfc.relay_ir.library import cast, maximum, minimum, reduce_axes, reshape, where
 from mlfc.relay_ir.tensor import Index, Tensor, compute, constant, full, primitive, reduce
 from mlfc.tir import expr
-from mlfc.tir.dtype import INDEX, INT32
+from mlfc.tir.dtype import FLOAT32, FLOAT64, INDEX, INT32
 from mlfc.tir.expr import Expr, const, op
 
 _MAX_UNROLLED = 4
@@ -48,6 +48,10 @@ class Taps:
         weight = self.weights[at]
         value = read(expr.cast(self.places[at], INDEX))
         return op("select", op("eq", weight, 0), 0, value * weight)
+
+
+def in_floats(x: Tensor) -> Tensor:
+    return x if x.dtype.is_float else cast(x, FLOAT32 if x.dtype.bits < 32 else FLOAT64)
 
 
 def _around(x: Tensor, radius: int) -> tuple[Tensor, Tensor]:

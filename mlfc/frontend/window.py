@@ -22,7 +22,7 @@ class Slide:
     dilation: int
     before: int
     after: int
-    count: int
+    count: int = 0
 
     @property
     def reach(self) -> int:
@@ -98,13 +98,12 @@ def make_transposed_window(
     rank, slides = len(counts), []
     extras = output_padding or [0] * rank
     expect(len(extras) == rank and min(extras, default=0) >= 0, f"output_padding is {extras}")
-    # Some exporters put the batch and the channels in `output_shape` too.
-    expect(len(output_shape or counts) in (rank, rank + 2), f"output_shape is {output_shape}")
+    expect(len(output_shape or counts) == rank, f"output_shape is {output_shape}")
     for axis, slide in enumerate(_as_given(counts, size, strides, dilations, pads, auto_pad)):
         covered = (counts[axis] - 1) * slide.stride + slide.reach + extras[axis]
         extent = covered - slide.before - slide.after
         if output_shape or auto_pad.startswith("SAME"):
-            extent = output_shape[axis - rank] if output_shape else counts[axis] * slide.stride
+            extent = output_shape[axis] if output_shape else counts[axis] * slide.stride
             slide = _padded(slide, covered - extent, auto_pad)
         expect(capacity(extent) > 0, f"its result would have an extent of {extent}")
         slides.append(replace(slide, extent=greatest(extent, 0), count=counts[axis]))
@@ -128,7 +127,7 @@ def _as_given(
     expect(rank > 0 and lengths == {rank}, f"its window does not suit {rank} spatial axes")
     expect(min(*size, *strides, *dilations) > 0 <= min(pads), "its window is not positive")
     axes = zip(image, size, strides, dilations, pads[:rank], pads[rank:], strict=True)
-    return [Slide(*fields, count=0) for fields in axes]
+    return [Slide(*fields) for fields in axes]
 
 
 def _padded(slide: Slide, total: int, auto_pad: str) -> Slide:

@@ -5,8 +5,15 @@ import math
 from mlfc.frontend.arguments import fitting, one_of
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.library import cast, exp, maximum, minimum, where
-from mlfc.relay_ir.tensor import Tensor, primitive
+from mlfc.relay_ir.tensor import Tensor, elementwise, primitive
 from mlfc.tir.dtype import FLOAT64
+from mlfc.tir.expr import Expr, op
+
+_TAIL = (
+    *(0.09964087, 0.1012345, 0.08395974, 0.111924246),
+    *(0.012342761, 0.07410467, 0.04663488, -0.029841894),
+)
+"""A minimax fit to the normal tail over its Gaussian factor, within 5e-7 relatively up to 14."""
 
 
 @onnx_op("Relu")
@@ -41,11 +48,21 @@ def hard_swish(x: Tensor) -> Tensor:
 
 @onnx_op("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    if one_of(approximate, "approximate", "none", "tanh") == "none":
-        step = primitive("erf", x * math.sqrt(0.5))
-    else:
-        step = primitive("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
-    return x * 0.5 * (step + 1)
+    """Avoids `1 + erf` and `1 + tanh`, which in float32 cancel to noise below about -3."""
+    if one_of(approximate, "approximate", "none", "tanh") == "tanh":
+        return x * sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
+    if x.dtype == FLOAT64:
+        return x * 0.5 * (primitive("erf", x * math.sqrt(0.5)) + 1)
+    return x * elementwise(_normal_distribution, x)
+
+
+def _normal_distribution(x: Expr) -> Expr:
+    t = 4 / (op("abs", x) + 4)
+    ratio = t * _TAIL[-1]
+    for coefficient in reversed(_TAIL[:-1]):
+        ratio = (ratio + coefficient) * t
+    tail = op("exp", x * x * -0.5) * ratio
+    return op("select", x < 0, tail, 1 - tail)
 
 
 @onnx_op("ThresholdedRelu")
@@ -53,11 +70,14 @@ def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return where(x > alpha, x, 0)
 
 
+def _exp_minus_one(x: Tensor) -> Tensor:
+    """As accurate near zero as `expm1` is, but from primitives that vectorise."""
+    return primitive("tanh", x * 0.5) * (exp(x) + 1)
+
+
 @onnx_op("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    # This is exp(x) - 1, as accurate near zero as `expm1` is, from primitives that vectorise.
-    below = primitive("tanh", x * 0.5) * (exp(x) + 1)
-    return where(x < 0, below * alpha, x)
+    return where(x < 0, _exp_minus_one(x) * alpha, x)
 
 
 @onnx_op("Selu")
@@ -69,7 +89,7 @@ def selu(
 
 @onnx_op("Celu")
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return elu(x / alpha) * alpha
+    return where(x < 0, _exp_minus_one(x / alpha) * alpha, x)
 
 
 @onnx_op("Softplus")

@@ -9,7 +9,7 @@ import numpy as np
 from mlfc.errors import ModelError
 from mlfc.frontend.arguments import axes_in, expect, ints, known, one_of
 from mlfc.frontend.registry import onnx_op
-from mlfc.frontend.taps import Taps, cubic_taps, linear_taps, nearest_taps, short_sum
+from mlfc.frontend.taps import Taps, cubic_taps, in_floats, linear_taps, nearest_taps, short_sum
 from mlfc.relay_ir.library import along, cast, take, where, with_item
 from mlfc.relay_ir.tensor import Index, Tensor, compute, constant, primitive
 from mlfc.tir import expr
@@ -21,9 +21,11 @@ _TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
     *("align_corners", "asymmetric", _CROP),
 )
+_TIE = 1e-6
+"""How far rounding errors may move a coordinate that is meant to lie halfway between two pixels."""
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "round_prefer_floor": lambda x: primitive("ceil", x - 0.5),
-    "round_prefer_ceil": lambda x: primitive("floor", x + 0.5),
+    "round_prefer_floor": lambda x: primitive("ceil", x - (0.5 + _TIE)),
+    "round_prefer_ceil": lambda x: primitive("floor", x + (0.5 + _TIE)),
     "floor": lambda x: primitive("floor", x),
     "ceil": lambda x: primitive("ceil", x),
 }
@@ -41,7 +43,11 @@ class _Scaling:
 
     def coordinates(self, transform: str, dtype: DType) -> Tensor:
         """Where in the input each element of the result lies."""
-        at, last, gaps = constant(np.arange(self.size), dtype), self.extent - 1, self.size - 1
+        at, last, gaps = (
+            compute([self.size], lambda i: expr.cast(i[0], dtype)),
+            self.extent - 1,
+            self.size - 1,
+        )
         if self.crop:
             start, end = (cast(x, dtype) for x in self.crop)
             if not gaps:
@@ -94,30 +100,26 @@ def resize(
         for axis, (size, scale), crop in zip(chosen, targets, crops, strict=True)
         if scale != 1 or crop
     ]
-    # Exporters and other engines work in float32, and a near tie should break as theirs does.
-    precision = FLOAT32 if mode == "nearest" else FLOAT64
-    y = (
-        x
-        if mode == "nearest" or x.dtype.is_float
-        else cast(x, FLOAT32 if x.dtype.bits < 32 else FLOAT64)
-    )
+    # onnxruntime works in float32, which decides the side of a whole number that one falls on.
+    directed = mode == "nearest" and (opset < 11 or nearest_mode in ("floor", "ceil"))
+    precision = FLOAT32 if directed else FLOAT64
+    y = x if mode == "nearest" else in_floats(x)
     # Axes that shrink go first, and then the later ones, which cost most for each element.
-    for scaling in sorted(scalings, key=lambda s: (s.size > s.extent, -s.axis)):
+    for scaling in sorted(scalings, key=lambda s: (s.scale > 1, -s.axis)):
         at, extent = scaling.coordinates(transform, precision), scaling.extent
         if mode == "nearest":
             rounding = nearest_mode if opset >= 11 else "ceil" if scaling.scale < 1 else "floor"
             y = _pick(y, scaling.axis, nearest_taps(_ROUNDINGS[rounding](at)).within(extent))
             continue
-        wide = max(1 / scaling.scale, 1) if antialias and scaling.size else 1
+        wide = max(1 / scaling.scale, 1) if antialias and scaling.scale else 1
         taps = linear_taps(at, wide) if mode == "linear" else cubic_taps(at, wide, cubic_coeff_a)
         taps = taps.zero_outside(extent) if exclude_outside else taps
         y = _blend(y, scaling.axis, taps.normalized().within(extent))
     y = y if y.dtype == x.dtype else cast(primitive("round", y), x.dtype)
     for scaling in (s for s in scalings if s.crop):
         at = along(scaling.coordinates(transform, precision), scaling.axis, x.rank)
-        y = where(
-            (at < 0) | (at > scaling.extent - 1), cast(constant(extrapolation_value), y.dtype), y
-        )
+        outside = (at < 0) | (at > scaling.extent - 1)
+        y = where(outside, cast(constant(extrapolation_value), y.dtype), y)
     return y
 
 
@@ -137,11 +139,15 @@ def _targets(
     if given[0] is scales:
         factors = known(given[0], "scales")
         expect(bool(np.all((factors > 0) & np.isfinite(factors))), f"its scales are {factors}")
-        products = factors * np.array(extents, np.float32)
-        return [(int(size), float(scale)) for size, scale in zip(products, factors, strict=True)]
+        # A whole factor also suits an extent that varies at run time.
+        return [
+            (n * int(scale) if scale % 1 == 0 else int(np.float32(int(n)) * scale), float(scale))
+            for n, scale in zip(extents, factors, strict=True)
+        ]
     pairs = list(zip(ints(given[0], "sizes"), extents, strict=True))
-    expect(all(size >= 0 if old else size == 0 for size, old in pairs), f"{extents} cannot grow so")
-    ratios = [size / extent if extent else 1.0 for size, extent in pairs]
+    for size, extent in pairs:
+        expect(size == extent or size >= 0 < extent, f"an extent of {extent} cannot become {size}")
+    ratios = [1.0 if size == extent else size / extent for size, extent in pairs]
     one_of(policy, "keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if policy == "stretch":
         return [(size, ratio) for (size, _), ratio in zip(pairs, ratios, strict=True)]
@@ -160,7 +166,7 @@ def _pick(x: Tensor, axis: int, taps: Taps) -> Tensor:
     """Repeating or skipping elements evenly needs no table, and so is a view."""
     size, table = taps.places.shape[0], taps.places.value
     shape = with_item(x.shape, axis, size)
-    if table is not None and size:
+    if table is not None and table.size:
         places = table.ravel()
         first, repeats = int(places[0]), int(np.sum(places == places[0]))
         step = int(places[repeats]) - first if repeats < size else 0

@@ -10,11 +10,29 @@ import numpy as np
 from mlfc.frontend.arguments import expect, ints, one_of
 from mlfc.frontend.ops.indexing import position
 from mlfc.frontend.registry import onnx_op
-from mlfc.frontend.taps import Taps, cubic_taps, joined, linear_taps, nearest_taps, short_sum
-from mlfc.relay_ir.library import cast, matmul, maximum, minimum, move_axis, reshape, take, where
+from mlfc.frontend.taps import (
+    Taps,
+    cubic_taps,
+    in_floats,
+    joined,
+    linear_taps,
+    nearest_taps,
+    short_sum,
+)
+from mlfc.relay_ir.library import (
+    cast,
+    concatenate,
+    matmul,
+    maximum,
+    minimum,
+    move_axis,
+    reshape,
+    take,
+    where,
+)
 from mlfc.relay_ir.tensor import Index, Tensor, compute, constant, full, primitive, reduce, require
 from mlfc.tir import expr
-from mlfc.tir.dtype import FLOAT32, FLOAT64, INDEX, INT32
+from mlfc.tir.dtype import INDEX, INT32
 from mlfc.tir.expr import TRUE, ZERO, Expr, op
 
 
@@ -69,13 +87,12 @@ def grid_sample(
         return taps.zero_outside(extent) if padding_mode == "zeros" else taps
 
     taps = joined([axis_taps(*axis) for axis in enumerate(extents)], extents)
-    image = reshape(x, (*x.shape[:2], math.prod(extents)))
+    image = reshape(in_floats(x), (*x.shape[:2], math.prod(extents)))
     shape = (*x.shape[:2], *grid.shape[1:-1])
-    real = x.dtype if x.dtype.is_float else FLOAT32 if x.dtype.bits < 32 else FLOAT64
-    taps = Taps(taps.places, cast(taps.weights, real))
+    taps = Taps(taps.places, cast(taps.weights, image.dtype))
 
     def term(i: Index, tap: Expr) -> Expr:
-        return taps.term((i[0], *i[2:], tap), lambda at: expr.cast(image[i[0], i[1], at], real))
+        return taps.term((i[0], *i[2:], tap), lambda at: image[i[0], i[1], at])
 
     return cast(short_sum(shape, taps.count, term), x.dtype)
 
@@ -95,8 +112,8 @@ class _Samples:
     """Along one axis of `extent`, the evenly spaced samples in each bin of each region."""
 
     extent: int
-    start: Tensor
-    step: Tensor
+    track: Tensor
+    """For each region, where the samples of each bin start, and last the step between them."""
     count: Tensor
     """The samples in a bin, of which `most` at most can fall on the image or next to it."""
     most: int
@@ -106,7 +123,8 @@ class _Samples:
 
     def taps(self, region: Expr, cell: Expr, sample: Expr) -> list[tuple[Expr, Expr]]:
         """Two places and their weights. A sample within a pixel of the image moves onto it."""
-        at = self.start[region, cell] + expr.cast(sample, self.step.dtype) * self.step[region, 0]
+        start, step = self.track[region, cell], self.track[region, self.track.shape[1] - 1]
+        at = start + expr.cast(sample, step.dtype) * step
         counts = expr.cast((at >= -1) & (at <= self.extent), at.dtype)
         at = op("min", op("max", at, 0), self.extent - 1)
         low, fraction = position(at, self.extent), at - op("floor", at)
@@ -120,11 +138,12 @@ def _samples(low: Tensor, length: Tensor, bins: int, extent: int, ratio: int) ->
     step = size / maximum(count, 1)
     start = low + size * constant(np.arange(bins), size.dtype) + step * 0.5
     if ratio > 0:
-        return _Samples(extent, start, step, count, ratio)
+        return _Samples(extent, concatenate([start, step], 1), count, ratio)
     # Adaptive samples are over half a pixel apart, so a bounded run of them covers the image.
     most = 2 * extent + 8
     skipped = maximum(minimum(primitive("floor", (-1 - start) / step) - 1, count - most), 0)
-    return _Samples(extent, start + where(count > most, skipped * step, 0), step, count, most)
+    start += where(count > most, skipped * step, 0)
+    return _Samples(extent, concatenate([start, step], 1), count, most)
 
 
 @onnx_op("RoiAlign")

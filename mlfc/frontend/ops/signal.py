@@ -27,7 +27,7 @@ def _rotations(steps: Array, length: int) -> Array:
     angles = 2 * np.pi / length * np.arange(length)
     # Quarter turns are made exact, so that what is zero by symmetry comes out as zero.
     cos, sin = (np.where(abs(x) < 1e-15, 0, x) for x in (np.cos(angles), np.sin(angles)))
-    return np.stack([cos, -sin, sin, cos], -1).reshape(length, 2, 2)[steps % length]
+    return np.stack([cos, -sin, sin, cos], -1).reshape(length, 2, 2).take(steps % length, 0)
 
 
 def _transform(x: Tensor, bins: int) -> Tensor:
