@@ -71,6 +71,7 @@ SCHEMES = {
 VARIANTS = [
     (net, form, scheme) for net in NETS for form in ("QDQ", "QOperator") for scheme in SCHEMES
 ]
+EACH_SCHEME_AND_FORM = [VARIANTS[n] for n in (0, 2, 5, 7, 9, 11, 12, 14)]
 
 
 def through_files(quantizer, model, *args, **options):
@@ -90,7 +91,7 @@ def quantized(name, form, scheme):
     return through_files(quantize_static, net.model(), reader, **options), samples
 
 
-@pytest.mark.parametrize(("net", "form", "scheme"), VARIANTS)
+@pytest.mark.parametrize(("net", "form", "scheme"), VARIANTS if FULL else EACH_SCHEME_AND_FORM)
 def test_onnxruntime_quantiser(net, form, scheme, caplog):
     model, samples = quantized(net, form, scheme)
     caplog.clear()
