@@ -1,7 +1,9 @@
 """The whole pipeline, from an ONNX model to a library."""
 
+import gc
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from numpy.typing import ArrayLike
@@ -20,6 +22,18 @@ from mlfc.tir.passes import generic_passes
 from mlfc.tuning.records import record_scheduler
 
 
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Compiling makes millions of small objects. Searching them for cycles can take 20%."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, 100_000), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
+
+
+@_collecting_rarely()
 def build(
     model: ModelSource,
     *,

@@ -58,7 +58,11 @@ class Analyzer:
         """Know that `start <= var < stop`."""
         start, stop = as_expr(start), as_expr(stop)
         bounds = Bounds(self.bounds(start).low, self.bounds(stop).high - 1)
-        facts = (var - start, stop - 1 - var)
+        facts = (
+            (var - start, stop - 1 - var)
+            if not (isinstance(start, Const) and isinstance(stop, Const))
+            else ()
+        )
         relations = tuple(fact for fact in facts if len(fact.args) > 1)
         return Analyzer({**self._known, var: bounds}, self._facts + relations)
 

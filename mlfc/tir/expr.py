@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -45,17 +45,20 @@ class Expr:
 
     dtype: DType
     args: tuple[Expr, ...] = ()
+    vars: frozenset[Var] = frozenset()
+    buffers: frozenset[Buffer] = frozenset()
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
         return self
 
-    @cached_property
-    def vars(self) -> frozenset[Var]:
-        return frozenset().union(*(arg.vars for arg in self.args))
-
-    @cached_property
-    def buffers(self) -> frozenset[Buffer]:
-        return frozenset().union(*(arg.buffers for arg in self.args))
+    def _set_args(self, args: tuple[Expr, ...]) -> None:
+        self.args = args
+        for arg in args:
+            # Most nodes add nothing to their first operand's sets, and so can share them.
+            if not arg.vars <= self.vars:
+                self.vars = self.vars | arg.vars if self.vars else arg.vars
+            if not arg.buffers <= self.buffers:
+                self.buffers = self.buffers | arg.buffers if self.buffers else arg.buffers
 
     @cached_property
     def rank(self) -> tuple[Any, ...]:
@@ -158,8 +161,11 @@ class Sum(Expr):
 
     def __init__(self, terms: Terms, constant: int) -> None:
         self.terms, self.constant = terms, constant
-        self.args = tuple(atom for atom, _ in terms)
-        self.rank = (3, tuple((atom.rank, factor) for atom, factor in terms), constant)
+        self._set_args(tuple([atom for atom, _ in terms]))
+
+    @cached_property
+    def rank(self) -> tuple[Any, ...]:
+        return 3, tuple((atom.rank, factor) for atom, factor in self.terms), self.constant
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
         return linear(zip(args, (factor for _, factor in self.terms), strict=True), self.constant)
@@ -175,7 +181,8 @@ class Op(Expr):
     __match_args__ = ("name", "args")
 
     def __init__(self, name: str, args: tuple[Expr, ...], dtype: DType) -> None:
-        self.name, self.args, self.dtype = name, args, dtype
+        self.name, self.dtype = name, dtype
+        self._set_args(args)
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
         return op(self.name, *args, dtype=self.dtype)
@@ -189,9 +196,9 @@ class Load(Expr):
     def __init__(self, buffer: Buffer, indices: tuple[Expr, ...], mask: Expr | None) -> None:
         self.buffer, self.indices, self.mask = buffer, indices, mask
         self.name = buffer.name
-        self.args = indices if mask is None else (*indices, mask)
+        self.buffers = frozenset({buffer})
+        self._set_args(indices if mask is None else (*indices, mask))
         self.dtype = buffer.dtype.with_lanes(indices[-1].dtype.lanes if indices else 1)
-        self.buffers = frozenset({buffer}).union(*(arg.buffers for arg in self.args))
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
         rank = len(self.indices)
@@ -205,8 +212,8 @@ class Address(Expr):
     dtype = POINTER
 
     def __init__(self, buffer: Buffer, offset: Expr) -> None:
-        self.buffer, self.offset, self.args = buffer, offset, (offset,)
-        self.buffers = offset.buffers | {buffer}
+        self.buffer, self.offset, self.buffers = buffer, offset, frozenset({buffer})
+        self._set_args((offset,))
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
         return address(self.buffer, args[0])
@@ -218,7 +225,8 @@ class Call(Expr):
     __match_args__ = ("name", "args")
 
     def __init__(self, name: str, args: tuple[Expr, ...], dtype: DType) -> None:
-        self.name, self.args, self.dtype = name, args, dtype
+        self.name, self.dtype = name, dtype
+        self._set_args(args)
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
         return call(self.name, self.dtype, *args)
@@ -246,13 +254,19 @@ def _intern(kind: type[_Node], *fields: Hashable, key: Hashable = None) -> _Node
     return node
 
 
+@lru_cache(maxsize=1 << 12)
+def _index(value: int) -> Const:
+    """The commonest nodes are kept alive, which saves making them again and again."""
+    return _intern(Const, value, INDEX)
+
+
 def const(value: Any, dtype: DType = INDEX) -> Expr:
     if isinstance(value, Symbolic):
         return cast(value.expr, dtype)
     if dtype.lanes > 1:
         return broadcast(const(value, dtype.scalar), dtype.lanes)
     if dtype.kind == "index":
-        return _intern(Const, int(value), dtype)
+        return _index(int(value))
     with np.errstate(over="ignore"):
         stored = np.array(value, dtype.numpy)
     # The bits are the key, because 0.0 equals -0.0 and NaN does not equal itself.
@@ -311,7 +325,8 @@ def linear(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
         constant += offset * scale
         for atom, factor in terms:
             factors[atom] = factors.get(atom, 0) + factor * scale
-    terms = tuple(sorted((t for t in factors.items() if t[1]), key=lambda term: term[0].rank))
+    kept = [term for term in factors.items() if term[1]]
+    terms = tuple(sorted(kept, key=lambda term: term[0].rank) if len(kept) > 1 else kept)
     if not terms:
         return const(constant)
     if len(terms) == 1 and terms[0][1] == 1 and not constant:
@@ -322,9 +337,10 @@ def linear(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
 def op(name: str, *operands: Operand, dtype: DType | None = None) -> Expr:
     """Apply a primitive. Python numbers take the type of the expressions beside them."""
     conditions = 1 if name in ("select", "guard") else 0
-    common = next((x.dtype for x in operands[conditions:] if isinstance(x, Expr)), INDEX)
-    args = tuple(as_expr(x, common) for x in operands)
-    assert dtype or all(x.dtype == common for x in args[conditions:]), f"{name} of mixed types"
+    types = [x.dtype for x in operands[conditions:] if isinstance(x, Expr)]
+    common = types[0] if types else INDEX
+    assert dtype or types.count(common) == len(types), f"{name} of mixed types"
+    args = tuple([x if isinstance(x, Expr) else const(x, common) for x in operands])
     if dtype is None:
         dtype = BOOL.with_lanes(common.lanes) if name in primitives.COMPARISONS else common
     folded = _fold_index(name, args) if common == INDEX else None

@@ -47,7 +47,7 @@ def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
     return _rewrite(
         root,
         lambda old, new: values[old] if isinstance(old, Var) else new,
-        lambda node: any(var in values for var in node.vars),
+        lambda node: not node.vars.isdisjoint(values),
     )
 
 
