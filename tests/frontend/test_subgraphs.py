@@ -115,6 +115,21 @@ def test_a_loop_that_never_runs(count, condition):
     assert outputs["rows"].shape == (0, 3)
 
 
+def test_a_loop_of_many_rows():
+    body = """
+        count = Constant <value_int = 52> ()
+        go = Constant <value = bool {1}> ()
+        last, y = Loop(count, go, x) <
+            body = g (int64 i, bool c, float[4,3] s) => (bool d, float[4,3] t, float[4,3] row) {
+                d = Identity(c)
+                t = Add(s, x)
+                row = Identity(s)
+            }
+        >
+    """
+    check(parsed(body, outputs="float[?,4,3] y"), X)
+
+
 def test_an_endless_loop_is_refused():
     body = """
         go = Constant <value = bool {1}> ()

@@ -9,7 +9,7 @@ from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.scope import Subgraph
 from mlfc.frontend.values import Value
-from mlfc.relay_ir.library import concatenate, take, with_item
+from mlfc.relay_ir.library import MAX_OPERANDS, concatenate, take, with_item
 from mlfc.relay_ir.tensor import GraphBuilder, Tensor, constant, current_builder, full
 from mlfc.tir.dtype import BOOL, INT64
 
@@ -55,6 +55,26 @@ def _unscanned(
     return [full(x.shape, 0, x.dtype) for x in likes]
 
 
+class _Stack:
+    """A loop's output. Its rows are joined as they come, so that few are alive at once."""
+
+    def __init__(self, axis: int = 0) -> None:
+        self._axis, self._count = axis, 0
+        self._parts: list[Tensor] = []
+
+    def push(self, row: Tensor) -> None:
+        self._axis = axis_in(self._axis, row.rank + 1)
+        self._parts.append(stack([row], self._axis))
+        self._count = carry = self._count + 1
+        while carry % MAX_OPERANDS == 0:
+            carry //= MAX_OPERANDS
+            self._parts[-MAX_OPERANDS:] = [concatenate(self._parts[-MAX_OPERANDS:], self._axis)]
+
+    def joined(self, *, backward: bool = False) -> Tensor:
+        whole = concatenate(self._parts, self._axis)
+        return take(whole, self._axis, range(self._count)[::-1]) if backward else whole
+
+
 def _empty_stack(like: Tensor, axis: int) -> Tensor:
     axis = axis_in(axis, like.rank + 1)
     return full((*like.shape[:axis], 0, *like.shape[axis:]), 0, like.dtype)
@@ -74,13 +94,14 @@ def loop(
     expect(len(body.graph.output) > len(state), "its body has too few outputs")
     limit = None if trip_count is None else ints(trip_count, "trip count")[0]
     going: Value = condition or constant(True, BOOL)
-    steps: list[list[Tensor]] = []
-    while (limit is None or len(steps) < limit) and (condition is None or _holds(going)):
-        going, *results = _iterate(body, constant(len(steps), INT64), going, *state)
-        state = tuple(results[: len(state)])
-        steps.append(_tensors(results[len(state) :]))
-    if steps:
-        return [*state, *(stack(list(parts), 0) for parts in zip(*steps, strict=True))]
+    stacks, count = [_Stack() for _ in body.graph.output[1 + len(state) :]], 0
+    while (limit is None or count < limit) and (condition is None or _holds(going)):
+        going, *results = _iterate(body, constant(count, INT64), going, *state)
+        state, count = tuple(results[: len(state)]), count + 1
+        for output, row in zip(stacks, _tensors(results[len(state) :]), strict=True):
+            output.push(row)
+    if count:
+        return [*state, *(output.joined() for output in stacks)]
     likes = _unscanned(body, 1 + len(state), lambda x: [x.input("", (), INT64), going, *state])
     return [*state, *(_empty_stack(like, 0) for like in likes)]
 
@@ -109,15 +130,16 @@ def scan(
     length, *others = {x.shape[axis] for x, axis, _ in sources}
     expect(not others, "its scanned inputs differ in length")
 
-    steps = []
+    stacks = [_Stack(axis) for axis in out_axes]
     for at in range(length):
         items = (item(x, axis, length - 1 - at if back else at) for x, axis, back in sources)
         results = _tensors(_iterate(body, *state, *items))
-        state, step = results[: len(state)], results[len(state) :]
-        steps.append(step)
-    if steps:
-        outputs = zip(zip(*steps, strict=True), out_axes, prepend, strict=True)
-        return [*state, *(stack(list(x[::-1] if back else x), axis) for x, axis, back in outputs)]
+        state = results[: len(state)]
+        for output, row in zip(stacks, results[len(state) :], strict=True):
+            output.push(row)
+    if length:
+        outputs = zip(stacks, prepend, strict=True)
+        return [*state, *(output.joined(backward=bool(back)) for output, back in outputs)]
 
     def placeholders(trial: GraphBuilder) -> list[Tensor]:
         items = (trial.input("", with_item(x.shape, axis), x.dtype) for x, axis, _ in sources)
