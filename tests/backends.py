@@ -2,11 +2,15 @@
 
 import ctypes
 import mmap
+import subprocess
+import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 import numpy as np
 
+from mlfc.codegen.c.backend import CBackend
 from mlfc.codegen.llvm.backend import LLVMBackend
 from mlfc.codegen.llvm.objects import compile_object, thread_pool_object
 from mlfc.codegen.options import Options
@@ -15,7 +19,10 @@ from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.lower import lower
 from mlfc.tir.passes import generic_passes
 from mlfc.tir.passes.manager import run_passes
-from mlfc.tir.stmt import Module
+from mlfc.tir.stmt import For, LoopKind, Module, map_children
+from tests.external import tool
+
+STRICT_C = ["-std=c99", "-Wall", "-Wextra", "-Werror"]
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -41,8 +48,29 @@ def _llvm(module, target, threads):
         ctypes.CFUNCTYPE(None)(library["mlfc_pool_stop"])()
 
 
+def _scalar(stmt):
+    if isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED:
+        stmt = replace(stmt, kind=LoopKind.SERIAL)
+    return map_children(stmt, _scalar)
+
+
+@contextmanager
+def _c(module, target, threads):
+    """Plain C has no vectors and no threads, so those loops run one step at a time."""
+    backend = CBackend(Options(target, "test", 1))
+    module = Module(tuple(replace(x, body=_scalar(x.body)) for x in module.functions))
+    module = run_passes(module, [*generic_passes(), *backend.passes()])
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [*STRICT_C, "-O1", "-shared", "-fPIC", "-o", f"{folder}/test.so"]
+        source = backend.print(module.functions, {}).encode()
+        subprocess.run([tool("gcc"), *flags, "-xc", "-", "-lm"], input=source, check=True)
+        library = ctypes.CDLL(f"{folder}/test.so")
+    names = (function.name for function in module.functions)
+    yield module, {name: ctypes.cast(library[name], ctypes.c_void_p).value for name in names}
+
+
 # For each kind of target: gives the module after its passes, and its functions' addresses by name.
-BACKENDS = {"llvm": _llvm}
+BACKENDS = {"llvm": _llvm, "c": _c}
 
 
 def fenced(array, *, at_end):

@@ -82,7 +82,8 @@ class LowerPackedCalls(FunctionPass):
     def _call(self, node: Call, value: Var | None, then: Stmt) -> Stmt:
         count = len(node.args)
         values, codes = Buffer("values", (count + 1,), INT64), Buffer("codes", (count + 1,), INT32)
-        stack, steps = [values, codes], []
+        stack = [values, codes]
+        steps: list[Stmt] = []
         for number, arg in enumerate(node.args):
             carrier, code = abi.scalar_form(arg.dtype)
             match arg:
