@@ -7,6 +7,7 @@ import numpy as np
 from mlfc.tir.dtype import Array
 from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.expr import Buffer
+from mlfc.tir.interpret import interpret, is_quick
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import Stage
 
@@ -26,7 +27,9 @@ class Constants:
         """Learn of a stage, and say whether its outputs are constants."""
         if stage.outputs and not any(output.size for output in stage.outputs):
             self._arrays |= {x: np.empty(x.shape, x.dtype.numpy) for x in stage.outputs}
-        elif not isinstance(stage, Procedure) and all(x in self for x in stage.inputs):
+        elif all(x in self for x in stage.inputs) and (
+            not isinstance(stage, Procedure) or is_quick(stage)
+        ):
             self._stages |= dict.fromkeys(stage.outputs, stage)
         else:
             return False
@@ -42,7 +45,11 @@ class Constants:
             if missing := [x for x in stage.inputs if x not in self._arrays]:
                 pending += missing
             else:
-                values = evaluate_stage(stage, self._arrays)
+                values = (
+                    interpret(stage, self._arrays)
+                    if isinstance(stage, Procedure)
+                    else evaluate_stage(stage, self._arrays)
+                )
                 self._arrays.update(zip(stage.outputs, values, strict=True))
         return self._arrays[buffer]
 

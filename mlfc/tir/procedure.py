@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 from mlfc.tir.analyzer import Analyzer
-from mlfc.tir.dtype import DType
-from mlfc.tir.expr import Buffer, Expr, Load, Operand, Var, as_expr
+from mlfc.tir.dtype import INDEX, DType
+from mlfc.tir.expr import ZERO, Buffer, Const, Expr, Load, Operand, Var, as_expr, const
 from mlfc.tir.stage import Stage
 from mlfc.tir.stmt import (
     Allocate,
     For,
-    If,
     Let,
     LoopKind,
+    Seq,
     Stmt,
     Store,
+    branch,
+    children,
     expressions,
     map_children,
     map_exprs,
@@ -27,7 +30,12 @@ from mlfc.tir.stmt import (
     statements,
     written,
 )
-from mlfc.tir.visit import loads, rewrite_loads
+from mlfc.tir.visit import loads, rewrite_loads, substitute, walk
+
+Element = Callable[[tuple[Expr, ...]], Operand]
+
+_MAX_UNROLLED = 8
+"""Up to this many vectors a loop is unrolled, so that a local array can live in registers."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +59,74 @@ class Procedure(Stage):
     def with_outputs(self, outputs: Sequence[Buffer]) -> Self:
         body = _retarget(self.body, dict(zip(self.outputs, outputs, strict=True)))
         return replace(self, outputs=tuple(outputs), body=body)
+
+    def scheduled(self, vector_bytes: int, threads: int) -> Self:
+        """With the loops that were offered to vectors and threads given to them."""
+
+        def visit(stmt: Stmt) -> Stmt:
+            stmt = map_children(stmt, visit)
+            if isinstance(stmt, For) and is_elementwise(stmt):
+                return _in_vectors(stmt, vector_bytes)
+            if isinstance(stmt, For) and _offer(stmt) is LoopKind.PARALLEL and threads > 1:
+                return replace(stmt, kind=LoopKind.PARALLEL)
+            return stmt
+
+        return replace(self, body=visit(self.body))
+
+
+class _Counter(Var):
+    """A loop's variable. The loop is serial until it is scheduled, so every target can run it."""
+
+    def __init__(self, offer: LoopKind) -> None:
+        super().__init__("i")
+        self.offer = offer
+
+
+def _offer(loop: For) -> LoopKind:
+    return loop.var.offer if isinstance(loop.var, _Counter) else LoopKind.SERIAL
+
+
+def is_elementwise(loop: For) -> bool:
+    """Whether the loop only stores, and each store may be done for all iterations at once."""
+    only_stores = all(isinstance(stmt, Store | Seq) for stmt in statements(loop.body))
+    return only_stores and _offer(loop) is LoopKind.VECTORIZED
+
+
+def _in_vectors(loop: For, vector_bytes: int) -> Stmt:
+    nodes = walk(*(expr for stmt in statements(loop.body) for expr in expressions(stmt)))
+    sizes = (x.dtype.bytes for x in nodes if x.dtype != INDEX and loop.var in x.vars)
+    lanes = vector_bytes // max([2, *sizes])
+    if lanes <= 1:
+        return loop
+
+    def piece(start: Expr, length: Expr) -> Stmt:
+        lane = Var("lane")
+        body = map_exprs(loop.body, lambda x: substitute(x, {loop.var: start + lane}))
+        return For(lane, ZERO, length, body, LoopKind.VECTORIZED)
+
+    length, step = loop.stop - loop.start, Var("i")
+    count = length // lanes
+    few = isinstance(count, Const) and count.value <= _MAX_UNROLLED
+    whole = piece(loop.start + step * lanes, const(lanes))
+    vectors = For(step, ZERO, count, whole, LoopKind.UNROLLED if few else LoopKind.SERIAL)
+    return seq(vectors, piece(loop.start + count * lanes, length % lanes))
+
+
+def work(stmt: Stmt, lanes: int = 1, analyzer: Analyzer | None = None) -> float:
+    """The most operations that a statement can take, or infinity where a loop has no bound."""
+    analyzer, repeats = analyzer or Analyzer(), 1.0
+    match stmt:
+        case For(var, start, stop):
+            repeats = analyzer.bounds(stop - start).high
+            if is_elementwise(stmt) and 0 < repeats < math.inf:
+                repeats = math.ceil(repeats / lanes)
+            analyzer = analyzer.within(var, start, stop)
+        case Let(var, value) if var.dtype == INDEX:
+            analyzer = analyzer.within(var, value, value + 1)
+    if repeats <= 0:
+        return 0
+    inner = sum(work(child, lanes, analyzer) for child in children(stmt))
+    return len(list(walk(*expressions(stmt)))) + repeats * (1 + inner)
 
 
 def _retarget(body: Stmt, buffers: Mapping[Buffer, Buffer]) -> Stmt:
@@ -117,12 +193,32 @@ class Writer:
     def loop(
         self, stop: Operand, *, start: Operand = 0, kind: LoopKind = LoopKind.SERIAL
     ) -> Iterator[Var]:
-        """The bounds are evaluated once. Any `kind` but serial claims independent iterations."""
-        var = Var("i")
-        with self._block(lambda body: For(var, as_expr(start), as_expr(stop), body, kind)):
+        """The bounds are evaluated once, and `start` is at most `stop`.
+
+        Any `kind` but serial claims that the iterations are independent, and offers them to
+        vectors or to threads. Vectors take only a body of plain stores.
+        """
+        var = _Counter(kind)
+        with self._block(lambda body: For(var, as_expr(start), as_expr(stop), body)):
             yield var
 
     @contextmanager
+    def loops(
+        self, shape: Sequence[int], last: LoopKind = LoopKind.SERIAL
+    ) -> Iterator[tuple[Expr, ...]]:
+        """A nest over `shape` in row-major order, whose innermost loop is of the kind `last`."""
+        with ExitStack() as nest:
+            yield tuple(
+                nest.enter_context(self.loop(n, kind=last if at == len(shape) else LoopKind.SERIAL))
+                for at, n in enumerate(shape, 1)
+            )
+
+    def fill(self, array: Buffer, shape: Sequence[int], element: Element) -> None:
+        """Set the part of `array` within `shape`. No element may depend on another of them."""
+        with self.loops(shape, LoopKind.VECTORIZED) as i:
+            self.store(array[i], element(i))
+
+    @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
-        with self._block(lambda body: If(condition, body)):
+        with self._block(lambda body: branch(condition, body)):
             yield

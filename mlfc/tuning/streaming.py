@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from mlfc.tir.expr import Op, terms_of
 from mlfc.tir.patterns import points, row_axis, stride_along
-from mlfc.tir.procedure import Procedure
+from mlfc.tir.procedure import Procedure, work
 from mlfc.tir.rewrites import is_always_read
 from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import ROW, Axis, Check, Reduce, Stage, extents
@@ -42,7 +42,13 @@ class StreamingSketch:
     def schedule(self, choices: Choices) -> Schedule:
         schedule = Schedule(self._task.kernel)
         root = schedule.nests[-1]
-        if isinstance(root.stage, Check | Procedure) or not points(root.stage):
+        if isinstance(root.stage, Procedure):
+            machine, threads = self._task.machine, self._task.threads_for(work(root.stage.body))
+            # A microcontroller's vectors serve only the kernels that were written for them.
+            vector_bytes = 0 if machine.word_registers else machine.vector_bytes
+            root.stage = root.stage.scheduled(vector_bytes, threads)
+            return schedule
+        if isinstance(root.stage, Check) or not points(root.stage):
             return schedule
         by_rows = len(schedule.nests) > 1 and ROW in (axis.name for axis in root.stage.axes)
         loops: list[str] = []
