@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,11 +15,10 @@ from numpy.typing import ArrayLike
 
 from mlfc.codegen.fitting import fit_in_ram
 from mlfc.codegen.options import Options, settle_options
-from mlfc.codegen.program import Program
 from mlfc.errors import OptionError
 from mlfc.frontend import ModelSource, import_model
 from mlfc.mlf import Module
-from mlfc.relay_ir.graph import FusedGraph, Graph
+from mlfc.relay_ir.graph import Graph
 from mlfc.relay_ir.passes import optimize
 from mlfc.relay_ir.quantization import fuse_quantization
 from mlfc.target import missing_features, runs_here
@@ -31,7 +30,7 @@ from mlfc.tuning.measure import Job, Measurement
 from mlfc.tuning.progress import live_table
 from mlfc.tuning.records import RecordScheduler
 from mlfc.tuning.runner import BoardRunner, LocalRunner, Runner, board_for
-from mlfc.tuning.scheduler import GradientBased, TaskScheduler, default_verdict
+from mlfc.tuning.scheduler import GradientBased, TaskScheduler, TaskState, default_verdict
 from mlfc.tuning.search import GuidedSearch
 from mlfc.tuning.trials import DeviceError, finished, reason
 from mlfc.tuning.workload import Workload, extract_workloads
@@ -44,7 +43,7 @@ _CONFIRMATION_SHARE = 0.03
 _CONFIRMATION_SECONDS = (0.3, 10.0)
 _CONFIRMATION_RUNS = 10
 _OVERTIME = 0.1
-"""The share of the budget by which the confirmation may run late."""
+"""The share of the budget by which the finals and the confirmation may run late."""
 _COMPILE_SHARE = 0.25
 """The most of the budget that one compile of the whole model may be expected to take."""
 _MAX_FLUSH_BYTES = 64 << 20
@@ -70,60 +69,24 @@ class _Model:
     options: Options
     max_ram: int | None
 
-    @cached_property
-    def kernels(self) -> FusedGraph:
-        """With a limit on RAM, only compiling tells which kernels there are."""
-        return optimize(self.graph) if self.max_ram is None else self._fit([])[0]
-
     def compile(self, verdicts: Sequence[Record]) -> Module:
-        if self.max_ram is None:
-            return to_module(self._program(self.kernels, verdicts), self.options)
-        return to_module(self._fit(verdicts)[1], self.options)
-
-    def _program(self, kernels: FusedGraph, verdicts: Sequence[Record]) -> Program:
-        scheduler = RecordScheduler(Database(verdicts), self.options.target, self.options.threads)
-        return to_program(kernels, scheduler, self.options)
-
-    def _fit(self, verdicts: Sequence[Record]) -> tuple[FusedGraph, Program]:
-        made: list[tuple[FusedGraph, Program]] = []
-
-        def remember(kernels: FusedGraph) -> Program:
-            made.append((kernels, self._program(kernels, verdicts)))
-            return made[-1][1]
-
-        program = fit_in_ram(self.graph, remember, self.options, self.max_ram, None)
-        return next((pair for pair in made if pair[1] is program), made[-1])
-
-
-def _import(
-    model: ModelSource,
-    target: str,
-    shapes: Mapping[str, Sequence[int]] | None,
-    dims: Mapping[str, int | range] | None,
-    threads: int | None,
-    constants: Mapping[str, ArrayLike] | None,
-    max_ram: int | None,
-    rounding: str,
-) -> _Model:
-    options = settle_options(target, "default", threads, "aot", "c", "static", False)
-    graph = fuse_quantization(import_model(model, shapes, dims, constants), rounding)
-    return _Model(graph, options, max_ram)
+        options = self.options
+        scheduler = RecordScheduler(Database(verdicts), options.target, options.threads)
+        scheduled = partial(to_program, scheduler=scheduler, options=options)
+        return to_module(fit_in_ram(self.graph, scheduled, options, self.max_ram, None), options)
 
 
 def extract_tasks(
     model: ModelSource,
     *,
-    target: str = "llvm",
     shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int | range] | None = None,
-    threads: int | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
-    max_ram: int | None = None,
     rounding: str = "onnx",
 ) -> list[Workload]:
     """Each distinct kernel of the model once, with the number of its calls."""
-    subject = _import(model, target, shapes, dims, threads, constants, max_ram, rounding)
-    return extract_workloads(subject.kernels)
+    graph = fuse_quantization(import_model(model, shapes, dims, constants), rounding)
+    return extract_workloads(optimize(graph))
 
 
 def tune(
@@ -158,13 +121,15 @@ def tune(
     _check_positive("trials", trials, Integral)
     _check_positive("timeout", timeout)
     start, budget = time.monotonic(), seconds or (math.inf if trials else _DEFAULT_SECONDS)
-    subject = _import(model, target, shapes, dims, threads, constants, max_ram, rounding)
-    options, strategy = subject.options, strategy or GuidedSearch()
+    options = settle_options(target, "default", threads, "aot", "c", "static", False)
+    graph = fuse_quantization(import_model(model, shapes, dims, constants), rounding)
+    subject, kernels = _Model(graph, options, max_ram), optimize(graph)
+    strategy = strategy or GuidedSearch()
     # Between two calls of a kernel, a run of the model reads all the other weights.
-    cold = min(sum(x.nbytes for x in subject.kernels.constants), _MAX_FLUSH_BYTES) if flush else 0
+    cold = min(sum(x.nbytes for x in kernels.constants), _MAX_FLUSH_BYTES) if flush else 0
     contexts = [
         TuneContext(x, options.target, strategy, space, options.threads, x.name, seed, cold)
-        for x in extract_workloads(subject.kernels)
+        for x in extract_workloads(kernels)
     ]
     wanted = _select(contexts, tasks)
     with ExitStack() as stack:
@@ -179,15 +144,22 @@ def tune(
         timing = min(max(_CONFIRMATION_SHARE * budget, low), high) if budget < math.inf else 1.0
         untuned, compiling = _untuned(subject, contexts, start + budget)
         # Sending and loading the two models takes about a third as long as compiling one.
-        finals_end = start + budget - (timing + 1.3 * compiling if untuned else 0)
-        search = (finals_end - time.monotonic()) * (1 - _FINALS_SHARE)
-        states = driver.tune(wanted, trials=trials, seconds=search)
+        confirming = timing + 1.3 * compiling if untuned else 0
+
+        def reserve(states: Sequence[TaskState]) -> float:
+            finals = min(driver.finals_seconds(states), _FINALS_SHARE * budget)
+            return finals and finals + confirming
+
+        left = start + budget - time.monotonic()
+        states = driver.tune(wanted, trials=trials, seconds=left, reserve=reserve)
         made = [x for state in states for x in state.records[len(state.records) - state.trials :]]
         errors = [x.error for x in made if x.error]
         if errors and len(errors) == len(made):
             log.warning("every trial failed; the first: %s", errors[0])
 
-        decided = {x.key: x for x in driver.verdicts(states, finals_end - time.monotonic())}
+        # The last batch may have added finalists, so the finals get some of the overtime.
+        left = start + budget * (1 + _OVERTIME / 2) - confirming - time.monotonic()
+        decided = {x.key: x for x in driver.verdicts(states, left)}
         verdicts = {x: decided.get(x.key) or driver.standing(x) for x in contexts}
         won, confirmation = any(not x.default for x in decided.values()), None
         if won and untuned:

@@ -87,6 +87,18 @@ def test_a_users_schedule_reaches_the_build(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("max_ram", "improved"), [(10_000, 0), (20_000, 1)])
+def test_a_winner_must_fit_in_the_ram(tmp_path, max_ram, improved):
+    # The input and the output take 7,680 bytes, and this schedule keeps 4,608 more of sums.
+    greedy, path = ScheduleFunction(lambda schedule, choose: None), tmp_path / "r.jsonl"
+    model, options = matmuls(32, 48).model(), {"target": "c", "max_ram": max_ram}
+    runner = Scripted(lambda job: Measurement(1.0, 2.0))
+    result = tune(model, records=path, trials=1, space=greedy, runner=runner, **options)
+    assert result.improved == improved
+    assert 7680 + mlfc.build(model, records=path, **options).module.workspace_bytes <= max_ram
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_tuner_loses_no_record_leaves_no_process_and_resumes(tmp_path, ending):
     path = tmp_path / "r.jsonl"

@@ -200,7 +200,7 @@ def search(options: argparse.Namespace) -> None:
     picks and the space's leaders are then timed again for longer, and judged by that.
     """
     path, shapes = model_of(options, options.model)
-    workloads = extract_tasks(path, shapes=shapes, threads=options.threads)
+    workloads = extract_tasks(path, shapes=shapes)
     print("| task | candidates | default | guided | random |", "|---" * 5 + "|", sep="\n")
     with closing(LocalBuilder()) as builder, closing(LocalRunner()) as runner:
         for number in options.tasks:

@@ -77,18 +77,16 @@ def tune_model(
     if (cluster is None) != (device_key is None):
         raise typer.BadParameter("give both or neither", param_hint="--cluster, --device-key")
     settings: dict[str, Any] = {
-        "target": target,
         "shapes": parse_shapes(input_shapes),
         "dims": parse_dims(dim),
-        "threads": threads,
         "constants": read_arrays(constants) if constants else None,
-        "max_ram": parse_size(max_ram),
         "rounding": rounding,
     }
     if tasks == "list":
         return _list_tasks(model, settings)
     if output is None:
         raise typer.BadParameter("name the file for the records", param_hint="--output")
+    settings |= {"target": target, "threads": threads, "max_ram": parse_size(max_ram)}
     settings |= {"seconds": seconds, "trials": trials, "tasks": _parse_tasks(tasks)}
     settings |= {"flush": flush, "seed": seed, "timeout": timeout}
 

@@ -79,7 +79,7 @@ def check_answer(actual: Sequence[Array], expected: Sequence[Array]) -> None:
 
 
 def time_job(job: Job) -> Measurement:
-    """The machine's speed drifts, so each round gives a ratio, and the median ratio counts."""
+    """The machine's speed drifts, so each round gives a ratio of its own."""
     arrays = job.inputs()
     inputs = [_aligned(info, arrays[info.name]) for info in job.default.inputs]
     outputs = [_aligned(info, 0) for info in job.default.outputs]
@@ -102,7 +102,9 @@ def time_job(job: Job) -> Measurement:
         for loaded in (candidate, default) if len(ratios) % 2 else (default, candidate):
             times[loaded].append(loaded.turn(job.flush_bytes))
         ratios.append(times[candidate][-1] / times[default][-1])
-    return Measurement(median(times[default]) * median(ratios), median(times[default]))
+    # A busy neighbour can stall the default for most of a short job, but hardly for all of it.
+    ratio = max(median(ratios), min(times[candidate]) / min(times[default]))
+    return Measurement(median(times[default]) * ratio, median(times[default]))
 
 
 def _aligned(info: TensorInfo, values: Array | int) -> Array:

@@ -69,11 +69,15 @@ class TaskScheduler(ABC):
         *,
         trials: int | None = None,
         seconds: float | None = None,
+        reserve: Callable[[Sequence[TaskState]], float] = lambda _: 0,
     ) -> list[TaskState]:
-        """Commit one record for each trial, until either limit is met or no candidate is left."""
-        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+        """Commit one record for each trial, until either limit is met or no candidate is left.
+
+        `reserve` says how many of the seconds to leave over, given the results so far.
+        """
+        end = time.monotonic() + (math.inf if seconds is None else seconds)
         tasks = list(map(self._resume, contexts))
-        while time.monotonic() < deadline:
+        while time.monotonic() < (deadline := end - reserve(tasks)):
             left = math.inf if trials is None else trials - sum(x.trials for x in tasks)
             active = [x for x in tasks if not x.exhausted]
             if left <= 0 or not active:
@@ -126,6 +130,10 @@ class TaskScheduler(ABC):
             seconds=seconds,
             deadline=deadline,
         )
+
+    def finals_seconds(self, tasks: Sequence[TaskState]) -> float:
+        """The time that `verdicts` could put to good use."""
+        return _FINAL_SECONDS[1] * sum(len(self._finalists(task)) for task in tasks)
 
     def verdicts(self, tasks: Sequence[TaskState], seconds: float = math.inf) -> list[Record]:
         """For each task the schedule to use, after its finalists have met the default again.

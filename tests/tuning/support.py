@@ -25,7 +25,7 @@ def contexts_of(net, strategy=None, target="llvm", threads=1, **options):
     strategy = strategy or ReplayTrace()
     return [
         TuneContext(x, parse_target(target), strategy, threads=threads, **options)
-        for x in extract_tasks(net.model(), target=target, threads=threads)
+        for x in extract_tasks(net.model())
     ]
 
 
