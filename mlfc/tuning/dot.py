@@ -159,7 +159,8 @@ class DotSketch:
         )
 
     def _pack_weights(self, schedule: Schedule, total: str, width: int) -> None:
-        if not schedule.packings:
+        # Where the constant is the left operand, it is the data that has been packed.
+        if not self._operands.weights.buffers <= self._task.kernel.constants:
             return
         column, lanes = self._column.name, self._instruction.lanes
         layout = [(axis.name, 1) for axis in self._groups]

@@ -61,6 +61,12 @@ def transposed_weights_and_float_bias(net):
 
 
 @pattern
+def weights_on_the_left(net):
+    w = net.DequantizeLinear(integers(6, 20), f32(0.002), i8(0))
+    net.q(net.MatMul(w, net.real(20, 5)))
+
+
+@pattern
 def gemm_with_factors(net):
     w = net.filters(20, 6, axis=1)
     net.q(net.Gemm(net.real(20, 3), w, normal(6), alpha=0.7, beta=2.0, transA=1))

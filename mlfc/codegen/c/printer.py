@@ -57,6 +57,10 @@ _KEEP_ORDER = """\
 #if defined(__GNUC__) && !defined(__clang__) && (defined(__arm__) || defined(__riscv))
 #pragma GCC optimize("no-schedule-insns", "no-tree-loop-im", "no-move-loop-invariants")
 #pragma GCC optimize("no-tree-reassoc", "no-tree-ter", "no-tree-pre")
+#endif
+/* gcc 12.2's loop vectoriser drops terms from a tile of sums of bytes. */
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("no-tree-loop-vectorize")
 #endif"""
 
 
