@@ -38,26 +38,12 @@ def fit_in_ram(
     if options.executor != "aot":
         return program
 
-    def size(candidate: Program) -> int:
-        ports = () if options.io_in_workspace else (*candidate.inputs, *candidate.outputs)
-        return plan_memory(candidate, options).size + sum(port.buffer.nbytes for port in ports)
-
-    def with_views(candidate: Program) -> Program:
-        return elide_copies(candidate, options.workspace_alignment)
-
-    # Where there is RAM to spare, it is not worth the time that tracing takes.
-    traces = trace_kernels(program) if options.target.kind == "c" or max_ram else {}
-    program = with_footprints(program, traces)
-    orders = [program]
-    reordered = reorder_calls(program, with_ports=options.io_in_workspace)
-    if any(a is not b for a, b in zip(program.calls, reordered.calls, strict=True)):
-        orders.append(reordered)
-    plain = list(map(with_views, orders))
-    best = min(plain, key=size) if len(plain) > 1 else plain[0]
-    if max_ram is None or (least := size(best)) <= max_ram:
+    candidates = _arrangements(program, options)
+    best = next(candidates)
+    if max_ram is None or (least := _ram(best, options)) <= max_ram:
         return best
-    for candidate in map(with_views, _streamed(program, traces, options)):
-        needed = size(candidate)
+    for candidate in candidates:
+        needed = _ram(candidate, options)
         if needed <= max_ram:
             return candidate
         if needed < least:
@@ -65,12 +51,31 @@ def fit_in_ram(
     raise OptionError(_refusal(best, least, max_ram, options))
 
 
-def _streamed(program: Program, traces: Traces, options: Options) -> Iterator[Program]:
-    """They do not depend on the limit, so the least size that an error reports can be had."""
-    alignment = options.workspace_alignment
-    streamer = Streamer(program, traces, options.prefix, alignment)
-    ways = proposals(program, traces, alignment, with_ports=options.io_in_workspace)
-    return map(streamer.stream, ways)
+def _arrangements(program: Program, options: Options) -> Iterator[Program]:
+    """The cheapest first. None depends on the limit, so the size that a refusal gives is real."""
+    alignment, with_ports = options.workspace_alignment, options.io_in_workspace
+
+    def ordered(traces: Traces) -> Program:
+        given = with_footprints(program, traces)
+        found = reorder_calls(given, with_ports=with_ports)
+        if all(a is b for a, b in zip(given.calls, found.calls, strict=True)):
+            return given
+        return min(given, found, key=lambda order: _ram(elide_copies(order, alignment), options))
+
+    # Tracing takes time, which is well spent only where RAM is scarce.
+    if options.target.kind != "c":
+        yield elide_copies(ordered({}), alignment)
+    traces = trace_kernels(program)
+    whole = ordered(traces)
+    yield elide_copies(whole, alignment)
+    streamer = Streamer(whole, traces, options.prefix, alignment)
+    for way in proposals(whole, traces, alignment, with_ports=with_ports):
+        yield elide_copies(streamer.stream(way), alignment)
+
+
+def _ram(program: Program, options: Options) -> int:
+    ports = () if options.io_in_workspace else (*program.inputs, *program.outputs)
+    return plan_memory(program, options).size + sum(port.buffer.nbytes for port in ports)
 
 
 def _refusal(program: Program, least: int, max_ram: int, options: Options) -> str:

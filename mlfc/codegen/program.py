@@ -16,7 +16,7 @@ from mlfc.tir.expr import Buffer
 from mlfc.tir.lower import lower
 from mlfc.tir.passes.manager import Observer, Pass, run_passes
 from mlfc.tir.schedule import Schedule
-from mlfc.tir.stage import Kernel, Map
+from mlfc.tir.stage import Kernel, Stage
 from mlfc.tir.stmt import Function, Module
 from mlfc.tir.text import Names, module_text
 
@@ -180,7 +180,7 @@ class _Constants:
         self._arrays = dict(arrays)
         self._packed: dict[tuple[object, ...], Buffer] = {}
 
-    def bind(self, call: KernelCall, packings: Sequence[Map]) -> dict[object, Buffer]:
+    def bind(self, call: KernelCall, packings: Sequence[Stage]) -> dict[object, Buffer]:
         """The buffer for each input of the kernel, and for each packed copy of one."""
         bound: dict[object, Buffer] = dict(zip(call.kernel.inputs, call.args, strict=True))
         for packing in packings:

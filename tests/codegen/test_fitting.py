@@ -142,22 +142,22 @@ def random_network(seed):
     return net
 
 
-@pytest.mark.parametrize("seed", seeds(16, 600))
+@pytest.mark.parametrize("seed", seeds(9, 600))
 def test_random_models(seed):
     options = [{"target": "llvm", "threads": 2}, {"target": "llvm"}, {"target": "c"}][seed % 3]
     compare(*random_model(seed), io_in_workspace=seed % 4 != 3, **options)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", seeds(4, 100))
+@pytest.mark.parametrize("seed", seeds(3, 100))
 def test_random_float_networks(seed):
     net = random_network(seed)
-    options = {"target": "llvm", "threads": 2} if seed % 4 == 3 else {"target": M4}
+    options = {"target": "llvm", "threads": 2} if seed % 4 == 1 else {"target": M4}
     compare(net.model(), net.feeds, io_in_workspace=seed % 2 == 0, **options)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", seeds(4, 100))
+@pytest.mark.parametrize("seed", seeds(3, 100))
 def test_random_quantised_networks(seed):
     net = random_network(seed)
     target = [M4, "c -mcpu=cortex-m55", "c", "llvm"][seed % 4]

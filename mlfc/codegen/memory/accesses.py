@@ -117,7 +117,7 @@ _Path = tuple[tuple[Expr, bool], ...]
 
 class _Access(NamedTuple):
     use: Use
-    index: Expr | None
+    offset: Expr | None
     path: _Path
 
 
@@ -206,8 +206,8 @@ class _Tracer:
         # Unrolled code has many accesses that differ only by a constant.
         groups: dict[_Access, Span] = {}
         for access in self._accesses(stmts):
-            base, reach = _split_constant(access.index)
-            key = access._replace(index=base)
+            base, reach = _split_constant(access.offset)
+            key = access._replace(offset=base)
             groups[key] = groups.get(key, reach).hull(reach)
         summary: _Summary = {}
         for (use, base, path), reach in groups.items():
