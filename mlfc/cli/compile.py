@@ -27,7 +27,8 @@ def compile_model(
         str, Option(metavar="T", help='"llvm" is this CPU; also "llvm -mcpu=haswell", "c" ...')
     ] = "llvm",
     executor: Annotated[
-        str, Option(metavar="aot|graph", help="Call the kernels from code, or from a JSON graph.")
+        str,
+        Option(metavar="aot|graph|none", help="Call the kernels from code, or from a JSON graph."),
     ] = "aot",
     input_shapes: InputShapes = None,
     dim: Dims = None,

@@ -8,7 +8,8 @@ from mlfc.codegen.backend import Backend, Executable, Glue, kernel_infos
 from mlfc.codegen.memory import Pool, plan_memory
 from mlfc.codegen.options import Options
 from mlfc.codegen.packed import as_tensor, call_kernel, make_packed, parameters, port_tensors
-from mlfc.codegen.program import Program, tensor_info
+from mlfc.codegen.ports import size_infos, tensor_infos
+from mlfc.codegen.program import Program
 from mlfc.mlf import POOL_NAME, io_names
 from mlfc.tir.dtype import INT32, UINT8
 from mlfc.tir.expr import Buffer, Expr, address, call, const
@@ -59,7 +60,7 @@ def aot_main(
 
 
 def _port_names(program: Program) -> tuple[list[str], list[str]]:
-    return io_names(*([*map(tensor_info, ports)] for ports in (program.inputs, program.outputs)))
+    return io_names(tensor_infos(program.inputs), tensor_infos(program.outputs))
 
 
 def _interface_values(
@@ -67,16 +68,20 @@ def _interface_values(
 ) -> dict[str, object]:
     """What a template needs in order to implement a run function."""
     inputs, outputs = (
-        [(name, workspace.offsets.get(x.buffer)) for name, x in zip(members, ports, strict=True)]
+        [(name, workspace.offsets.get(x.buffer)) for name, x in zip(members, ports, strict=False)]
         for members, ports in zip(
             _port_names(program), (program.inputs, program.outputs), strict=True
         )
     )
+    # Both ports of sizes point into one struct, in which the caller's members come first.
+    given = len(size_infos(program.inputs))
+    carriers = ("inputs", program.inputs, 0), ("outputs", program.outputs, given)
     return {
         "prefix": options.prefix,
         "main": main,
         "inputs": inputs,
         "outputs": outputs,
+        "sizes": {role: first for role, ports, first in carriers if size_infos(ports)},
         "pool": POOL_NAME,
         "size": workspace.size,
         "alignment": options.workspace_alignment,

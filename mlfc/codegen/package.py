@@ -8,21 +8,29 @@ from mlfc.codegen.backend import Backend
 from mlfc.codegen.graph import graph_executable
 from mlfc.codegen.operators import operator_executable
 from mlfc.codegen.options import Options
-from mlfc.codegen.program import Program, tensor_info
+from mlfc.codegen.ports import size_infos, tensor_infos
+from mlfc.codegen.program import Program
+from mlfc.errors import UnsupportedError
 from mlfc.mlf import Blob, Module, relay_signature, render_header, write_params
 
 _EXECUTORS = {"aot": aot_executable, "graph": graph_executable, "none": operator_executable}
 
 
 def package(program: Program, backend: Backend, options: Options) -> Module:
+    sizes = size_infos((*program.inputs, *program.outputs))
+    if sizes and (options.executor, options.interface) != ("aot", "c"):
+        raise UnsupportedError(
+            f"the size {sizes[0].name!r} varies from run to run, which only the AOT executor with "
+            "the C interface can express; use those"
+        )
     executable = _EXECUTORS[options.executor](program, backend, options)
     code = executable.code
     module = Module(
         name=options.name,
         target=str(options.target),
         executor=options.executor,
-        inputs=tuple(map(tensor_info, program.inputs)),
-        outputs=tuple(map(tensor_info, program.outputs)),
+        inputs=tensor_infos(program.inputs),
+        outputs=tensor_infos(program.outputs),
         workspace_bytes=executable.workspace_bytes,
         constants_bytes=code.constants_bytes,
         alignment=options.workspace_alignment,
@@ -30,6 +38,8 @@ def package(program: Program, backend: Backend, options: Options) -> Module:
         kernels=executable.kernels,
         faults=program.faults,
         linkage=code.linkage,
+        input_sizes=size_infos(program.inputs),
+        output_sizes=size_infos(program.outputs),
     )
     files: dict[str, Blob] = {**code.files, **_runtime_files()}
     files[f"src/{options.name}.relay"] = _relay_text(program, module).encode()

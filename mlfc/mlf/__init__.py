@@ -3,7 +3,16 @@
 from mlfc.mlf.archive import read_archive, read_summaries, write_archive
 from mlfc.mlf.header import render_header
 from mlfc.mlf.metadata import Summary
-from mlfc.mlf.module import ALIGNMENT, Blob, KernelInfo, Linkage, Module, Quantization, TensorInfo
+from mlfc.mlf.module import (
+    ALIGNMENT,
+    Blob,
+    KernelInfo,
+    Linkage,
+    Module,
+    Quantization,
+    SizeInfo,
+    TensorInfo,
+)
 from mlfc.mlf.names import POOL_NAME, c_comment, c_names, c_string, io_names, module_name
 from mlfc.mlf.params import read_params, write_params
 from mlfc.mlf.relay import relay_signature
@@ -16,6 +25,7 @@ __all__ = [
     "Linkage",
     "Module",
     "Quantization",
+    "SizeInfo",
     "Summary",
     "TensorInfo",
     "c_comment",

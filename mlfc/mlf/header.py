@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from mlfc.errors import OptionError
 from mlfc.mlf.module import Module
-from mlfc.mlf.names import POOL_NAME, c_comment, io_names, module_name
+from mlfc.mlf.names import POOL_NAME, c_comment, c_names, io_names, module_name
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -18,6 +18,7 @@ def render_header(
     if workspace not in ("static", "caller"):
         raise OptionError(f"workspace is {workspace!r}; choose 'static' or 'caller'")
     input_names, output_names = io_names(module.inputs, module.outputs)
+    sizes = (*module.input_sizes, *module.output_sizes)
     return _template().render(
         module=module,
         prefix=f"tvmgen_{module_name(module.name)}",
@@ -25,6 +26,7 @@ def render_header(
         outputs=list(zip(output_names, module.outputs, strict=True)),
         pool=POOL_NAME if workspace == "caller" or io_in_workspace else None,
         io_in_workspace=io_in_workspace,
+        sizes=list(zip(c_names([size.name for size in sizes]), sizes, strict=True)),
     )
 
 

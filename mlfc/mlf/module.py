@@ -29,10 +29,21 @@ class TensorInfo:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     quantization: Quantization | None = None
+    dims: tuple[str | None, ...] = ()
+    """Where sizes vary: for each axis, the name of its size, if any. `shape` is the greatest."""
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class SizeInfo:
+    """A size that varies from run to run, with its least and its greatest value."""
+
+    name: str
+    low: int
+    high: int
 
 
 @dataclass(frozen=True)
@@ -83,3 +94,7 @@ class Module:
     linkage: Linkage | None
     files: Mapping[str, Blob] = field(default_factory=dict, repr=False, compare=False)
     """The module's members by path, without the leading `./`; never `metadata.json`."""
+    input_sizes: tuple[SizeInfo, ...] = ()
+    """The dynamic dimensions, which the caller gives."""
+    output_sizes: tuple[SizeInfo, ...] = ()
+    """The other sizes of outputs, which a run gives."""

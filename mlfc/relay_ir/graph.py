@@ -26,6 +26,10 @@ class Port(NamedTuple):
     buffer: Buffer
     quantization: tuple[float, int] | None = None
     """The scale and zero point, if the elements are quantised and all share them."""
+    dims: tuple[str | None, ...] = ()
+    """Where sizes vary: for each axis, the name of its size, if any. `shape` is the capacity."""
+    sizes: tuple[tuple[str, int, int], ...] = ()
+    """For the last input or output, if it carries such sizes: their names and bounds."""
 
 
 @dataclass(frozen=True, eq=False)

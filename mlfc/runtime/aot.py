@@ -14,7 +14,8 @@ class AotExecutor:
         self._code = load_code(module, [main], threads)
         self._workspace = allocate(module.workspace_bytes)
         self._pool = self._workspace.ctypes.data
-        pointers = [ctypes.c_void_p] * (len(module.inputs) + len(module.outputs) + 1)
+        carriers = bool(module.input_sizes) + bool(module.output_sizes)
+        pointers = [ctypes.c_void_p] * (len(module.inputs) + len(module.outputs) + carriers + 1)
         self._main = ctypes.CFUNCTYPE(ctypes.c_int32, *pointers)(self._code[main])
 
     def run(self, addresses: Sequence[int]) -> int:

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from mlfc.library import Library
 from mlfc.mlf import Module, TensorInfo, module_name, read_archive
 from mlfc.runtime.aot import AotExecutor
 from mlfc.runtime.graph import GraphExecutor
+from mlfc.runtime.sizes import fits, input_sizes, trimmed
 from mlfc.target import thread_count
 
 
@@ -22,7 +24,7 @@ class Model:
     def __init__(self, module: Module, threads: int) -> None:
         self.inputs, self.outputs = module.inputs, module.outputs
         self._names = {info.name for info in module.inputs}
-        self._faults = module.faults
+        self._module = module
         self._executor = _executor(module, threads)
         # There is one workspace, and the threads of one run already fill the cores.
         self._lock = threading.Lock()
@@ -33,15 +35,27 @@ class Model:
             raise self._wrong_names(inputs)
         arrays = [_checked(inputs[info.name], info) for info in self.inputs]
         results = {info.name: np.empty(info.shape, info.dtype) for info in self.outputs}
-        addresses = [array.ctypes.data for array in (*arrays, *results.values())]
+        module = self._module
+        if not (module.input_sizes or module.output_sizes):
+            self._call([*arrays, *results.values()])
+            return results
+        sizes = input_sizes(module, arrays)
+        given = np.array([sizes[size.name] for size in module.input_sizes], np.int64)
+        found = np.zeros(len(module.output_sizes), np.int64)
+        self._call([*arrays, *[given][: given.size], *results.values(), *[found][: found.size]])
+        sizes |= zip((size.name for size in module.output_sizes), found.tolist(), strict=True)
+        return {info.name: trimmed(results[info.name], info, sizes) for info in self.outputs}
+
+    def _call(self, arrays: Sequence[NDArray[Any]]) -> None:
+        addresses = [array.ctypes.data for array in arrays]
         with self._lock:
             status = self._executor.run(addresses)
         if status:
-            raise InputError(self._faults.get(status, f"the model failed with status {status}"))
-        return results
+            faults = self._module.faults
+            raise InputError(faults.get(status, f"the model failed with status {status}"))
 
     def _wrong_names(self, inputs: object) -> InputError:
-        expected = ", ".join(f"{x.name!r} ({x.dtype}, shape {x.shape})" for x in self.inputs)
+        expected = ", ".join(f"{x.name!r} ({x.dtype}, shape {_shape_text(x)})" for x in self.inputs)
         if not isinstance(inputs, Mapping):
             problem = f"run takes a dict of arrays by name, not a {type(inputs).__name__}"
         elif unknown := [name for name in inputs if name not in self._names]:
@@ -63,6 +77,10 @@ def _executor(module: Module, threads: int) -> AotExecutor | GraphExecutor:
     )
 
 
+def _shape_text(info: TensorInfo) -> str:
+    return str(tuple(name or n for name, n in zip_longest(info.dims, info.shape)))
+
+
 def _checked(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
     try:
         array = np.asarray(value)
@@ -73,10 +91,10 @@ def _checked(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
             f"the input {info.name!r} has dtype {array.dtype}, but the model takes {info.dtype}; "
             f"convert it with .astype({info.dtype.name!r})"
         )
-    if array.shape != info.shape:
+    if not fits(array.shape, info):
         raise InputError(
             f"the input {info.name!r} has shape {array.shape}, but the model was compiled for "
-            f"{info.shape}; reshape it, or compile again with shapes= (--input-shapes)"
+            f"{_shape_text(info)}; reshape it, or compile again with shapes= (--input-shapes)"
         )
     if array.flags.carray and array.dtype.isnative:
         return array

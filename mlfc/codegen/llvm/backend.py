@@ -37,7 +37,8 @@ class LLVMBackend:
         """Only its address is used, so it needs no size."""
 
     def passes(self) -> list[Pass]:
-        keys = ["llvm", "default"] if self._target.machine.fma else ["no-fma", "llvm", "default"]
+        unfused = [] if self._target.machine.fma else ["no-fma"]
+        keys = [*self._target.features, *unfused, "llvm", "default"]
         threads = self._options.threads
         return target_passes(keys, threads=threads, alignment=ALIGNMENT, stack=_STACK_LIMIT)
 

@@ -1,0 +1,47 @@
+"""Passes a dynamic model the sizes of its inputs, and learns those of its outputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlfc.errors import InputError
+from mlfc.mlf import Module, TensorInfo
+
+
+def input_sizes(module: Module, arrays: Sequence[NDArray[Any]]) -> dict[str, int]:
+    """The value of each dynamic dimension. The arrays' ranks and fixed extents are right."""
+    allowed = {size.name: size for size in module.input_sizes}
+    found: dict[str, int] = {}
+    for info, array in zip(module.inputs, arrays, strict=True):
+        for name, extent in zip(info.dims, array.shape, strict=False):
+            if name is None:
+                continue
+            size = allowed[name]
+            if not size.low <= extent <= size.high:
+                raise InputError(
+                    f"{name!r} is {extent} in the input {info.name!r}, but the model was compiled "
+                    f"for {size.low} to {size.high}; compile it again with a wider range in dims="
+                )
+            if found.setdefault(name, extent) != extent:
+                raise InputError(
+                    f"{name!r} is {extent} in the input {info.name!r} and {found[name]} before "
+                    "it; give it one size"
+                )
+    return found
+
+
+def fits(shape: tuple[int, ...], info: TensorInfo) -> bool:
+    """Whether the rank and the fixed extents are right."""
+    if not info.dims or len(shape) != len(info.shape):
+        return shape == info.shape
+    return all(name or a == b for name, a, b in zip(info.dims, shape, info.shape, strict=True))
+
+
+def trimmed(array: NDArray[Any], info: TensorInfo, sizes: Mapping[str, int]) -> NDArray[Any]:
+    """An output that has room for its capacity, cut down to what the run wrote."""
+    if not info.dims:
+        return array
+    shape = [sizes[name] if name else n for name, n in zip(info.dims, info.shape, strict=True)]
+    return array.reshape(-1)[: np.prod(shape, dtype=int)].reshape(shape).copy()
