@@ -41,7 +41,7 @@ class _Interpreter:
                 at = tuple(self._value(index, known) for index in indices)
                 self._memory[buffer][at] = self._value(value, known)
             case For(var, start, stop, body):
-                steps = np.arange(self._value(start, known), self._value(stop, known))
+                steps = np.arange(int(self._value(start, known)), int(self._value(stop, known)))
                 for step in [steps] if steps.size > 1 and is_elementwise(stmt) else steps:
                     self.run(body, {**bound, var: step})
             case If(condition, body, otherwise):

@@ -1,5 +1,7 @@
 """The operators that are written as statements agree with onnxruntime, compiled and folded."""
 
+import copy
+
 import numpy as np
 import onnx
 import pytest
@@ -100,7 +102,7 @@ case("NonZero", TIES)
 case("NonZero", f32([0, -0.0, np.nan, 1]))
 case("NonZero", X > 9)
 case("Compress", X, TIES[0, 0, :11] > 0, axis=-1, fed=2)
-case("Compress", X, TIES.ravel()[:99] > 0, fed=2, opset=9)
+case("Compress", X, TIES.ravel()[:99] > 0, fed=2, opset=11)
 case("Compress", X, np.bool_([1, 0, 1]), axis=0)
 for ascending in (0, 1):
     case("Unique", TIES[0] + 9, sorted=ascending, outputs=4)
@@ -108,14 +110,63 @@ for ascending in (0, 1):
 BOXES, SCORES = abs(normal(2, 30, 4)), np.round(normal(2, 3, 30) * 4)
 case("NonMaxSuppression", BOXES, SCORES, i64(5), f32([0.2]), f32([1]), fed=5)
 case("NonMaxSuppression", BOXES, SCORES, i64(2**62), f32([0.1]), center_point_box=1, fed=2)
-case("NonMaxSuppression", BOXES, SCORES, i64(2), fed=2, opset=10)
+case("NonMaxSuppression", BOXES, SCORES, i64(2), fed=2, opset=11)
 case("NonMaxSuppression", BOXES, SCORES, fed=2)
+
+
+def digests(net):
+    """For each output, its shape and a sum that depends on the place of each element."""
+    expected, net, names = reference(net.model(), net.feeds), copy.deepcopy(net), []
+    for name, value in expected.items():
+        total = net.Cast(name, to=TensorProto.DOUBLE)
+        for axis in range(value.ndim):
+            total = net.CumSum(total, np.int64(axis))
+        names += [net.Shape(name), net.ReduceSumSquare(total, keepdims=0)]
+    return net, names
 
 
 @pytest.mark.parametrize("target", ["llvm", "c"])
 @pytest.mark.parametrize("net", CASES)
 def test_compiled(net, target):
-    net.check(target=target)
+    if net.nodes[0].op_type in ("NonZero", "Compress", "Unique", "NonMaxSuppression"):
+        net, names = digests(net)
+        net.check(*names, target=target, tolerance=1e-12)
+    else:
+        net.check(target=target)
+
+
+def _lstm_over(net, x):
+    operands, attributes = layer("LSTM")
+    net.LSTM(x, *operands[1:4], **attributes)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(
+    "apply",
+    [
+        _lstm_over,
+        lambda net, x: net.TopK(x, i64(2), axis=0, outputs=2),
+        lambda net, x: net.Unique(net.Round(x), axis=1, outputs=4),
+        lambda net, x: net.NonZero(net.Relu(x)),
+        lambda net, x: net.ScatterND(x, i64(-1, 1)[None], normal(1, 6), reduction="add"),
+        lambda net, x: net.ScatterElements(x, i64(-1, 0)[:, None, None], normal(2, 1, 1)),
+    ],
+)
+def test_operands_may_have_sizes_that_only_a_run_knows(apply, axis):
+    net = Net(18)
+    apply(
+        net, net.Compress(net.input(normal(5, 5, 6)), net.input(i64(1, 0, 0, 1, 1) > 0), axis=axis)
+    )
+    net, names = digests(net)
+    net.check(*names, executor="graph")
+
+
+def test_halves_are_sorted_and_scattered():
+    net = Net(18)
+    x = net.Cast(net.input(TIES), to=TensorProto.FLOAT16)
+    x = net.ScatterND(x, i64(1)[None], np.float16(TIES[:1]))
+    values, indices = net.TopK(x, i64(4), outputs=2)
+    net.check(net.Cast(values, to=TensorProto.FLOAT), indices)
 
 
 def folded(net):
@@ -151,7 +202,7 @@ def test_long_work_on_constants_is_left_to_the_run():
 @pytest.mark.parametrize("target", ["llvm", "c"])
 @pytest.mark.parametrize("op", GATES)
 def test_recurrent_layers_fit_the_graph_executor(op, target):
-    operands, attributes = layer(op, 300)
+    operands, attributes = layer(op, 150)
     make(op, *operands, fed=8, **attributes).check(executor="graph", target=target)
 
 

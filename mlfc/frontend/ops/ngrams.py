@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from mlfc.frontend.arguments import expect, one_of
-from mlfc.frontend.ops.indexing import position
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.dim import capacity
-from mlfc.relay_ir.library import minimum
 from mlfc.relay_ir.tensor import Tensor, constant, procedure
-from mlfc.tir.dtype import FLOAT32, INT64
+from mlfc.tir.dtype import FLOAT32, INDEX, INT64
 from mlfc.tir.expr import TRUE, Expr, cast, const, op
 from mlfc.tir.procedure import Writer
 from mlfc.tir.visit import conjunction
@@ -32,7 +30,8 @@ def tf_idf_vectorizer(
     expect(x.rank in (1, 2), f"a tensor of shape {x.shape} is no sequence or batch of them")
     expect(min(ngram_indexes, default=-1) >= 0, "ngram_indexes is empty or has a negative entry")
     expect(max_skip_count >= 0, "max_skip_count is negative")
-    table, spans = _sorted_pool(pool_int64s, ngram_counts, ngram_indexes)
+    weights = weights if weights and mode != "TF" else [1] * len(ngram_indexes)
+    table, worth, spans = _sorted_pool(pool_int64s, ngram_counts, ngram_indexes, weights)
     (*batch, length), width = x.shape, max(ngram_indexes) + 1
     with procedure(((*batch, width), FLOAT32)) as (code, (counts,)):
         code.fill(counts.buffer, counts.shape, lambda _: 0)
@@ -48,21 +47,15 @@ def tf_idf_vectorizer(
                 found = _search(code, table, rows, gram)
                 matches = [op("eq", table[found, 1 + k], token) for k, token in enumerate(gram)]
                 with code.when(conjunction(matches)):
-                    count = counts[(*row, position(table[found, 0], width))]
-                    code.store(count, count + 1)
-    if mode == "IDF":
-        counts = minimum(counts, 1)
-    if mode == "TF" or not weights:
-        return counts
-    # ONNX's reference and onnxruntime both give a weight to each output, not to each of the pool.
-    expect(len(weights) >= width, f"it needs {width} weights, not {len(weights)}")
-    return counts * constant(weights[:width], FLOAT32)
+                    count = counts[(*row, cast(table[found, 0], INDEX))]
+                    code.store(count, worth[found] + (0 if mode == "IDF" else count))
+    return counts
 
 
 def _sorted_pool(
-    pool: Sequence[int], starts: Sequence[int], outputs: Sequence[int]
-) -> tuple[Tensor, list[range]]:
-    """A row for each n-gram, of its output and then its tokens, and the rows of each length."""
+    pool: Sequence[int], starts: Sequence[int], outputs: Sequence[int], weights: Sequence[float]
+) -> tuple[Tensor, Tensor, list[range]]:
+    """A row for each n-gram, of its output and its tokens; its weight; the rows of each length."""
     grams: list[tuple[int, ...]] = []
     spans = []
     for n, (start, stop) in enumerate(pairwise([*starts, len(pool)]), 1):
@@ -70,11 +63,12 @@ def _sorted_pool(
         spans.append(range(len(grams), len(grams) + (stop - start) // n))
         grams += (tuple(pool[at : at + n]) for at in range(start, stop, n))
     expect(
-        len({*grams}) == len(grams) == len(outputs), "it needs one distinct n-gram for each index"
+        len({*grams}) == len(grams) == len(outputs) == len(weights),
+        "it needs one distinct n-gram, and one weight if any, for each index",
     )
-    entries = sorted(zip(grams, outputs, strict=True), key=lambda x: (len(x[0]), x[0]))
-    rows = [[output, *gram, *[0] * (len(starts) - len(gram))] for gram, output in entries]
-    return constant(rows, INT64), spans
+    order = sorted(range(len(grams)), key=lambda n: (len(grams[n]), grams[n]))
+    rows = [[outputs[n], *grams[n], *[0] * (len(starts) - len(grams[n]))] for n in order]
+    return constant(rows, INT64), constant([weights[n] for n in order], FLOAT32), spans
 
 
 def _search(code: Writer, table: Tensor, rows: range, gram: Sequence[Expr]) -> Expr:

@@ -199,11 +199,11 @@ def _sort_slices(code: Writer, x: Tensor, axis: int) -> tuple[Buffer, Buffer]:
     heap.arrange()
     leader = code.variable(ZERO, "leader")
     with code.loop(extent) as step:
-        n = heap.pop()
-        is_new = before(leader, n, FALSE) | (step < 1)
-        code.store(leader, op("select", is_new, n, leader))
-        code.store(order[step], n)
-        code.store(leaders[n], leader)
+        lowest = heap.pop()
+        is_new = before(leader, lowest, FALSE) | (step < 1)
+        code.store(leader, op("select", is_new, lowest, leader))
+        code.store(order[step], lowest)
+        code.store(leaders[lowest], leader)
     return order, leaders
 
 
@@ -249,8 +249,8 @@ def non_max_suppression(
             with code.loop(heap.size), code.when((cast(size, INT64) < most) & (size < each)):
                 box, is_clear = heap.pop(), code.variable(TRUE, "clear")
                 with code.loop(op("min", size, each)) as n, code.when(is_clear):
-                    pair = ([corners[image, x, k] for k in range(4)] for x in (box, kept[n]))
-                    code.store(is_clear, ~_overlap(*pair, thresholds[0]))
+                    a, b = ([corners[image, x, k] for k in range(4)] for x in (box, kept[n]))
+                    code.store(is_clear, ~_overlap(a, b, thresholds[0]))
                 with code.when(is_clear):
                     code.store(kept[size], box)
                     _increase(code, size)
