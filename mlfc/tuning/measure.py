@@ -83,6 +83,9 @@ def time_job(job: Job) -> Measurement:
     arrays = job.inputs()
     inputs = [_aligned(info, arrays[info.name]) for info in job.default.inputs]
     outputs = [_aligned(info, 0) for info in job.default.outputs]
+    # A dynamic model takes its sizes after its inputs, and gives others after its outputs.
+    for group, sizes in ((inputs, job.default.input_sizes), (outputs, job.default.output_sizes)):
+        group += [np.array([size.high for size in sizes], np.int64)] if sizes else []
     default, candidate = (_Loaded(x, [*inputs, *outputs]) for x in (job.default, job.candidate))
 
     default.call()
