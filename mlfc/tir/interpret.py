@@ -43,7 +43,7 @@ class _Interpreter:
             case For(var, start, stop, body):
                 steps = np.arange(int(self._value(start, known)), int(self._value(stop, known)))
                 for step in [steps] if steps.size > 1 and is_elementwise(stmt) else steps:
-                    self.run(body, {**bound, var: step})
+                    self.run(body, {**bound, var: np.asarray(step)})
             case If(condition, body, otherwise):
                 self.run(body if self._value(condition, known) else otherwise, bound)
             case Let(var, value, body):
