@@ -2,9 +2,10 @@
 
 from mlfc.target.host import available_cores, missing_features, runs_here, thread_count
 from mlfc.target.parse import parse_target, split_target
-from mlfc.target.target import Machine, Target
+from mlfc.target.target import Gpu, Machine, Target
 
 __all__ = [
+    "Gpu",
     "Machine",
     "Target",
     "available_cores",

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterable
 
 from mlfc.errors import OptionError
-from mlfc.target import cpus, host
+from mlfc.target import cpus, gpus, host
 from mlfc.target.cpus import BASE_CPUS, BASE_FEATURES, CPUS, FEATURES, UNUSED_FEATURES
 from mlfc.target.microcontrollers import scalar_machine
 from mlfc.target.target import Machine, Target
@@ -27,6 +27,8 @@ _OPTIONS = {
         "checks",
         *_LABELS,
     ),
+    "cuda": ("arch", *gpus.LIMITS, *_LABELS),
+    "opencl": (*gpus.LIMITS, *_LABELS),
 }
 # TVM's options that would change nothing in what mlfc writes.
 _IGNORED = ("libs", "opt-level", "mfloat-abi", "mabi", "system-lib", "link-params", "jit")
@@ -47,6 +49,11 @@ def parse_target(text: str | Target) -> Target:
             _check_option(kind, key, options[key])
     if kind == "llvm":
         return _llvm_target(options)
+    if kind == "cuda":
+        options["arch"] = gpus.cuda_arch(options.get("arch"))
+    if kind != "c":
+        options.setdefault("keys", f"{kind},gpu")
+        return Target(kind, _canonical(options), (), gpus.gpu_machine(kind, options))
     return Target(kind, _canonical(options), (), scalar_machine(options))
 
 
@@ -56,7 +63,7 @@ def split_target(text: str) -> tuple[str, dict[str, str]]:
     if kind not in _OPTIONS:
         raise OptionError(
             f"mlfc has no target kind {kind!r}; use 'llvm' for object code on x86-64 and AArch64, "
-            "or 'c' for C source"
+            "'c' for C source, or 'cuda' or 'opencl' for a GPU"
         )
     return kind, options
 
@@ -110,8 +117,8 @@ def _check_option(kind: str, key: str, value: str) -> None:
             "and the signs . , + - _ : / ="
         )
     number = int(value) if re.fullmatch(r"[0-9]{1,9}", value) else 0
-    if key == "num-cores" and not number:
-        raise OptionError(f"-num-cores is {value!r}; give a whole number from 1 up")
+    if key in ("num-cores", *gpus.LIMITS) and not number:
+        raise OptionError(f"-{key} is {value!r}; give a whole number from 1 up")
     if key.endswith("alignment") and number.bit_count() != 1:
         raise OptionError(f"-{key} is {value!r}; give a power of two, such as 16")
 

@@ -7,6 +7,16 @@ from mlfc.target.triples import arch_of
 
 
 @dataclass(frozen=True)
+class Gpu:
+    """What one block of threads may use, and how many blocks run side by side."""
+
+    max_threads: int
+    shared_bytes: int
+    warp_size: int
+    compute_units: int
+
+
+@dataclass(frozen=True)
 class Machine:
     """The figures of one core that schedules are derived from."""
 
@@ -23,6 +33,7 @@ class Machine:
     """The integer dot-product instructions of `tir/dot.py` that the core has, best first."""
     word_registers: int = 0
     """For a scalar target: its vector registers for simple arithmetic on four int32 values."""
+    gpu: Gpu | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,7 @@ class Target:
 
     @property
     def triple(self) -> str:
-        """Empty for `c`, as are `base_cpu` and `tune_cpu`."""
+        """Empty except for `llvm`, as are `base_cpu` and `tune_cpu`."""
         return self.option("mtriple") or ""
 
     @property

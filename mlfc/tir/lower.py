@@ -23,6 +23,7 @@ from mlfc.tir.schedule import Loop, Nest, Schedule
 from mlfc.tir.skipping import somewhere
 from mlfc.tir.stage import Axis, Check, Reduce, Stage
 from mlfc.tir.stmt import (
+    BOUND,
     NOTHING,
     Allocate,
     Evaluate,
@@ -36,6 +37,7 @@ from mlfc.tir.stmt import (
     branch,
     seq,
 )
+from mlfc.tir.threads import distribute
 from mlfc.tir.visit import conjunction, conjuncts, loads, rewrite_loads, substitute
 
 _CACHE_LINE = 64
@@ -52,7 +54,10 @@ def lower(schedule: Schedule, name: str) -> Function:
             body = Allocate(buffer, body)
     read = {buffer for nest in schedule.nests for buffer in nest.stage.inputs}
     inputs = [*schedule.kernel.inputs, *(packing.output for packing in schedule.packings)]
-    return Function(name, (*(x for x in inputs if x in read), *schedule.kernel.outputs), body)
+    function = Function(name, (*(x for x in inputs if x in read), *schedule.kernel.outputs), body)
+    if schedule.threads is None:
+        return function
+    return distribute(function, schedule.threads, checks=isinstance(nests[-1].stage, Check))
 
 
 @dataclass(frozen=True)
@@ -196,7 +201,7 @@ class _Lowering:
 
         pieces = [_pieces(loop, rest, place) for loop in group]
         # A parallel loop stays whole, so that the threads meet only once.
-        if size > 1 or group[0].kind is LoopKind.PARALLEL:
+        if size > 1 or group[0].kind in (LoopKind.PARALLEL, *BOUND):
             return _fused_loop(group, pieces, place, inside)
         return seq(*(_plain_loop(group[0], piece, place, inside) for piece in pieces[0]))
 

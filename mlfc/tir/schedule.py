@@ -24,7 +24,7 @@ from mlfc.tir.stage import (
     Stage,
     positions,
 )
-from mlfc.tir.stmt import LoopKind
+from mlfc.tir.stmt import BOUND, LoopKind
 from mlfc.tir.visit import (
     replace_node,
 )
@@ -111,6 +111,8 @@ class Schedule:
         self.nests: list[Nest] = []
         self.packings: list[Stage] = []
         """The stages that read only constants, and so run when compiling."""
+        self.threads: int | None = None
+        """The size of a block, on a GPU."""
         for stage in kernel.stages:
             self.nests.append(
                 self._new_nest(stage.output.name if stage.outputs else "check", stage)
@@ -197,6 +199,26 @@ class Schedule:
         if nest.reduces(nest.loop(loop)) or isinstance(nest.stage, Check):
             raise ScheduleError(f"the iterations of {loop} are not independent")
         nest.loop(loop).kind = LoopKind.PARALLEL
+
+    @_primitive
+    def block_size(self, threads: int, /) -> None:
+        """Make the kernel one launch on a GPU, with this many threads in each block."""
+        if threads < 1:
+            raise ScheduleError(f"a block cannot have {threads} threads")
+        self.threads = threads
+
+    @_primitive
+    def bind(self, stage: str, loop: str, level: str, /) -> None:
+        """Give the iterations each a `block`, a `thread` of one block, or a thread of the `grid`.
+
+        A stage that is placed in a block, but outside its threads, is kept in shared memory.
+        """
+        nest, kinds = self[stage], {kind.value: kind for kind in BOUND}
+        if self.threads is None or level not in kinds:
+            raise ScheduleError(f"set the block's size, and then bind to one of {', '.join(kinds)}")
+        if nest.reduces(nest.loop(loop)):
+            raise ScheduleError(f"the iterations of {loop} are not independent")
+        nest.loop(loop).kind = kinds[level]
 
     @_primitive
     def compute_at(self, stage: str, consumer: str, loop: str, /) -> None:

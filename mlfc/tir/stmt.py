@@ -18,6 +18,15 @@ class LoopKind(Enum):
     UNROLLED = "unrolled"
     VECTORIZED = "vectorized"
     PARALLEL = "parallel"
+    BLOCK = "block"
+    """On a GPU, each iteration has a block of threads."""
+    THREAD = "thread"
+    """The threads of one block take the iterations in turn."""
+    GRID = "grid"
+    """Each iteration has a thread, in as many blocks as that takes."""
+
+
+BOUND = (LoopKind.BLOCK, LoopKind.THREAD, LoopKind.GRID)
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,13 @@ class Allocate:
     buffer: Buffer
     body: Stmt
     pointer: Expr | None = None
+    shared: bool = False
+    """Whether the threads of a block have one copy between them."""
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """The threads of a block wait for one another, and then see what the others wrote."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +95,17 @@ class Return:
     status: Expr
 
 
-Stmt = Store | For | Seq | If | Let | Allocate | Evaluate | Return
+Stmt = Store | For | Seq | If | Let | Allocate | Barrier | Evaluate | Return
 NOTHING = Seq()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How a GPU runs a function: as `grid` blocks, each of `block` threads."""
+
+    grid: int
+    block: int
+    shared_bytes: int
 
 
 @dataclass(frozen=True)
@@ -92,6 +117,10 @@ class Function:
     body: Stmt
     scratch: Buffer | None = None
     """The parameter, if any, that is only working memory."""
+    launch: Launch | None = None
+    """None on a CPU."""
+    index_bits: int = 64
+    """A width in which all of its arithmetic on indices is known to fit."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from mlfc.tir.stage import Axis, Check, Kernel, Reduce, Stage
 from mlfc.tir.stmt import (
     NOTHING,
     Allocate,
+    Barrier,
     Evaluate,
     For,
     Function,
@@ -190,8 +191,10 @@ def _lines(stmt: Stmt, names: Names, indent: str) -> Iterator[str]:
             yield from _lines(body, names, indent)
         case Allocate(buffer, body, pointer):
             place = "" if pointer is None else f" at {show(pointer)}"
-            yield f"{indent}allocate {declaration(buffer, names)}{place}"
+            yield f"{indent}allocate {'shared ' * stmt.shared}{declaration(buffer, names)}{place}"
             yield from _lines(body, names, indent)
+        case Barrier():
+            yield f"{indent}barrier"
         case Evaluate(call):
             yield f"{indent}{show(call)}"
         case Return(status):

@@ -5,12 +5,15 @@ from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import ROW, Map, Reduce
 from mlfc.tuning.blocked import BlockedSketch, block_of
 from mlfc.tuning.dot import DotSketch, instruction_for
+from mlfc.tuning.gpu import ThreadSketch
 from mlfc.tuning.sketch import Sketch, Task
 from mlfc.tuning.streaming import StreamingSketch
 from mlfc.tuning.tiled import TiledSketch
 
 
 def sketch_for(task: Task) -> Sketch:
+    if task.machine.gpu:
+        return ThreadSketch(task)
     first, *rest = task.kernel.stages
     tiled = (
         isinstance(first, Reduce)

@@ -73,7 +73,7 @@ class Printer:
         """What must precede the functions that have been printed."""
 
     def function(self, function: Function) -> str:
-        body = _Body(self)
+        body = Body(self)
         changed = written(function.body)
         params = [body.declare(x, writable=x in changed) for x in function.params]
         used = mentioned(function.body)
@@ -87,7 +87,9 @@ class Printer:
         return "\n".join([head, *body.lines, "}\n"])
 
 
-class _Body:
+class Body:
+    """The lines of one function."""
+
     def __init__(self, printer: Printer) -> None:
         self.lines: list[str] = []
         self.names = Names()
@@ -100,8 +102,15 @@ class _Body:
 
     def declare(self, thing: Buffer | Var, *, writable: bool = True) -> str:
         if isinstance(thing, Var):
-            return f"{type_of(thing.dtype)} {self.names(thing)}"
+            return f"{self._type(thing.dtype)} {self.names(thing)}"
         return f"{'' if writable else 'const '}{type_of(thing.dtype)}* {self.names(thing)}"
+
+    def _type(self, dtype: DType) -> str:
+        """The type of a variable."""
+        return type_of(dtype)
+
+    def _array(self, buffer: Buffer) -> str:
+        return f"{type_of(buffer.dtype)} {self.names(buffer)}[{max(buffer.size, 1)}]"
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)
@@ -149,7 +158,7 @@ class _Body:
                 first, end = self._value(start).code, self._held(stop).code
                 self._available.overwrite(written(body))
                 name = self.names(var)
-                self._block(f"for (ptrdiff_t {name} = {first}; {name} < {end}; ++{name})", body)
+                self._block(f"for ({self.declare(var)} = {first}; {name} < {end}; ++{name})", body)
             case If(condition, body, otherwise):
                 self._block(f"if ({self._value(condition).code})", body, None)
                 if otherwise != NOTHING:
@@ -176,10 +185,9 @@ class _Body:
         if pointer is not None:
             self.line(f"{self.declare(buffer)} = (void*){self._value(pointer).operand};")
             return
-        name = self.names(buffer)
-        self.line(f"{type_of(buffer.dtype)} {name}[{max(buffer.size, 1)}];")
+        self.line(f"{self._array(buffer)};")
         if not any(buffer in x.buffers for inner in statements(body) for x in expressions(inner)):
-            self.line(f"(void){name};")
+            self.line(f"(void){self.names(buffer)};")
 
     # Expressions
 
@@ -210,7 +218,7 @@ class _Body:
 
     def _hold(self, expr: Expr, text: Text) -> Text:
         name = Text(self.names.fresh(f"t{next(self._temporaries)}"))
-        self.line(f"{type_of(expr.dtype)} const {name.code} = {text.code};")
+        self.line(f"{self._type(expr.dtype)} const {name.code} = {text.code};")
         self._available.add(expr, name)
         return name
 
@@ -285,7 +293,7 @@ class _Body:
         if not any(blocks) and arms[0].dtype.lanes == 1:
             return self._apply("select", arms[0].dtype, arms[0].dtype, [test, *results])
         name = self.names.fresh(f"t{next(self._temporaries)}")
-        self.line(f"{type_of(arms[0].dtype)} {name};")
+        self.line(f"{self._type(arms[0].dtype)} {name};")
         heads = f"if ({test.code}) {{", "} else {"
         for head, block, result in zip(heads, blocks, results, strict=True):
             self.line(head)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mlfc.tir.expr import Op
 from mlfc.tir.passes.manager import FunctionPass
-from mlfc.tir.stmt import NOTHING, For, Function, If, LoopKind, Stmt, Store, map_children
+from mlfc.tir.stmt import BOUND, NOTHING, For, Function, If, LoopKind, Stmt, Store, map_children
 
 
 class HoistGuards(FunctionPass):
@@ -16,7 +16,9 @@ class HoistGuards(FunctionPass):
 
 def _visit(stmt: Stmt) -> Stmt:
     stmt = map_children(stmt, _visit)
-    return _hoist(stmt) if isinstance(stmt, For) and stmt.kind is not LoopKind.PARALLEL else stmt
+    if isinstance(stmt, For) and stmt.kind not in (LoopKind.PARALLEL, *BOUND):
+        return _hoist(stmt)
+    return stmt
 
 
 def _hoist(loop: For) -> Stmt:

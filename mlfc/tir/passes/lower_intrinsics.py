@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-import mlfc.tir.word_intrinsics  # noqa: F401  (registers its rules)
+import mlfc.tir.gpu_intrinsics
+import mlfc.tir.word_intrinsics  # noqa: F401  (each registers its rules)
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INDEX
 from mlfc.tir.expr import Const, Expr, Op, op

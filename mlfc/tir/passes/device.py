@@ -1,0 +1,127 @@
+"""The passes that make a function ready to be launched on a GPU."""
+
+from dataclasses import dataclass, replace
+
+from mlfc.tir.analyzer import Analyzer
+from mlfc.tir.dtype import INDEX, UINT8
+from mlfc.tir.expr import ZERO, Buffer, Const, Expr, Load, Op, address, terms_of
+from mlfc.tir.indexing import round_up
+from mlfc.tir.passes.manager import FunctionPass
+from mlfc.tir.passes.simplify import Simplify, map_children_knowing
+from mlfc.tir.schedule import ScheduleError
+from mlfc.tir.stmt import (
+    BOUND,
+    Allocate,
+    For,
+    Function,
+    Return,
+    Stmt,
+    Store,
+    children,
+    expressions,
+    map_children,
+    statements,
+)
+from mlfc.tir.threads import SHARED_ALIGNMENT, distribute
+from mlfc.tir.visit import walk
+
+_MAX_BLOCKS = 2**31 - 1
+_MAX_PRIVATE_BYTES = 1024
+"""Room for a register tile. Anything larger goes in the workspace, where it is accounted for."""
+
+
+class LaunchOnOneThread(FunctionPass):
+    """Applies to functions whose schedule said nothing of threads."""
+
+    def run(self, function: Function) -> Function:
+        if function.launch:
+            return function
+        checks = any(isinstance(stmt, Return) for stmt in statements(function.body))
+        return Simplify().run(distribute(function, 1, checks=checks))
+
+
+class PlanDeviceScratch(FunctionPass):
+    """Gives each thread of the launch its own stretch of the scratch parameter."""
+
+    def run(self, function: Function) -> Function:
+        assert function.launch
+        each = _peak(function.body)
+        if not each:
+            return function
+        scratch = Buffer("scratch", (each * function.launch.grid * function.launch.block,), UINT8)
+
+        def place(stmt: Stmt, thread: Expr, offset: int) -> Stmt:
+            if isinstance(stmt, For) and stmt.kind in BOUND:
+                thread = thread * stmt.stop + stmt.var
+            elif isinstance(stmt, Allocate) and (size := _own_bytes(stmt)):
+                stmt = replace(stmt, pointer=address(scratch, thread * each + offset))
+                offset += size
+            return map_children(stmt, lambda child: place(child, thread, offset))
+
+        body = place(function.body, ZERO, 0)
+        return replace(function, params=(*function.params, scratch), body=body, scratch=scratch)
+
+
+def _own_bytes(stmt: Stmt) -> int:
+    match stmt:
+        case Allocate(buffer, _, None, False) if buffer.nbytes > _MAX_PRIVATE_BYTES:
+            return round_up(buffer.nbytes, SHARED_ALIGNMENT)
+    return 0
+
+
+def _peak(stmt: Stmt) -> int:
+    return _own_bytes(stmt) + max(map(_peak, children(stmt)), default=0)
+
+
+class NarrowIndices(FunctionPass):
+    """A GPU takes several instructions over 64-bit arithmetic, so it is kept for where needed."""
+
+    def run(self, function: Function) -> Function:
+        fits = True
+
+        def visit(stmt: Stmt, known: Analyzer) -> Stmt:
+            nonlocal fits
+            indices = (x for x in walk(*expressions(stmt)) if x.dtype == INDEX)
+            fits = fits and all(_reach(index, known) < 2**31 for index in indices)
+            return map_children_knowing(stmt, known, visit) if fits else stmt
+
+        visit(function.body, Analyzer())
+        return replace(function, index_bits=32) if fits else function
+
+
+def _reach(index: Expr, known: Analyzer) -> float:
+    """A bound on the size of every partial sum, in whatever order the terms are added."""
+    terms, constant = terms_of(index)
+    return abs(constant) + sum(max(map(abs, known.bounds(x))) * abs(n) for x, n in terms)
+
+
+@dataclass(frozen=True)
+class VerifyLaunch(FunctionPass):
+    """Refuses a kernel that the device could not launch, or whose vectors it could not load."""
+
+    max_threads: int
+    shared_bytes: int
+
+    def run(self, function: Function) -> Function:
+        launch = function.launch
+        assert launch
+        for needed, limit, what in (
+            (launch.block, self.max_threads, "threads in a block"),
+            (launch.shared_bytes, self.shared_bytes, "bytes of shared memory"),
+            (launch.grid, _MAX_BLOCKS, "blocks"),
+        ):
+            if needed > limit:
+                raise ScheduleError(
+                    f"{function.name} needs {needed:,} {what}, and the target allows {limit:,}"
+                )
+        for stmt in statements(function.body):
+            if any(x.dtype.lanes > 1 for x in expressions(stmt)) and not _is_aligned_copy(stmt):
+                raise ScheduleError(f"{function.name} has a vector that is no aligned copy of four")
+        return function
+
+
+def _is_aligned_copy(stmt: Stmt) -> bool:
+    match stmt:
+        case Store(_, (Op("ramp", (_, Const(1))),), Load(_, (Op("ramp", (base, Const(1))),)), None):
+            return stmt.value.dtype.lanes == 4 and Analyzer().residues(base, 4) == {0}
+    return False

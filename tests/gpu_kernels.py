@@ -1,0 +1,91 @@
+"""Runs GPU kernels on an OpenCL device, and compiles them with NVRTC, with no host code."""
+
+import functools
+import importlib
+
+import numpy as np
+
+from mlfc.codegen.gpu.source import BUFFER_ALIGNMENT, device_passes, device_source
+from mlfc.target import parse_target
+from mlfc.testing import device_enabled
+from mlfc.tir.lower import lower
+from mlfc.tir.passes import generic_passes
+from mlfc.tir.passes.manager import run_passes
+from mlfc.tir.stmt import Module
+from tests.backends import garbage, with_packings
+from tests.external import unavailable
+
+
+def _imported(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return unavailable(f"{name} is not installed")
+
+
+def for_device(functions, target):
+    """The functions after all their passes, and their source."""
+    target = parse_target(target)
+    module = run_passes(Module(tuple(functions)), [*generic_passes(), *device_passes(target)])
+    return module.functions, device_source(module.functions, target)
+
+
+@functools.cache
+def _queue():
+    cl = _imported("pyopencl")
+    if not device_enabled("opencl"):
+        unavailable("no OpenCL device is enabled")
+    device = next(x for platform in cl.get_platforms() for x in platform.get_devices())
+    return cl, cl.CommandQueue(cl.Context([device]))
+
+
+def run_on_opencl(functions, arrays, target="opencl"):
+    """For each function, what each parameter holds at the end, a status word included.
+
+    Each buffer has an allocation of its own, so that Oclgrind sees any access past its end.
+    """
+    cl, queue = _queue()
+    compiled, source = for_device(functions, target)
+    exact = queue.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+    program = cl.Program(queue.context, source).build(options, cache_dir=False)
+    flags, lead = cl.mem_flags.COPY_HOST_PTR, np.zeros(BUFFER_ALIGNMENT, np.uint8)
+    results = []
+    for given, function in zip(functions, compiled, strict=True):
+        params = [*given.params, *function.params[len(given.params) :]]
+        held = {x: np.array(arrays[x], order="C") if x in arrays else garbage(x) for x in params}
+        images = [np.concatenate([lead, held[x].reshape(-1).view(np.uint8)]) for x in params]
+        buffers = [cl.Buffer(queue.context, flags, hostbuf=image) for image in images]
+        args = [arg for buffer in buffers for arg in (buffer, np.uint64(lead.size))]
+        grid, block = function.launch.grid, function.launch.block
+        cl.Kernel(program, function.name)(queue, (grid * block,), (block,), *args)
+        for param, image, buffer in zip(params, images, buffers, strict=True):
+            cl.enqueue_copy(queue, image, buffer)
+            assert not image[: lead.size].any()
+            held[param] = image[lead.size :].view(param.dtype.numpy).reshape(param.shape)
+        results.append(held)
+    return results
+
+
+def run_schedules(schedules, arrays, target="opencl"):
+    """The outputs of each schedule's kernel."""
+    for schedule in schedules:
+        arrays = with_packings(schedule, arrays)
+    functions = [lower(schedule, f"kernel{n}") for n, schedule in enumerate(schedules)]
+    results = zip(schedules, run_on_opencl(functions, arrays, target), strict=True)
+    return [[held[x] for x in schedule.kernel.outputs] for schedule, held in results]
+
+
+def compile_cuda(source, arch):
+    """The PTX, and the assembler's report on registers and spills."""
+    nvrtc = _imported("cuda.bindings.nvrtc")
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
+    options = [f"--gpu-architecture={arch}".encode(), b"--ptxas-options=-v"]
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    nvrtc.nvrtcGetProgramLog(program, log)
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
+    ptx = b" " * nvrtc.nvrtcGetPTXSize(program)[1]
+    nvrtc.nvrtcGetPTX(program, ptx)
+    nvrtc.nvrtcDestroyProgram(program)
+    return ptx.decode(), log.decode()
