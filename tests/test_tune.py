@@ -11,10 +11,11 @@ import pytest
 
 import mlfc
 from mlfc.boards import run_on_board
-from mlfc.tune import tune
+from mlfc.tune import extract_tasks, tune
 from mlfc.tuning import JSONDatabase, Measurement, ScheduleFunction
 from mlfc.tuning.measure import TrialError
 from tests.external import tool
+from tests.models import Net, normal
 from tests.tuning.support import done, eventually, is_gone, listening, matmuls
 
 NET = matmuls(32, 48, 16)
@@ -166,3 +167,14 @@ def test_bad_options_are_refused_before_anything_is_written(tmp_path, options, m
     with pytest.raises(mlfc.OptionError, match=message):
         tune(NET.model(), records=tmp_path / "r.jsonl", **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_dynamic_model_is_tuned_at_its_capacity(tmp_path):
+    net, path = Net(), tmp_path / "r.jsonl"
+    net.MatMul(net.input(normal(9, 32), declared=["rows", 32]), normal(32, 48))
+    dims = {"rows": range(1, 65)}
+    assert any(1 << 30 in x.fills.values() for x in extract_tasks(net.model(), dims=dims))
+    result = tune(net.model(), records=path, trials=4, threads=1, dims=dims)
+    assert (result.trials, result.failures) == (4, 0)
+    net.check(records=path, dims=dims)

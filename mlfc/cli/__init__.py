@@ -56,6 +56,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     notes.setFormatter(logging.Formatter("note: %(message)s"))
     log = logging.getLogger("mlfc")
     log.addHandler(notes)
+    level = log.level
+    log.setLevel(logging.INFO)
     try:
         app(arguments, prog_name="mlfc")
     except Error as error:
@@ -63,3 +65,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(1)
     finally:
         log.removeHandler(notes)
+        log.setLevel(level)

@@ -129,7 +129,8 @@ class Program:
 
 def tensor_info(port: Port) -> TensorInfo:
     quantization = Quantization(*port.quantization) if port.quantization else None
-    return TensorInfo(port.name, port.shape, port.buffer.dtype.numpy, quantization)
+    dtype = port.encodes or port.buffer.dtype
+    return TensorInfo(port.name, port.shape, dtype.numpy, quantization)
 
 
 def make_program(

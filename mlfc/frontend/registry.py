@@ -48,7 +48,7 @@ def apply_definition(
                 f"the attribute {name} is not supported; export the model without it"
             )
     context = {"opset": opset, "outputs": outputs}
-    keywords = {**attributes, **{k: v for k, v in context.items() if k in signature.parameters}}
+    keywords = {**{k: v for k, v in context.items() if k in signature.parameters}, **attributes}
     try:
         signature.bind(*inputs, **keywords)
     except TypeError as error:

@@ -7,8 +7,11 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 
+from mlfc.tir.dtype import ENCODED_TYPES
+
 # Looked up rather than parsed, so that a file cannot ask NumPy for objects or structures.
-_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhiqBHIQefd"}
+_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhiqBHIQfd"}
+_DTYPES |= {str(dtype): dtype.numpy for dtype in ENCODED_TYPES}
 
 
 def encode(value: Any) -> Any:

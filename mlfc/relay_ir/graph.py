@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from mlfc.tir.dtype import Array
+from mlfc.tir.dtype import Array, DType
 from mlfc.tir.expr import Buffer
 from mlfc.tir.stage import Kernel, Stage
 
@@ -26,6 +26,8 @@ class Port(NamedTuple):
     buffer: Buffer
     quantization: tuple[float, int] | None = None
     """The scale and zero point, if the elements are quantised and all share them."""
+    encodes: DType | None = None
+    """The type that the model gives it, if the buffer holds only that type's bits."""
     dims: tuple[str | None, ...] = ()
     """Where sizes vary: for each axis, the name of its size, if any. `shape` is the capacity."""
     sizes: tuple[tuple[str, int, int], ...] = ()

@@ -9,7 +9,7 @@ import mlfc
 from mlfc.frontend import import_model
 from mlfc.tir.patterns import is_view
 from tests.frontend.comparing import Cases, assert_compiled_and_folded, result, single_node
-from tests.models import check, i64, normal, reference
+from tests.models import Net, assert_same, check, i64, normal, reference
 from tests.sampling import sample, seeds
 
 CASES = Cases()
@@ -201,6 +201,25 @@ def test_wild_coordinates_read_only_the_image(padding):
 def test_region_of_no_image_fails():
     with pytest.raises(mlfc.Error, match="batch index is outside 0 to 1"):
         result("RoiAlign", IMAGE, REGIONS[:1], i64(2), fed=3)
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "options"),
+    [
+        ("ConvTranspose", [normal(3, 5, 4), normal(5)], {"strides": [2], "pads": [1, 1]}),
+        ("ConvTranspose", [normal(3, 5, 3)], {"strides": [2], "auto_pad": "SAME_UPPER"}),
+        ("Conv", [normal(5, 3, 3)], {"strides": [2], "auto_pad": "SAME_LOWER"}),
+        ("Resize", [None, f32([1, 1, 2])], {}),
+        ("Resize", [None, f32([1, 1, 3])], {"mode": "linear"}),
+    ],
+)
+def test_dynamic_batch_and_length(op, operands, options):
+    net = Net(19)
+    net.node(op, net.input(LINE, declared=["batch", 3, "length"]), *operands, **options)
+    model = net.model()
+    loaded = mlfc.load(mlfc.build(model, dims={"batch": range(1, 3), "length": range(1, 12)}))
+    for x in (LINE, normal(1, 3, 1), normal(2, 3, 6)):
+        assert_same(loaded.run({"x0": x}), reference(model, {"x0": x}))
 
 
 @pytest.mark.parametrize(

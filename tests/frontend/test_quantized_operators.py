@@ -42,7 +42,8 @@ case("QLinearConcat", *Y, *X, integers(3, 2, 7), *Y, axis=-2, fed=(2, 5))
 case("QLinearWhere", normal(3, 5, 7) > 0, *X, integers(7), *Y, *Y, fed=(0, 1))
 case("QLinearSigmoid", *X, f32(1 / 256), i8(-128))
 case("QLinearLeakyRelu", *IMAGE, *U, alpha=0.3)
-case("QLinearSoftmax", *X, f32(1 / 256), i8(-128), axis=-1, opset=13)
+for opset in (11, 13):
+    case("QLinearSoftmax", *X, f32(1 / 256), i8(-128), axis=1, opset=opset)
 for last in (0, 1):
     case("QLinearGlobalAveragePool", *IMAGE, f32(0.01), u8(9), channels_last=last)
     case(

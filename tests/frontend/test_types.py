@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+import mlfc
 from mlfc.frontend import import_model
 from mlfc.relay_ir.passes.legalize_types import legalize_types
 from mlfc.relay_ir.tensor import GraphBuilder, procedure, reduce
@@ -136,3 +137,19 @@ def test_a_reduction_rounds_once_and_statements_keep_only_bits():
     assert (summed.output.dtype, arrays[summed.output]) == (FLOAT32, 5001)
     assert arrays[rounded.output].view(np.float16) == 5000
     assert not any(x.dtype.encoding for x in [*walk(*statements.exprs), statements.output])
+
+
+@pytest.mark.parametrize("dtype", ENCODED_TYPES, ids=str)
+def test_ports_keep_their_types_and_moves_keep_every_bit(dtype, tmp_path):
+    net, codes = Net(onnx.defs.onnx_opset_version()), every_code(dtype)
+    x = net.input(codes.view(dtype.numpy).reshape(2, -1), "x")
+    if dtype.bits == 6:  # ONNX lets nothing move these.
+        library, expected = mlfc.build(net.model(x)), codes.reshape(2, -1)
+    else:
+        library, expected = mlfc.build(net.model(net.Transpose(x))), codes.reshape(2, -1).T
+    header = bytes(library.module.files["codegen/host/include/tvmgen_default.h"]).decode()
+    assert f'_DTYPE "{dtype}"' in header
+    library.export(tmp_path / "model.tar")
+    (y,) = mlfc.load(tmp_path / "model.tar").run(net.feeds).values()
+    assert y.dtype == dtype.numpy
+    np.testing.assert_array_equal(y.view(codes.dtype), expected)

@@ -7,7 +7,7 @@ treats it as it does those three nodes.
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from mlfc.errors import ModelError, UnsupportedError
+from mlfc.errors import ModelError
 from mlfc.frontend.arguments import axes_in, expect, fitting
 from mlfc.frontend.ops.activation import leaky_relu, sigmoid
 from mlfc.frontend.ops.convolution import conv
@@ -168,8 +168,6 @@ def qlinear_softmax(
     opset: int,
 ) -> Tensor:  # fmt: skip
     """`opset` is an attribute here: that of the Softmax which this node replaced."""
-    if opset == 1 and axis not in (-1, x.rank - 1):
-        raise UnsupportedError("only the last axis is supported; quantise the model in QDQ form")
     return _like(x, softmax(_real(x, x_scale, x_zero), axis=axis, opset=opset), y_scale, y_zero)
 
 

@@ -1,6 +1,7 @@
 """Conversions between floats and quantised integers."""
 
-from mlfc.frontend.arguments import axis_in, expect, one_of
+from mlfc.frontend.arguments import axis_in, expect
+from mlfc.frontend.ops.elementwise import saturated
 from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.library import (
@@ -16,7 +17,7 @@ from mlfc.relay_ir.library import (
     with_item,
 )
 from mlfc.relay_ir.tensor import Tensor, compute, constant
-from mlfc.tir.dtype import INT32, UINT8
+from mlfc.tir.dtype import FLOAT32, INT32, UINT8
 from mlfc.tir.indexing import ceil_div
 
 MICROSOFT = "com.microsoft"
@@ -48,9 +49,12 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    zero = 0 if zero_point is None else cast(spread(zero_point, x, axis, block_size), INT32)
-    y = dequantize(x, spread(scale, x, axis, block_size), zero)
-    return cast(y, element_type(output_dtype)) if output_dtype else y
+    dtype = element_type(output_dtype) if output_dtype else scale.dtype
+    scale = cast(spread(scale, x, axis, block_size), FLOAT32)
+    exact = FLOAT32 if x.dtype.is_float else INT32
+    zero = 0 if zero_point is None else cast(spread(zero_point, x, axis, block_size), exact)
+    y = (cast(x, exact) - zero) * scale if x.dtype.is_float else dequantize(x, scale, zero)
+    return cast(y, dtype)
 
 
 @onnx_op("QuantizeLinear")
@@ -66,13 +70,19 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    """`saturate` bears only on 8-bit floats, which `element_type` refuses."""
-    one_of(precision, "precision", 0, 1)
     if zero_point is None:
         zero_point = constant(0, element_type(output_dtype) if output_dtype else UINT8)
     else:
         zero_point = spread(zero_point, x, axis, block_size)
-    return quantize(x, spread(scale, x, axis, block_size), zero_point)
+    scale, dtype = spread(scale, x, axis, block_size), zero_point.dtype
+    division = element_type(precision) if precision else scale.dtype
+    if division.is_float and division.bits in (16, 64):
+        x, scale = cast(x, division) / cast(scale, division), constant(1, FLOAT32)
+    if not dtype.is_float:
+        return quantize(x, scale, zero_point)
+    # Taking zero away keeps the sign of a zero, which adding it would not.
+    y = cast(x, FLOAT32) / cast(scale, FLOAT32) - (0 - cast(zero_point, FLOAT32))
+    return saturated(y, dtype) if saturate else cast(y, dtype)
 
 
 @onnx_op("DynamicQuantizeLinear")

@@ -7,7 +7,6 @@ runs in the working type and rounds its result, and a reduction rounds only when
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mlfc.errors import UnsupportedError
 from mlfc.relay_ir.graph import Graph, Node, Port
 from mlfc.tir.dtype import FLOAT32, FLOAT64, DType
 from mlfc.tir.encoding import bitcast, decode, encode, storage_type, working_type
@@ -45,11 +44,9 @@ class _Legalizer:
         return self._buffers.setdefault(buffer, replace(buffer, dtype=storage_type(buffer.dtype)))
 
     def port(self, port: Port) -> Port:
-        if port.buffer.dtype.encoding:
-            raise UnsupportedError(
-                f"{port.name!r} is {port.buffer.dtype}, which an input or output cannot be"
-            )
-        return port
+        if not port.buffer.dtype.encoding:
+            return port
+        return port._replace(buffer=self.buffer(port.buffer), encodes=port.buffer.dtype)
 
     def nodes(self, node: Node) -> Iterator[Node]:
         stage = node.stage
