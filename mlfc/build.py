@@ -45,6 +45,7 @@ def build(
     records: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
+    bounds: Mapping[str, Sequence[int]] | None = None,
     interface: str = "c",
     workspace: str = "static",
     io_in_workspace: bool = False,
@@ -65,7 +66,7 @@ def build(
         passes = [*generic_passes(), *backend.passes()]
         return make_program(kernels, scheduler, passes, options.prefix, show_loops)
 
-    graph = fuse_quantization(import_model(model, shapes, dims, constants), rounding)
+    graph = fuse_quantization(import_model(model, shapes, dims, constants, bounds), rounding)
     program = fit_in_ram(graph, to_program, options, max_ram, show_graph)
     scheduler.report()
     module = package(program, backend, options)

@@ -13,15 +13,14 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from mlfc.codegen.fitting import fit_in_ram
+from mlfc.codegen.fitting import fit_in_ram, kernels_for
 from mlfc.codegen.options import Options, settle_options
 from mlfc.errors import OptionError
 from mlfc.frontend import ModelSource, import_model
 from mlfc.mlf import Module
 from mlfc.relay_ir.graph import Graph
-from mlfc.relay_ir.passes import optimize
 from mlfc.relay_ir.quantization import fuse_quantization
-from mlfc.target import missing_features, runs_here
+from mlfc.target import missing_features, parse_target, runs_here
 from mlfc.tuning.builder import Builder, LocalBuilder, build_kernel, to_module, to_program
 from mlfc.tuning.context import SearchStrategy, SpaceGenerator, TuneContext
 from mlfc.tuning.database import Database, JSONDatabase, Record
@@ -79,14 +78,17 @@ class _Model:
 def extract_tasks(
     model: ModelSource,
     *,
+    target: str = "llvm",
+    max_ram: int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int | range] | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
+    bounds: Mapping[str, Sequence[int]] | None = None,
     rounding: str = "onnx",
 ) -> list[Workload]:
     """Each distinct kernel of the model once, with the number of its calls."""
-    graph = fuse_quantization(import_model(model, shapes, dims, constants), rounding)
-    return extract_workloads(optimize(graph))
+    graph = fuse_quantization(import_model(model, shapes, dims, constants, bounds), rounding)
+    return extract_workloads(kernels_for(graph, parse_target(target), max_ram))
 
 
 def tune(
@@ -100,6 +102,7 @@ def tune(
     dims: Mapping[str, int | range] | None = None,
     threads: int | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
+    bounds: Mapping[str, Sequence[int]] | None = None,
     max_ram: int | None = None,
     rounding: str = "onnx",
     tasks: Collection[int] | None = None,
@@ -122,8 +125,8 @@ def tune(
     _check_positive("timeout", timeout)
     start, budget = time.monotonic(), seconds or (math.inf if trials else _DEFAULT_SECONDS)
     options = settle_options(target, "default", threads, "aot", "c", "static", False)
-    graph = fuse_quantization(import_model(model, shapes, dims, constants), rounding)
-    subject, kernels = _Model(graph, options, max_ram), optimize(graph)
+    graph = fuse_quantization(import_model(model, shapes, dims, constants, bounds), rounding)
+    subject, kernels = _Model(graph, options, max_ram), kernels_for(graph, options.target, max_ram)
     strategy = strategy or GuidedSearch()
     # Between two calls of a kernel, a run of the model reads all the other weights.
     cold = min(sum(x.nbytes for x in kernels.constants), _MAX_FLUSH_BYTES) if flush else 0

@@ -35,6 +35,12 @@ def compile_model(
     constants: Annotated[
         Path | None, Option(metavar="FILE.npz", help="Inputs to fix at compile time.")
     ] = None,
+    bounds: Annotated[
+        list[str] | None,
+        Option(
+            metavar='"NAME:[1,9]"', help="Largest shapes of tensors whose size depends on data."
+        ),
+    ] = None,
     module_name: Annotated[
         str, Option(metavar="NAME", help="The module's name in the archive and in C symbols.")
     ] = "default",
@@ -88,6 +94,7 @@ def compile_model(
         name=module_name,
         threads=threads,
         constants=read_arrays(constants) if constants else None,
+        bounds=parse_shapes(bounds),
         interface=settings.interface,
         workspace=settings.workspace,
         io_in_workspace=settings.io_in_workspace,

@@ -79,6 +79,8 @@ def tune_model(
     settings: dict[str, Any] = {
         "shapes": parse_shapes(input_shapes),
         "dims": parse_dims(dim),
+        "target": target,
+        "max_ram": parse_size(max_ram),
         "constants": read_arrays(constants) if constants else None,
         "rounding": rounding,
     }
@@ -86,7 +88,7 @@ def tune_model(
         return _list_tasks(model, settings)
     if output is None:
         raise typer.BadParameter("name the file for the records", param_hint="--output")
-    settings |= {"target": target, "threads": threads, "max_ram": parse_size(max_ram)}
+    settings |= {"threads": threads}
     settings |= {"seconds": seconds, "trials": trials, "tasks": _parse_tasks(tasks)}
     settings |= {"flush": flush, "seed": seed, "timeout": timeout}
 

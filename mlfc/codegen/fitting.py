@@ -15,10 +15,18 @@ from mlfc.codegen.program import Program
 from mlfc.errors import OptionError
 from mlfc.relay_ir.graph import FusedGraph, Graph
 from mlfc.relay_ir.passes import optimize
+from mlfc.target import Target
 from mlfc.tir.passes.manager import Observer
 
 _NEAR_PEAK = 0.95
 _MAX_NAMED = 6
+
+
+def kernels_for(
+    graph: Graph, target: Target, max_ram: int | None, observe: Observer | None = None
+) -> FusedGraph:
+    """Under a limit on RAM, no memory is spent on speed."""
+    return optimize(graph, observe, target.machine if max_ram is None else None)
 
 
 def fit_in_ram(
@@ -34,7 +42,7 @@ def fit_in_ram(
             raise OptionError(f"max_ram is {max_ram!r}; give a positive whole number of bytes")
         if options.executor != "aot":
             raise OptionError("max_ram needs the AOT executor; choose that, or leave max_ram out")
-    program = to_program(optimize(graph, observe))
+    program = to_program(kernels_for(graph, options.target, max_ram, observe))
     if options.executor != "aot":
         return program
 

@@ -4,8 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from mlfc.errors import ModelError, UnsupportedError
-from mlfc.relay_ir.tensor import Tensor, broadcast_shapes
-from mlfc.tir.dtype import Array
+from mlfc.relay_ir.dim import bounded
+from mlfc.relay_ir.dynamic import sizes_in
+from mlfc.relay_ir.library import cast, reshape
+from mlfc.relay_ir.tensor import Tensor, broadcast_shapes, constant, require
+from mlfc.tir.dtype import INT64, Array
 
 Ints = Tensor | Sequence[int]
 """Integers that are an attribute in some opsets and an input in others."""
@@ -27,6 +30,10 @@ class UnknownConditionError(UnknownValueError):
     """The tensor chooses a branch or ends a loop."""
 
 
+class UnboundedSizeError(UnknownValueError):
+    """The tensor is the shape of a result, for which the user could give bounds instead."""
+
+
 def known(x: Tensor, what: str) -> Array:
     """For axes, sizes and modes, never for data: `mlfc.backend` compiles for each value."""
     value = x.value
@@ -37,6 +44,19 @@ def known(x: Tensor, what: str) -> Array:
 
 def ints(x: Ints, what: str) -> list[int]:
     return [int(n) for n in (known(x, what).reshape(-1) if isinstance(x, Tensor) else x)]
+
+
+def sizes(x: Ints, what: str, bound: Sequence[int] | None = None) -> list[int]:
+    """Like `ints`, but an element may be a `Dim`. One that depends on data needs a `bound`."""
+    if not isinstance(x, Tensor) or x.value is not None:
+        return ints(x, what)
+    if (found := sizes_in(x)) is not None:
+        return found
+    if bound is None or len(bound) != x.size:
+        raise UnboundedSizeError(what, x)
+    x = cast(reshape(x, [x.size]), INT64)
+    require((x >= 0) & (x <= constant(bound, INT64)), f"its {what} exceeds the bounds {bound}")
+    return [bounded(x[at], 0, limit) for at, limit in enumerate(bound)]
 
 
 def axis_in(axis: int, rank: int) -> int:
@@ -62,7 +82,8 @@ def one_of(value: _Choice, what: str, *choices: _Choice) -> _Choice:
 
 def fitting(parameter: Tensor, x: Tensor) -> Tensor:
     """The parameter, which may be smaller than `x` but must not make the result larger."""
-    if broadcast_shapes(parameter.shape, x.shape) != x.shape:
+    shape = broadcast_shapes(parameter.shape, x.shape)
+    if len(shape) > x.rank or any(a == 1 != b for a, b in zip(x.shape, shape, strict=True)):
         raise ModelError(f"{parameter.shape} does not broadcast to {x.shape}")
     return parameter
 

@@ -7,11 +7,19 @@ from numpy.typing import ArrayLike
 import mlfc.frontend.ops  # noqa: F401  (registers the definitions)
 from mlfc.frontend.arguments import UnknownValueError
 from mlfc.frontend.boundary import tensor_outputs
-from mlfc.frontend.inputs import check_names, fixed_value, input_type, resolve_shapes
+from mlfc.frontend.inputs import (
+    check_names,
+    checked_bounds,
+    fixed_value,
+    input_type,
+    ranges_of,
+    resolve_shapes,
+)
 from mlfc.frontend.reader import ModelSource, initializers, read_model
 from mlfc.frontend.schemas import opsets_of
 from mlfc.frontend.scope import Scope, Subgraph
 from mlfc.frontend.structure import functions_of, output_names, refuse_unsupported
+from mlfc.relay_ir.boundary import Boundary
 from mlfc.relay_ir.graph import Graph
 from mlfc.relay_ir.passes.legalize_types import legalize_types
 from mlfc.relay_ir.tensor import GraphBuilder
@@ -22,12 +30,14 @@ def import_model(
     shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int | range] | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
+    bounds: Mapping[str, Sequence[int]] | None = None,
 ) -> Graph:
     shapes, dims = {} if shapes is None else shapes, {} if dims is None else dims
     constants = {} if constants is None else constants
     file = read_model(source)
     graph = file.model.graph
-    scope = Scope(opsets_of(file.model), functions_of(file.model), file.folder)
+    limits = {} if bounds is None else checked_bounds(bounds, graph)
+    scope = Scope(opsets_of(file.model), functions_of(file.model), file.folder, bounds=limits)
     refuse_unsupported(file.model)
 
     # An input with an initializer is a weight, unless the user gives it another value.
@@ -36,20 +46,21 @@ def import_model(
     fixed = {x.name: fixed_value(x, constants[x.name]) for x in graph.input if x.name in constants}
     inputs = [info for info in graph.input if info.name in fixed or info.name not in weights]
     dtypes = {info.name: input_type(info) for info in inputs}
-    resolved = resolve_shapes(inputs, shapes, dims, fixed)
 
     with GraphBuilder().active() as builder:
+        boundary = Boundary(builder, ranges_of(dims))
+        resolved = resolve_shapes(inputs, shapes, dims, fixed, boundary.dims)
         values = {name: builder.constant(array) for name, array in fixed.items()}
         for name, dtype in dtypes.items():
             if name not in fixed:
-                values[name] = builder.input(name, resolved[name], dtype)
+                values[name] = boundary.input(name, resolved[name], dtype)
         try:
             results = Subgraph(graph, scope).given(values)
         except UnknownValueError as error:
-            _name_inputs(error, builder.finish({}))
+            _name_inputs(error, boundary.finish({}))
             raise
         outputs = tensor_outputs(dict(zip(output_names(graph), results, strict=True)))
-        return legalize_types(builder.finish(outputs))
+        return legalize_types(boundary.finish(outputs))
 
 
 def _name_inputs(error: UnknownValueError, graph: Graph) -> None:
@@ -57,7 +68,9 @@ def _name_inputs(error: UnknownValueError, graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.stage.outputs):
             needed.update(node.stage.inputs)
-    error.inputs = tuple(port.name for port in graph.inputs if port.buffer in needed)
+    error.inputs = tuple(
+        port.name for port in graph.inputs if port.buffer in needed and not port.sizes
+    )
     if error.inputs:
         option = ", ".join(f"{name!r}: ..." for name in error.inputs)
         error.args = (f"{error}; fix what it depends on with constants={{{option}}} (--constants)",)

@@ -1,7 +1,7 @@
 """Settles the shape of each input, from the model and the user's options."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 
 import numpy as np
@@ -63,17 +63,46 @@ def fixed_value(info: onnx.ValueInfoProto, value: ArrayLike) -> Array:
     raise OptionError(f"constants gives {array.dtype} for {info.name!r}, which is {dtype}")
 
 
+def ranges_of(dims: object) -> dict[str, tuple[int, int]]:
+    """The least and greatest size of each dimension that is to stay dynamic."""
+    given = dims.items() if isinstance(dims, Mapping) else ()
+    ranges = {name: x for name, x in given if isinstance(x, range) and x.stop - x.start != 1}
+    for name, sizes in ranges.items():
+        if sizes.step != 1 or not 0 <= sizes.start < sizes.stop:
+            raise OptionError(f"the dimension {name!r} is {sizes}; give one such as range(1, 513)")
+    return {name: (sizes.start, sizes.stop - 1) for name, sizes in ranges.items()}
+
+
+def checked_bounds(bounds: object, graph: onnx.GraphProto) -> dict[str, tuple[int, ...]]:
+    if not isinstance(bounds, Mapping):
+        raise OptionError(f"bounds is a {type(bounds).__name__}; give a dict by name")
+    for name in bounds.keys() - set(_defined_names(graph)):
+        raise OptionError(f"bounds names {name!r}, which no node computes; give a node's output")
+    return {name: _match(name, None, shape, {}) for name, shape in bounds.items()}
+
+
+def _defined_names(graph: onnx.GraphProto) -> Iterator[str]:
+    for node in graph.node:
+        yield from node.output
+        for attribute in node.attribute:
+            yield from _defined_names(attribute.g)
+
+
 def resolve_shapes(
     inputs: Sequence[onnx.ValueInfoProto],
     shapes: Mapping[str, Sequence[int]],
     dims: Mapping[str, int | range],
     fixed: Mapping[str, Array],
+    varying: Mapping[str, int],
 ) -> dict[str, tuple[int, ...]]:
     declared = {info.name: _declared(info) for info in inputs}
     names = (dim for shape in declared.values() for dim in shape or () if isinstance(dim, str))
     check_names("shapes", shapes, declared, "inputs")
     check_names("dims", dims, names, "named dimensions")
-    bound = {name: _extent(value, f"the dimension {name!r}") for name, value in dims.items()}
+    bound = {
+        name: varying[name] if name in varying else _extent(value, f"the dimension {name!r}")
+        for name, value in dims.items()
+    }
     resolved = {name: _match(name, declared[name], shape, bound) for name, shape in shapes.items()}
     for name, value in fixed.items():
         if resolved.get(name, value.shape) != value.shape:
@@ -89,14 +118,17 @@ def resolve_shapes(
                 bound[shape[0]] = 1
     for name, shape in open_shapes.items():
         resolved[name] = _complete(name, shape, bound)
+    for name in varying:
+        if not any(name in (shape or ()) for shape in open_shapes.values()):
+            raise OptionError(f"the dimension {name!r} is fixed elsewhere, so it cannot be a range")
     if assumed:
         log.warning("%s set to 1; dims= (--dim) or shapes= gives another size", ", ".join(assumed))
     return resolved
 
 
 def _extent(value: object, what: str) -> int:
-    if isinstance(value, range):
-        raise UnsupportedError(f"{what} is a range, but shapes must be fixed; give one size")
+    if isinstance(value, range) and len(value) == 1:
+        value = value[0]
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 0:
         raise OptionError(f"{what} is {value!r}; give a whole number that is not negative")
     return int(value)

@@ -40,6 +40,7 @@ def apply_definition(
     *,
     opset: int,
     outputs: int,
+    bound: Sequence[int] | None = None,
 ) -> Sequence[Value]:
     signature = inspect.signature(definition)
     for name in attributes:
@@ -47,7 +48,7 @@ def apply_definition(
             raise UnsupportedError(
                 f"the attribute {name} is not supported; export the model without it"
             )
-    context = {"opset": opset, "outputs": outputs}
+    context = {"opset": opset, "outputs": outputs, "bound": bound}
     keywords = {**{k: v for k, v in context.items() if k in signature.parameters}, **attributes}
     try:
         signature.bind(*inputs, **keywords)

@@ -9,10 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from mlfc.errors import Error, ModelError, UnsupportedError
 from mlfc.frontend import schemas
+from mlfc.frontend.arguments import UnboundedSizeError
 from mlfc.frontend.reader import array_of, attribute_value, initializers
 from mlfc.frontend.registry import apply_definition, definition_of
 from mlfc.frontend.structure import (
@@ -24,6 +26,8 @@ from mlfc.frontend.structure import (
     output_names,
 )
 from mlfc.frontend.values import Value
+from mlfc.relay_ir.dim import is_dynamic
+from mlfc.relay_ir.dynamic import limited, sizes_in
 from mlfc.relay_ir.graph import Origin
 from mlfc.relay_ir.library import cast
 from mlfc.relay_ir.tensor import Tensor, constant, current_builder
@@ -48,6 +52,8 @@ class Scope:
     """Goes before the names of nodes, to make them unique in the model."""
     iterations: Iterator[int] = field(default_factory=itertools.count)
     """Counts the unrolled iterations of all the model's loops."""
+    bounds: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The user's largest shapes, by the name of the tensor."""
 
     def lookup(self, name: str) -> Value | None:
         if name and name not in self.values:
@@ -107,16 +113,32 @@ def _import_nodes(nodes: Mapping[str, onnx.NodeProto], used: Container[str], sco
             results = _import_node(node, used, scope)
             for output, result in itertools.zip_longest(node.output, results):
                 if output and result is not None:
-                    scope.values[output] = result
+                    scope.values[output] = _settled(result, scope.bounds.get(output))
                 elif output in used:
                     raise UnsupportedError(
                         f"its output {output!r} is not supported; export the model for inference"
                     )
     except Error as error:
+        if isinstance(error, UnboundedSizeError) and "bounds=" not in str(error):
+            option = f"bounds={{{node.output[0]!r}: (...)}} (--bounds)"
+            error.args = (f"{error}, or the largest shape of its result given with {option}",)
         error.args = (f"the {node.op_type} node {name!r}: {error}",)
         raise
     finally:
         builder.origin = caller
+
+
+def _settled(value: Value, bound: tuple[int, ...] | None) -> Value:
+    """The value within its bound, and as a constant if it is a part of a shape that is fixed."""
+    if not isinstance(value, Tensor):
+        return value
+    if bound is not None:
+        return limited(value, bound)
+    if value.buffer not in current_builder().constants and (found := sizes_in(value)) is not None:
+        return (
+            value if is_dynamic(*found) else constant(np.reshape(found, value.shape), value.dtype)
+        )
+    return value
 
 
 def _import_node(
@@ -142,7 +164,8 @@ def _import_node(
         return _call(function, inputs, attributes, wanted, scope)
 
     keywords = {name: _attribute_value(name, *bound) for name, bound in attributes.items()}
-    context = {"opset": scope.opsets[domain], "outputs": len(node.output)}
+    context: dict[str, Any] = {"opset": scope.opsets[domain], "outputs": len(node.output)}
+    context["bound"] = scope.bounds.get(node.output[0])
     if not schema or not schemas.computes_in_halves(inputs, schema):
         return apply_definition(definition, inputs, keywords, **context)
     # One rounding for the whole node: its steps would overflow, and its epsilons vanish, in halves.

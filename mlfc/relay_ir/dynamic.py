@@ -1,15 +1,25 @@
 """Tensors whose sizes vary from run to run: reading them as shapes, and passing them in and out."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
 import numpy as np
 
-from mlfc.relay_ir.dim import is_dynamic, size_of
-from mlfc.relay_ir.tensor import Shape, Tensor, compute, current_builder, procedure
+from mlfc.errors import OptionError
+from mlfc.relay_ir.dim import capacity, is_dynamic, least, size_of
+from mlfc.relay_ir.tensor import (
+    Shape,
+    Tensor,
+    compute,
+    constant,
+    current_builder,
+    procedure,
+    require,
+)
 from mlfc.tir.analyzer import Analyzer
-from mlfc.tir.dtype import BOOL, INDEX
+from mlfc.tir.dtype import BOOL, INDEX, INT32, INT64
 from mlfc.tir.expr import Const, Expr, Load, Op, as_expr, cast, const, op
 from mlfc.tir.indexing import ravel
 from mlfc.tir.stage import Map, Reduce, element_of, extents
@@ -29,13 +39,16 @@ class _NotASizeError(Exception):
 def sizes_in(x: Tensor) -> list[int] | None:
     """The elements of a small tensor that is computed from constants and shapes alone."""
     builder, analyzer = current_builder(), Analyzer()
-    if is_dynamic(*x.shape) or x.size > _MAX_SIZES or x.dtype.is_float:
+    if is_dynamic(*x.shape) or x.size > _MAX_SIZES or x.dtype.is_float or x.dtype.encoding:
         return None
 
     @cache
     def lift(expr: Expr) -> Expr:
         """The same integer as an index, or the same truth as a condition on indices."""
         if expr.dtype == INDEX:
+            # An index that reads memory is a size only if something has bounded it.
+            if not np.isfinite(analyzer.bounds(expr)).all():
+                raise _NotASizeError
             return analyzer.simplify(expr)
         if expr.dtype.is_float:
             raise _NotASizeError
@@ -44,6 +57,8 @@ def sizes_in(x: Tensor) -> list[int] | None:
                 return expr if expr.dtype == BOOL else const(value)
             case Load():
                 return element(expr)
+            case Op("cast", (a,)) if a.dtype.is_float:
+                pass
             case Op("cast", (a,)) if expr.dtype == BOOL:
                 return op("ne", cast(lift(a), INDEX), 0)
             case Op("cast", (a,)) if expr.dtype.bits >= 32:
@@ -54,6 +69,8 @@ def sizes_in(x: Tensor) -> list[int] | None:
                 return op("select", test, lift(a), lift(b))
             case Op("div", (a, b)) if analyzer.proves((lift(a) >= 0) & (lift(b) > 0)):
                 return as_expr(size_of(lift(a)) // size_of(lift(b)))
+            case _ if expr.dtype not in (BOOL, INT32, INT64):
+                pass
             case Op(name, args) if name in _ARITHMETIC + (_LOGIC if expr.dtype == BOOL else ()):
                 return analyzer.simplify(op(name, *map(lift, args)))
         raise _NotASizeError
@@ -62,7 +79,9 @@ def sizes_in(x: Tensor) -> list[int] | None:
         indices = [analyzer.simplify(index) for index in load.indices]
         at = tuple(index.value for index in indices if isinstance(index, Const))
         stage = builder.producers.get(load.buffer)
-        if len(at) == len(indices) and load.buffer in builder.constants:
+        if len(at) < len(indices) or not all(map(operator.lt, at, load.buffer.shape)):
+            raise _NotASizeError
+        if load.buffer in builder.constants:
             return lift(const(builder.constants[load.buffer][at], load.dtype))
         if isinstance(stage, Map):
             return lift(element_of(stage, indices))
@@ -81,7 +100,7 @@ def sizes_in(x: Tensor) -> list[int] | None:
 
     try:
         lifted = [lift(x[at]) for at in np.ndindex(*x.shape)]
-    except _NotASizeError:
+    except (_NotASizeError, RecursionError):
         return None
     return [size_of(op("select", n, 1, 0) if n.dtype == BOOL else n) for n in lifted]
 
@@ -114,6 +133,26 @@ def to_dense(x: Tensor) -> Tensor:
 def resized(x: Tensor, shape: Shape) -> Tensor:
     """The leading part of `x`, for a result that fills only some of its bounded buffer."""
     return compute(shape, lambda i: x[i])
+
+
+def limited(x: Tensor, bound: Shape) -> Tensor:
+    """`x` with no more capacity than `bound`. A run in which it is larger fails."""
+    if len(bound) != x.rank or any(
+        not is_dynamic(n) and n > b for n, b in zip(x.shape, bound, strict=True)
+    ):
+        raise OptionError(f"a tensor of shape {x.shape} cannot have the bounds {bound}; mend them")
+    if all(capacity(size) <= limit for size, limit in zip(x.shape, bound, strict=True)):
+        return x
+    fits = constant(x.shape, INT64) <= constant(bound, INT64)
+    require(fits, f"a result exceeds the bounds {bound}")
+    return resized(x, tuple(map(least, x.shape, bound)))
+
+
+def either(condition: Expr, a: Tensor, b: Tensor) -> Tensor:
+    """`a` if the condition holds and else `b`, which have one rank and one type."""
+    pairs = zip(a.shape, b.shape, strict=True)
+    shape = [size_of(op("select", condition, as_expr(m), as_expr(n))) for m, n in pairs]
+    return compute(shape, lambda i: op("guard", condition, a[i], b[i]))
 
 
 @contextmanager

@@ -82,13 +82,20 @@ def quantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    if math.prod(shape) != x.size:
+    if is_dynamic(math.prod(shape), x.size):
+        same_size(math.prod(shape), x.size)
+    elif math.prod(shape) != x.size:
         raise ModelError(f"a tensor of shape {x.shape} cannot take the shape {tuple(shape)}")
     if tuple(shape) == x.shape:
         return x
     if is_dynamic(*shape, *x.shape):
-        return compute(shape, lambda i: x[_regrouped(i, shape, x.shape)])
+        return compute(shape, lambda i: _if_inside(x, _regrouped(i, shape, x.shape)))
     return compute(shape, lambda i: x[unravel(ravel(i, shape), x.shape)])
+
+
+def _if_inside(x: Tensor, index: Index) -> Expr:
+    """The first index is the only one that a failed check of sizes could leave out of range."""
+    return op("guard", index[0] < x.buffer.shape[0], x[index], 0) if index else x[index]
 
 
 def _regrouped(index: Index, shape: Sequence[int], source: Shape) -> Index:

@@ -9,6 +9,8 @@ from mlfc.tir.indexing import coefficient, is_affine, offset_of
 from mlfc.tir.stage import Axis, Map, Reduce, Stage, extents, positions
 from mlfc.tir.visit import conjuncts, loads, walk
 
+_MAX_SIDE = 8
+
 
 class Contraction(NamedTuple):
     """A sum of products that uses some element more than once: a matmul or a convolution."""
@@ -83,6 +85,19 @@ def as_contraction(stage: Stage) -> Contraction | None:
         return None
     last = last_axis(stage)
     return Contraction(*sorted(operands, key=lambda x: (last in x.vars, -len(x.vars))))
+
+
+def block_of(stage: Stage) -> dict[Axis, int]:
+    """For each axis whose position in a block picks the formula, the block's side."""
+    sides: dict[Axis, int] = {}
+    for node in walk(stage.value) if isinstance(stage, Map) else ():
+        match node:
+            case Op("select", (Op("eq", (Axis() as axis, Const())), *_)):
+                sides[axis] = axis.extent
+            case Op("select", (Op("eq", (Op("mod", (Axis() as axis, Const(side))), Const())), *_)):
+                sides[axis] = side
+    usable = len(sides) <= 2 and all(side <= _MAX_SIDE for side in sides.values())
+    return sides if sides and usable and last_axis(stage) not in sides else {}
 
 
 def row_axis(stage: Stage, constants: Container[Buffer]) -> Axis | None:

@@ -6,27 +6,9 @@ positions then share their loads and partial sums.
 
 from collections.abc import Iterator
 
-from mlfc.tir.expr import Const, Op
-from mlfc.tir.patterns import points
+from mlfc.tir.patterns import block_of, points
 from mlfc.tir.schedule import Schedule
-from mlfc.tir.stage import Axis, Map, Stage
-from mlfc.tir.visit import walk
 from mlfc.tuning.sketch import Candidate, Choices, Task, share_out, vectorize
-
-_MAX_SIDE = 8
-
-
-def block_of(stage: Stage) -> dict[Axis, int]:
-    """For each axis whose position in a block picks the formula, the block's side."""
-    sides: dict[Axis, int] = {}
-    for node in walk(stage.value) if isinstance(stage, Map) else ():
-        match node:
-            case Op("select", (Op("eq", (Axis() as axis, Const())), *_)):
-                sides[axis] = axis.extent
-            case Op("select", (Op("eq", (Op("mod", (Axis() as axis, Const(side))), Const())), *_)):
-                sides[axis] = side
-    usable = len(sides) <= 2 and all(side <= _MAX_SIDE for side in sides.values())
-    return sides if sides and usable and stage.axes[-1] not in sides else {}
 
 
 class BlockedSketch:

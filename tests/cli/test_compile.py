@@ -37,7 +37,7 @@ def test_every_flag_reaches_build(cli, built):
         "compile m.onnx -o out.tar --target 'c -mcpu=cortex-m4' --executor graph --threads 3 "
         "--input-shapes x:[1,3] --dim n=2 --module-name kws --constants fixed.npz "
         "--interface packed --workspace caller --io-in-workspace --rounding tflite-micro "
-        "--max-ram 32K --tuning-records r.jsonl"
+        "--max-ram 32K --tuning-records r.jsonl --bounds y:[9]"
     )
     assert built.pop("constants")["axes"].tolist() == [1]
     assert built == {
@@ -53,6 +53,7 @@ def test_every_flag_reaches_build(cli, built):
         "io_in_workspace": True,
         "rounding": "tflite-micro",
         "max_ram": 32768,
+        "bounds": {"y": (9,)},
         "records": Path("r.jsonl"),
         "dump": None,
     }

@@ -1,6 +1,7 @@
-"""Branches and loops whose course is known when compiling, so that they become straight code."""
+"""Branches and loops, as straight code. What a run does not reach, it skips."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 from mlfc.errors import ModelError, UnsupportedError
 from mlfc.frontend.arguments import UnknownConditionError, axis_in, expect, ints
@@ -9,20 +10,35 @@ from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.scope import Subgraph
 from mlfc.frontend.values import Value
-from mlfc.relay_ir.library import MAX_OPERANDS, concatenate, take, with_item
+from mlfc.relay_ir.dim import bounded
+from mlfc.relay_ir.dynamic import either, only_if, resized
+from mlfc.relay_ir.library import MAX_OPERANDS, cast, concatenate, reshape, scalar, take, with_item
 from mlfc.relay_ir.tensor import GraphBuilder, Tensor, constant, current_builder, full
 from mlfc.tir.dtype import BOOL, INT64
+from mlfc.tir.expr import Expr
 
 MAX_ITERATIONS = 4096
 """Of all a model's loops together. Each iteration is a copy of the loop's body."""
 
 
-def _holds(condition: Value) -> bool:
+def _holds(condition: Value) -> bool | Expr:
+    """An expression, if only a run can tell."""
     if not isinstance(condition, Tensor) or (condition.dtype, condition.size) != (BOOL, 1):
         raise ModelError("its condition must be one boolean")
-    if (value := condition.value) is None:
-        raise UnknownConditionError("condition", condition)
-    return bool(value.item())
+    return scalar(condition) if (value := condition.value) is None else bool(value.item())
+
+
+def _chosen(condition: Value, taken: Sequence[Value], others: Sequence[Value]) -> list[Value]:
+    """Each value of `taken` if the condition holds when the model runs, else that of `others`."""
+    assert isinstance(condition, Tensor)
+    expect(len(taken) == len(others), "its branches differ in their number of results")
+    results: list[Value] = []
+    for a, b in zip(taken, others, strict=True):
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or a.rank != b.rank:
+            raise UnknownConditionError("condition", condition)
+        expect(a.dtype == b.dtype, f"a result is {a.dtype} or {b.dtype}")
+        results.append(either(scalar(condition), a, b))
+    return results
 
 
 def _tensors(values: Sequence[Value]) -> list[Tensor]:
@@ -82,7 +98,14 @@ def _empty_stack(like: Tensor, axis: int) -> Tensor:
 
 @onnx_op("If")
 def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
-    return (then_branch if _holds(condition) else else_branch)()
+    holds = _holds(condition)
+    if isinstance(holds, bool):
+        return (then_branch if holds else else_branch)()
+    with only_if(holds):
+        taken = then_branch()
+    with only_if(~holds):
+        others = else_branch()
+    return _chosen(condition, taken, others)
 
 
 @onnx_op("Loop")
@@ -95,13 +118,26 @@ def loop(
     limit = None if trip_count is None else ints(trip_count, "trip count")[0]
     going: Value = condition or constant(True, BOOL)
     stacks, count = [_Stack() for _ in body.graph.output[1 + len(state) :]], 0
-    while (limit is None or count < limit) and (condition is None or _holds(going)):
-        going, *results = _iterate(body, constant(count, INT64), going, *state)
-        state, count = tuple(results[: len(state)]), count + 1
-        for output, row in zip(stacks, _tensors(results[len(state) :]), strict=True):
+    reached = constant(0, INT64)
+    while limit is None or count < limit:
+        holds = condition is None or _holds(going)
+        if holds is False:
+            break
+        assert isinstance(going, Tensor)
+        if holds is not True and (limit is None or limit > MAX_ITERATIONS):
+            raise UnknownConditionError("condition, without a trip count to unroll by,", going)
+        with nullcontext() if isinstance(holds, bool) else only_if(holds):
+            results = _iterate(body, constant(count, INT64), going, *state)
+        carried, rows = results[: 1 + len(state)], results[1 + len(state) :]
+        reached += 1 if holds is True else cast(reshape(going, ()), INT64)
+        going, *rest = carried if holds is True else _chosen(going, carried, [going, *state])
+        state, count = tuple(rest), count + 1
+        for output, row in zip(stacks, _tensors(rows), strict=True):
             output.push(row)
     if count:
-        return [*state, *(output.joined() for output in stacks)]
+        length = count if reached.value is not None else bounded(reached[()], 0, count)
+        joined = [output.joined() for output in stacks]
+        return [*state, *(resized(x, (length, *x.shape[1:])) for x in joined)]
     likes = _unscanned(body, 1 + len(state), lambda x: [x.input("", (), INT64), going, *state])
     return [*state, *(_empty_stack(like, 0) for like in likes)]
 

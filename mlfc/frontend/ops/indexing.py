@@ -1,16 +1,21 @@
 """Operators that pick, join and pad."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
-from mlfc.frontend.arguments import Ints, axes_in, axis_in, expect, ints, one_of
+from mlfc.frontend.arguments import Ints, axes_in, axis_in, expect, ints, one_of, sizes
 from mlfc.frontend.registry import onnx_op
-from mlfc.relay_ir.library import concatenate, scalar, take, with_item
-from mlfc.relay_ir.tensor import Index, Tensor, compute, elementwise, require
+from mlfc.relay_ir.dim import bounded, greatest, is_dynamic, least, size_of
+from mlfc.relay_ir.dynamic import sizes_in
+from mlfc.relay_ir.library import concatenate, scalar, strided, take, with_item
+from mlfc.relay_ir.tensor import Index, Tensor, compute, current_builder, elementwise, require
 from mlfc.tir.dtype import INDEX, INT64
 from mlfc.tir.expr import Expr, as_expr, cast, op
 from mlfc.tir.indexing import ceil_div
 from mlfc.tir.visit import conjunction
+
+_FAR = 1 << 40
+"""Beyond every tensor, yet far from where index arithmetic would overflow."""
 
 
 def checked_indices(indices: Tensor, extent: int) -> None:
@@ -33,7 +38,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_in(axis, x.rank)
     extent, end = x.shape[axis], axis + indices.rank
     checked_indices(indices, extent)
-    only = indices.value if indices.size == 1 else None
+    only = indices.value if indices.size == 1 and not is_dynamic(extent) else None
 
     def element(i: Index) -> Expr:
         at = position(indices[i[axis:end]], extent) if only is None else int(only.item()) % extent
@@ -96,15 +101,32 @@ def reverse_sequence(
 def slice_of(
     x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
 ) -> Tensor:
-    firsts, lasts = ints(starts, "starts"), ints(ends, "ends")
+    firsts, lasts = _positions(starts, "starts", x), _positions(ends, "ends", x)
     along = axes_in(range(len(firsts)) if axes is None else ints(axes, "axes"), x.rank)
     strides = [1] * len(firsts) if steps is None else ints(steps, "steps")
     expect(len(firsts) == len(lasts) == len(along) == len(strides), "its lists differ in length")
     expect(0 not in strides, "a step is zero")
     for axis, start, end, step in zip(along, firsts, lasts, strides, strict=True):
-        # Python would take a start before the first element as an empty slice when going back.
-        x = take(x, axis, range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
+        extent, back = x.shape[axis], int(step < 0)
+        step = max(-_FAR, min(step, _FAR))
+        first = _clamped(start, extent, 0, extent - back)
+        count = greatest(-((first - _clamped(end, extent, -back, extent - back)) // step), 0)
+        x = strided(x, axis, first, 0 if extent == 0 else count, 1 if count == 1 else step)
     return x
+
+
+def _positions(given: Ints, what: str, x: Tensor) -> list[int]:
+    """Those that the model computes from data are bounded by the size of `x`."""
+    computed = isinstance(given, Tensor) and given.buffer in current_builder().producers
+    if isinstance(given, Tensor) and computed and given.value is None and sizes_in(given) is None:
+        reach = max(x.buffer.shape, default=0) + 1
+        return [bounded(given[at], -reach, reach) for at in range(given.size)]
+    return [n if is_dynamic(n) else max(-_FAR, min(n, _FAR)) for n in sizes(given, what)]
+
+
+def _clamped(position: int, extent: int, low: int, high: int) -> int:
+    index = as_expr(position)
+    return least(greatest(size_of(op("select", index < 0, index + extent, index)), low), high)
 
 
 @onnx_op("Split")
@@ -121,12 +143,13 @@ def split_up(
     if split is None:
         expect(num_outputs is not None or extent % outputs == 0, f"{extent} does not split evenly")
         size = ceil_div(extent, outputs)
-        sizes = [min(size, max(0, extent - n * size)) for n in range(outputs)]
+        lengths = [least(size, greatest(0, extent - n * size)) for n in range(outputs)]
     else:
-        sizes = ints(split, "split")
-    expect(len(sizes) == outputs == (num_outputs or outputs), f"it has {outputs} outputs")
-    expect(sum(sizes) == extent and min(sizes) >= 0, f"{extent} does not split into {sizes}")
-    return [take(x, axis, range(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+        lengths = sizes(split, "split")
+    expect(len(lengths) == outputs == (num_outputs or outputs), f"it has {outputs} outputs")
+    expect(sum(lengths) == extent and all(n >= 0 for n in lengths), f"{extent} is not {lengths}")
+    starts = accumulate(lengths, initial=0)
+    return [strided(x, axis, start, n) for start, n in zip(starts, lengths, strict=False)]
 
 
 @onnx_op("Concat")
@@ -144,14 +167,14 @@ def pad(
     mode: str = "constant",
 ) -> Tensor:
     one_of(mode, "mode", "constant", "reflect", "edge", "wrap")
-    widths = ints(pads, "pads")
+    widths = sizes(pads, "pads")
     along = axes_in(range(x.rank) if axes is None else ints(axes, "axes"), x.rank)
     expect(len(widths) == 2 * len(along), f"it needs {2 * len(along)} pads, not {len(widths)}")
     before, shape = [0] * x.rank, list(x.shape)
     for axis, low, high in zip(along, widths, widths[len(along) :], strict=False):
         shape[axis] += low + high
-        before[axis] = max(low, 0)
-        x = take(x, axis, range(max(-low, 0), x.shape[axis] - max(-high, 0)))
+        before[axis] = greatest(low, 0)
+        x = strided(x, axis, before[axis] - low, shape[axis] - before[axis] - greatest(high, 0))
     expect(mode == "constant" or x.size > 0 or 0 in shape, "an empty tensor has nothing to repeat")
     fill = scalar(value) if isinstance(value, Tensor) else as_expr(value or 0, x.dtype)
 

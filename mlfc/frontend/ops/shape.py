@@ -6,13 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlfc.errors import UnsupportedError
-from mlfc.frontend.arguments import Ints, axes_in, axis_in, expect, ints, known, one_of
+from mlfc.frontend.arguments import Ints, axes_in, axis_in, expect, ints, known, one_of, sizes
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.values import Value
 from mlfc.relay_ir import library
+from mlfc.relay_ir.dim import greatest, is_dynamic
+from mlfc.relay_ir.dynamic import sizes_in
 from mlfc.relay_ir.library import scalar
-from mlfc.relay_ir.tensor import Tensor, compute, constant, full
-from mlfc.tir.dtype import BOOL, FLOAT32, INT64, Array, DType
+from mlfc.relay_ir.tensor import Shape, Tensor, compute, constant, full, primitive
+from mlfc.tir.dtype import BOOL, FLOAT32, FLOAT64, INT64, Array, DType
 from mlfc.tir.expr import cast
 
 
@@ -34,23 +36,36 @@ def constant_node(
 
 
 @onnx_op("ConstantOfShape")
-def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
+def constant_of_shape(shape: Tensor, *, value: Array | None = None, bound: Shape | None) -> Tensor:
     value = np.zeros(1, np.float32) if value is None else value
     expect(value.size == 1, "its value must have one element")
-    return full(ints(shape, "shape"), value.item(), DType.of(value.dtype))
+    return full(sizes(shape, "shape", bound), value.item(), DType.of(value.dtype))
 
 
 @onnx_op("Range")
-def range_of(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+def range_of(
+    start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1, bound: Shape | None
+) -> Tensor:
     one_of(stash_type, "stash_type", 1)
     origin, step = scalar(start), scalar(delta)
     expect(limit.size == 1, "its limit must be a scalar")
-    first, last, stride = (known(x, "bounds").item() for x in (start, limit, delta))
-    expect(stride != 0 and math.isfinite((last - first) / stride), "the range has no end")
-    count = (
-        math.ceil((last - first) / stride) if start.dtype.is_float else -((first - last) // stride)
-    )
-    return compute([max(count, 0)], lambda i: origin + cast(i[0], start.dtype) * step)
+    count = _range_length(start, limit, delta, bound)
+    return compute([count], lambda i: origin + cast(i[0], start.dtype) * step)
+
+
+def _range_length(start: Tensor, limit: Tensor, delta: Tensor, bound: Shape | None) -> int:
+    if all(x.value is not None for x in (start, limit, delta)):
+        first, last, stride = (known(x, "bounds").item() for x in (start, limit, delta))
+        expect(stride != 0 and math.isfinite((last - first) / stride), "the range has no end")
+        if start.dtype.is_float:
+            return max(math.ceil((last - first) / stride), 0)
+        return max(-((first - last) // stride), 0)
+    match [sizes_in(x) for x in (start, limit, delta)]:
+        case [low], [high], [step] if step != 0:
+            return greatest(-((low - high) // step), 0)
+    begin, end, by = (library.cast(x, FLOAT64) for x in (start, limit, delta))
+    count = library.cast(library.maximum(primitive("ceil", (end - begin) / by), 0), INT64)
+    return sizes(count, "length", bound)[0]
 
 
 @onnx_op("Identity")
@@ -84,16 +99,17 @@ def size_of(x: Tensor) -> Tensor:
 
 
 @onnx_op("Reshape")
-def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    wanted = ints(shape, "shape")
+def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0, bound: Shape | None) -> Tensor:
+    wanted = sizes(shape, "shape", bound)
     problem = f"a tensor of shape {x.shape} cannot take the shape {wanted}"
     if not allowzero:
         expect(0 not in wanted[x.rank :], problem)
-        wanted = [extent or x.shape[axis] for axis, extent in enumerate(wanted)]
-    expect(min(wanted, default=0) >= -1 and wanted.count(-1) <= 1, problem)
+        wanted = [x.shape[axis] if extent == 0 else extent for axis, extent in enumerate(wanted)]
+    fixed = [extent for extent in wanted if not is_dynamic(extent)]
+    expect(min(fixed, default=0) >= -1 and fixed.count(-1) <= 1, problem)
     if -1 in wanted:
         others = -math.prod(wanted)
-        expect(others > 0 and x.size % others == 0, problem)
+        expect(is_dynamic(x.size, others) or (others > 0 and x.size % others == 0), problem)
         wanted[wanted.index(-1)] = x.size // others
     return library.reshape(x, wanted)
 
@@ -106,9 +122,12 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @onnx_op("Squeeze")
 def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
-    ones = [axis for axis, extent in enumerate(x.shape) if extent == 1]
-    dropped = ones if axes is None else axes_in(ints(axes, "axes"), x.rank)
-    expect(set(dropped) <= set(ones), f"the axes {dropped} of {x.shape} do not all have extent 1")
+    if axes is None:
+        dropped = [axis for axis, extent in enumerate(x.shape) if extent <= 1 and extent != 0]
+    else:
+        dropped = axes_in(ints(axes, "axes"), x.rank)
+    fixed = {x.shape[axis] for axis in dropped if not is_dynamic(x.shape[axis])}
+    expect(fixed <= {1}, f"the axes {dropped} of {x.shape} do not all have extent 1")
     return library.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in dropped])
 
 
@@ -126,13 +145,15 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 
 
 @onnx_op("Expand")
-def expand(x: Tensor, shape: Tensor) -> Tensor:
-    return library.expand(x, tuple(ints(shape, "shape")))
+def expand(x: Tensor, shape: Tensor, *, bound: Shape | None) -> Tensor:
+    return library.expand(x, tuple(sizes(shape, "shape", bound and bound[-shape.size :])))
 
 
 @onnx_op("Tile")
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    counts = ints(repeats, "repeats")
+    counts = sizes(repeats, "repeats")
     expect(len(counts) == x.rank, f"it needs {x.rank} repeats, not {len(counts)}")
     shape = [extent * count for extent, count in zip(x.shape, counts, strict=True)]
-    return compute(shape, lambda i: x[[n % max(1, e) for n, e in zip(i, x.shape, strict=True)]])
+    return compute(
+        shape, lambda i: x[[n % greatest(1, e) for n, e in zip(i, x.shape, strict=True)]]
+    )

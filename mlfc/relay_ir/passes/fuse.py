@@ -14,7 +14,7 @@ from mlfc.relay_ir.library import MAX_OPERANDS
 from mlfc.relay_ir.passes.extract import extract_kernel, leading_axes
 from mlfc.tir.expr import Buffer, Load
 from mlfc.tir.indexing import ravel
-from mlfc.tir.patterns import as_contraction, offset_in, points, reads_in_place, row_axis
+from mlfc.tir.patterns import as_contraction, block_of, offset_in, points, reads_in_place, row_axis
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import Check, Kernel, Map, Reduce, Stage, extents, positions
 from mlfc.tir.text import kernel_digest
@@ -79,7 +79,12 @@ def _pair_epilogues(graph: Graph) -> dict[Node, _Group]:
 def _join_rows(graph: Graph, node: Node, groups: dict[Node, _Group]) -> _Group:
     """Add the node to the group of its readers, or else start a group."""
     stage, readers = node.stage, graph.readers_of(node)
-    if isinstance(stage, Check | Procedure) or as_contraction(stage) or not points(stage):
+    if (
+        isinstance(stage, Check | Procedure)
+        or as_contraction(stage)
+        or not points(stage)
+        or block_of(stage)
+    ):
         return _Group([node])
     rows = set(accumulate(extents(stage.axes), mul, initial=1))
     if _is_tiled(graph, stage) and stage.output.size > 1:
