@@ -267,7 +267,10 @@ def procedure(*results: tuple[Sequence[int], DType]) -> Iterator[tuple[Writer, l
     builder, writer = _current.get(), Writer()
     outputs = [builder.new_outputs(shape, [as_expr(0, dtype)])[0] for shape, dtype in results]
     yield writer, [_shaped(x, shape) for x, (shape, _) in zip(outputs, results, strict=True)]
-    builder.add(Procedure(tuple(outputs), (), (), branch(builder.predicate, writer.finish())))
+    stage = Procedure(tuple(outputs), (), (), writer.finish())
+    if not all(x in builder.constants for x in stage.inputs):
+        stage = replace(stage, body=branch(builder.predicate, stage.body))
+    builder.add(stage)
 
 
 def require(condition: Tensor, fault: str) -> None:

@@ -15,6 +15,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from mlfc.tir import dot, rewrites
 from mlfc.tir.expr import TRUE, Buffer, Load
+from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import (
     Axis,
     Check,
@@ -199,6 +200,14 @@ class Schedule:
         if nest.reduces(nest.loop(loop)) or isinstance(nest.stage, Check):
             raise ScheduleError(f"the iterations of {loop} are not independent")
         nest.loop(loop).kind = LoopKind.PARALLEL
+
+    @_primitive
+    def take_offers(self, stage: str, vector_bytes: int, threads: int, /) -> None:
+        """Give vectors and threads the loops that a procedure offers them."""
+        nest = self[stage]
+        if not isinstance(nest.stage, Procedure):
+            raise ScheduleError(f"{stage} is not a procedure")
+        nest.stage = nest.stage.scheduled(vector_bytes, threads)
 
     @_primitive
     def block_size(self, threads: int, /) -> None:

@@ -46,7 +46,7 @@ class StreamingSketch:
             machine, threads = self._task.machine, self._task.threads_for(work(root.stage.body))
             # A microcontroller's vectors serve only the kernels that were written for them.
             vector_bytes = 0 if machine.word_registers else machine.vector_bytes
-            root.stage = root.stage.scheduled(vector_bytes, threads)
+            schedule.take_offers(root.name, vector_bytes, threads)
             return schedule
         if isinstance(root.stage, Check) or not points(root.stage):
             return schedule
