@@ -27,6 +27,8 @@ from mlfc.tuning.sketch import Candidate, Choices, Task, share_out, vectorize
 
 _MAX_UNROLLED_WINDOW = 7
 _MIN_PREFETCHED_BYTES = 1 << 17
+_CAPACITY_PER_USE = 4
+"""Ranges of sizes are given generously, so tiles are chosen for a size well inside."""
 _MAX_ROWS = 16
 _MAX_VECTORS = 8
 
@@ -90,19 +92,29 @@ class TiledSketch:
                 else 0
             )
 
-        groups = math.prod(axis.extent for axis in roles.groups)
+        varying = {
+            x for part in conjuncts(stage.domain & stage.where) if part.buffers for x in part.vars
+        }
+
+        def extent(axis: Axis) -> int:
+            return ceil_div(axis.extent, _CAPACITY_PER_USE) if axis in varying else axis.extent
+
+        used = math.prod(
+            extent(x) / x.extent for x in stage.all_axes if data is not None and x in data.vars
+        )
+        data_bytes = (
+            0 if data is None else min(data.buffer.nbytes, points(stage) * stage.output.dtype.bytes)
+        )
         size = stage.output.dtype.bytes
         return Workload(
-            groups=groups,
-            outer_rows=tuple(axis.extent for axis in roles.outer_rows),
-            rows=1 if row is None else row.extent,
-            columns=roles.column.extent,
-            depth=math.prod(axis.extent for axis in stage.over),
+            groups=math.prod(map(extent, roles.groups)),
+            outer_rows=tuple(map(extent, roles.outer_rows)),
+            rows=1 if row is None else extent(row),
+            columns=extent(roles.column),
+            depth=math.prod(map(extent, stage.over)),
             lanes=self._lanes,
             element_bytes=size,
-            data_bytes=0
-            if data is None
-            else min(data.buffer.nbytes, points(stage) * size) // groups,
+            data_bytes=int(data_bytes * used) // math.prod(map(extent, roles.groups)),
             row_stride_bytes=stride(row) * size,
             broadcasts=data is not None and roles.column not in data.vars,
             weighted=roles.weights is not None,
@@ -178,10 +190,17 @@ class TiledSketch:
         if weights.nbytes < _MIN_PREFETCHED_BYTES or not rolled or roles.over[-1] is roles.window:
             return
         tiles = tiling.block * (ceil_div(work.rows, tiling.rows) if work.outer_rows else 1)
-        width = min(tiling.vectors * self._lanes, work.columns)
+        width = min(tiling.vectors * self._lanes, roles.column.extent)
         read = [load.buffer for load in schedule[total].stage.loads].index(weights)
         step = ceil_div(width, tiles)
-        schedule.prefetch(total, read, rolled[-1].name, panels, work.depth * width, step)
+        schedule.prefetch(
+            total,
+            read,
+            rolled[-1].name,
+            panels,
+            math.prod(x.extent for x in roles.over) * width,
+            step,
+        )
 
     def _pack(self, schedule: Schedule, total: str, tiling: Tiling) -> str:
         roles = self._roles
