@@ -30,11 +30,16 @@ def for_device(functions, target):
     return module.functions, device_source(module.functions, target)
 
 
-@functools.cache
-def _queue():
+def require_opencl():
     cl = _imported("pyopencl")
     if not device_enabled("opencl"):
         unavailable("no OpenCL device is enabled")
+    return cl
+
+
+@functools.cache
+def _queue():
+    cl = require_opencl()
     device = next(x for platform in cl.get_platforms() for x in platform.get_devices())
     return cl, cl.CommandQueue(cl.Context([device]))
 

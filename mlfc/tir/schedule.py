@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from mlfc.tir import dot, rewrites
+from mlfc.tir import block_tiles, dot, rewrites
 from mlfc.tir.expr import TRUE, Buffer, Load
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import (
@@ -28,6 +28,7 @@ from mlfc.tir.stage import (
 from mlfc.tir.stmt import BOUND, LoopKind
 from mlfc.tir.visit import (
     replace_node,
+    substitute,
 )
 
 
@@ -230,6 +231,17 @@ class Schedule:
         nest.loop(loop).kind = kinds[level]
 
     @_primitive
+    def tile_for_blocks(self, sizes: Sequence[int], /) -> None:
+        """Run a contraction and its epilogue on a GPU, in tiles of `block_tiles.Tiling(*sizes)`."""
+        stages = [self._unplaced(nest.name).stage for nest in self.nests]
+        matmul = block_tiles.as_matmul(stages, self._constants())
+        tiling = block_tiles.Tiling(*sizes)
+        if matmul is None or min(tiling) < 1 or tiling.depth % tiling.slices:
+            raise ScheduleError(f"cannot compute the kernel as a matmul with {tiling}")
+        self.nests = [Nest(self.nests[-1].name, block_tiles.tiled(matmul, tiling), [])]
+        self.threads = tiling.threads
+
+    @_primitive
     def compute_at(self, stage: str, consumer: str, loop: str, /) -> None:
         """Compute, in each iteration of a consumer's loop, just what that iteration reads."""
         nest, host = self[stage], self[consumer]
@@ -355,10 +367,24 @@ class Schedule:
             raise ScheduleError(f"{stage} does not reduce over {axis}")
         if any(x.name == "lane" for x in old.all_axes):
             raise ScheduleError(f"{stage} has lanes already")
-        whole = next(x for x in old.over if x.name == axis)
+        return self._factor(nest, old, next(x for x in old.over if x.name == axis), lanes)
+
+    @_primitive
+    def merge_lanes(self, stage: str, lanes: int, /) -> str:
+        """Reduce the partial results of `rfactor` to `lanes` of them first, which makes a tree."""
+        nest = self._unplaced(stage)
+        old = nest.stage
+        if not isinstance(old, Reduce) or lanes < 1 or [x.name for x in old.over] != ["lane"]:
+            raise ScheduleError(f"{stage} does not reduce over lanes")
+        (lane,) = old.over
+        part = Axis("part", lane.extent)
+        old = replace(old, over=(part,)).map_exprs(lambda expr: substitute(expr, {lane: part}))
+        return self._factor(nest, old, part, lanes)
+
+    def _factor(self, nest: Nest, old: Reduce, whole: Axis, lanes: int) -> str:
         partial, nest.stage = rewrites.factored(old, whole, lanes)
-        first = self._new_nest(f"{stage}_lanes", partial)
-        first.loop(axis).cuts = (whole.extent // lanes,)
+        first = self._new_nest(f"{nest.name}_lanes", partial)
+        first.loop(whole.name).cuts = (whole.extent // lanes,)
         nest.loops = _plain_loops(nest.stage)
         self.nests.insert(self.nests.index(nest), first)
         return first.name

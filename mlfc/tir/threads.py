@@ -48,7 +48,7 @@ def distribute(function: Function, threads: int, *, checks: bool) -> Function:
         body, params = _reporting(body, status), (*params, status)
     block, thread = Var("block"), Var("thread")
     grid = _count_blocks(body, threads)
-    body = _Block(block, thread, threads).stmt(body, _Accesses(), Analyzer())[0]
+    body = _Block(block, thread, threads, written(body)).stmt(body, _Accesses(), Analyzer())[0]
     shared = sum(
         round_up(max(x.buffer.nbytes, 1), SHARED_ALIGNMENT)
         for x in statements(body)
@@ -99,8 +99,9 @@ class _Accesses(NamedTuple):
 
 
 class _Block:
-    def __init__(self, block: Var, thread: Var, threads: int) -> None:
+    def __init__(self, block: Var, thread: Var, threads: int, changed: set[Buffer]) -> None:
         self._block, self._thread, self._threads = block, thread, threads
+        self._changed = changed
         self._private: set[Buffer] = set()
 
     def stmt(self, stmt: Stmt, pending: _Accesses, known: Analyzer) -> tuple[Stmt, _Accesses]:
@@ -108,7 +109,7 @@ class _Block:
         bound = _loops(stmt, *BOUND)
         if not bound or (stmt is bound[0] and bound[0].kind is not LoopKind.BLOCK):
             return self._step(stmt, bound, pending, known)
-        if any(x.buffers & written(stmt) for x in expressions(stmt)):
+        if any(x.buffers & self._changed for x in expressions(stmt)):
             raise ScheduleError("the threads of a block must agree on the way to a bound loop")
         match stmt:
             case For(var, _, stop, body, LoopKind.BLOCK):

@@ -1,11 +1,14 @@
 """Picks the sketch for a task, and the schedule to use when nothing has been measured."""
 
+from mlfc.tir.block_tiles import as_matmul
 from mlfc.tir.patterns import points, row_axis
 from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import ROW, Map, Reduce
 from mlfc.tuning.blocked import BlockedSketch, block_of
 from mlfc.tuning.dot import DotSketch, instruction_for
 from mlfc.tuning.gpu import ThreadSketch
+from mlfc.tuning.gpu_rows import RowSketch
+from mlfc.tuning.gpu_tiled import BlockTileSketch
 from mlfc.tuning.sketch import Sketch, Task
 from mlfc.tuning.streaming import StreamingSketch
 from mlfc.tuning.tiled import TiledSketch
@@ -13,7 +16,7 @@ from mlfc.tuning.tiled import TiledSketch
 
 def sketch_for(task: Task) -> Sketch:
     if task.machine.gpu:
-        return ThreadSketch(task)
+        return _gpu_sketch(task)
     first, *rest = task.kernel.stages
     tiled = (
         isinstance(first, Reduce)
@@ -30,6 +33,14 @@ def sketch_for(task: Task) -> Sketch:
     if tiled and (instruction := instruction_for(task)):
         return DotSketch(task, instruction)
     return TiledSketch(task) if tiled else StreamingSketch(task)
+
+
+def _gpu_sketch(task: Task) -> Sketch:
+    """The first that has a schedule within the device's limits."""
+    matmul = as_matmul(task.kernel.stages, task.kernel.constants)
+    special: list[Sketch] = [BlockTileSketch(task, matmul)] if matmul else []
+    usable = (x for x in (*special, RowSketch(task)) if next(x.candidates(), None))
+    return next(usable, ThreadSketch(task))
 
 
 def default_schedule(task: Task) -> Schedule:

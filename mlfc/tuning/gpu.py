@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from mlfc.target import Gpu
 from mlfc.tir.patterns import points
 from mlfc.tir.schedule import Schedule
-from mlfc.tir.stage import ROW, Reduce
+from mlfc.tir.stage import ROW, Axis, Reduce
 from mlfc.tuning.sketch import Candidate, Choices, Task
 
 _MAX_UNROLLED_WINDOW = 27
@@ -21,9 +21,16 @@ def block_sizes(task: Task, *sizes: int) -> list[int]:
     return list(dict.fromkeys(min(size, gpu_of(task).max_threads) for size in sizes))
 
 
-def has_rows(task: Task) -> bool:
-    stages = task.kernel.stages
-    return len(stages) > 1 and all(x.axes and x.axes[0].name == ROW for x in stages)
+def is_pointwise(task: Task) -> bool:
+    """Whether the kernel is one stage, or a reduction and its epilogue, as against one of rows."""
+    first, *rest = task.kernel.stages
+    return all(stage.axes == first.axes for stage in rest)
+
+
+def row_axes(task: Task) -> tuple[Axis, ...]:
+    """The axes of the result along which no stage of the kernel shares any work."""
+    axes = task.kernel.stages[-1].axes
+    return axes if is_pointwise(task) else tuple(axis for axis in axes if axis.name == ROW)
 
 
 class ThreadSketch:
@@ -49,7 +56,7 @@ class ThreadSketch:
     def schedule(self, choices: Choices) -> Schedule:
         schedule = Schedule(self._task.kernel)
         root = schedule.nests[-1]
-        loops = [x.name for x in root.stage.axes[: 1 if has_rows(self._task) else None]]
+        loops = [axis.name for axis in row_axes(self._task)]
         if not loops or not all(axis.extent for axis in root.stage.axes):
             schedule.block_size(1)
             return schedule
