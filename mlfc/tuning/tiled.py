@@ -15,13 +15,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from mlfc.tir.expr import Load, Op
+from mlfc.tir.expr import Expr, Load, Op
 from mlfc.tir.indexing import ceil_div, coefficient, round_up
 from mlfc.tir.patterns import as_contraction, points, stride_along
 from mlfc.tir.rewrites import is_always_read
 from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import Axis, Reduce
-from mlfc.tir.visit import conjuncts
+from mlfc.tir.visit import conjuncts, loads
 from mlfc.tuning.cost import Tiling, Workload, estimate_cycles, fits_registers
 from mlfc.tuning.sketch import Candidate, Choices, Task, share_out, vectorize
 
@@ -93,7 +93,10 @@ class TiledSketch:
             )
 
         varying = {
-            x for part in conjuncts(stage.domain & stage.where) if part.buffers for x in part.vars
+            x
+            for part in conjuncts(stage.domain & stage.where)
+            if _is_on_a_size(part)
+            for x in part.vars
         }
 
         def extent(axis: Axis) -> int:
@@ -257,6 +260,10 @@ class TiledSketch:
                         stop = min(stop, int(room) // -slope + 1)
         cuts = [round_up(start, rows), stop // rows * rows if stop < row.extent else 0]
         return [cut for cut in cuts if 0 < cut < row.extent]
+
+
+def _is_on_a_size(condition: Expr) -> bool:
+    return bool(condition.buffers) and not any(load.vars for load in loads(condition))
 
 
 def _part_counts(units: int) -> Iterator[int]:

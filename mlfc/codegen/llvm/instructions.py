@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mlfc.tir.dtype import DType
+from mlfc.tir.dtype import BOOL, INT32, DType
 
 
 class Value(NamedTuple):
@@ -156,9 +156,30 @@ def _byte_products(name: str, dtype: DType, args: Sequence[Value]) -> Instructio
     return call(words, f"{name}.{lanes}", args)._replace(declaration=definition)
 
 
+def _narrowing(value: Value, old: DType, new: DType) -> Instruction:
+    """LLVM's own saturating conversion takes a vector apart."""
+    real, narrow, flags = type_of(old), type_of(new), type_of(BOOL.with_lanes(new.lanes))
+    wide, (low, high) = type_of(INT32.with_lanes(new.lanes)), (literal(x, old) for x in new.limits)
+    name = f"{old}.to.{new}"
+    definition = f"""define internal {narrow} @{name}({real} %x) alwaysinline {{
+  %is.nan = fcmp uno {real} %x, %x
+  %number = select {flags} %is.nan, {literal(0, old)}, {real} %x
+  %is.above = fcmp ogt {real} %number, {low.name}
+  %raised = select {flags} %is.above, {real} %number, {low}
+  %is.below = fcmp olt {real} %raised, {high.name}
+  %clamped = select {flags} %is.below, {real} %raised, {high}
+  %whole = fptosi {real} %clamped to {wide}
+  %result = trunc {wide} %whole to {narrow}
+  ret {narrow} %result
+}}"""
+    return call(narrow, name, [value])._replace(declaration=definition)
+
+
 def _cast(value: Value, old: DType, new: DType) -> Instruction:
     if new.kind == "bool":
         return instruction("ne", new, old, [value, literal(0, old)])
+    if old.is_float and not new.is_float and new.lanes > 1 and new.bits <= 16:
+        return _narrowing(value, old, new)
     if old.is_float and not new.is_float:
         function = f"llvm.fpto{'s' if new.is_signed else 'u'}i.sat"
         return call(type_of(new), f"{function}.{suffix_of(new)}.{suffix_of(old)}", [value])
