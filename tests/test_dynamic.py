@@ -88,6 +88,20 @@ def data_dependent(net, x):
     net.GatherND(x, net.Transpose(net.NonZero(net.Greater(x, f32(0.5)))))
 
 
+@case
+def range_of_floats(net, x):
+    length = net.Cast(net.Squeeze(extent(net, x, 1), i64(0)), to=TensorProto.FLOAT)
+    steps = net.Range(f32(1), net.Add(length, f32(1)), f32(1))
+    net.Mul(x, net.Unsqueeze(steps, i64(1)))
+
+
+@case
+def elements_of_masked_rows(net, x):
+    keep = net.Greater(net.ReduceMax(x, axes=[2], keepdims=0), f32(1))
+    rows, same = (net.GatherND(x, net.Transpose(net.NonZero(keep))) for _ in range(2))
+    net.GatherElements(rows, net.ArgMax(same, axis=1), axis=1)
+
+
 def dynamic_model(name):
     net = Net()
     CASES[name](net, net.input(normal(1, 1, 8), "x", ["n", "s", 8]))
@@ -179,6 +193,42 @@ def test_a_size_from_data_needs_bounds_and_is_held_to_them():
         assert_same(model.run(feeds), reference(net.model(), feeds))
     with pytest.raises(mlfc.InputError, match="exceeds the bounds"):
         model.run({"x": i64(6, 1)})
+
+
+def upsampled_steps():
+    """Three samples for each of a number of steps that the data gives."""
+    net = Net()
+    count = net.ReduceSum(net.input(i64(2, 3), "x"))
+    steps = net.Expand(normal(2, 1), net.Concat(i64(1, 2), count, axis=0))
+    return net, net.ConvTranspose(steps, normal(2, 1, 3), strides=[3])
+
+
+def test_the_bound_of_a_later_tensor_settles_an_earlier_size():
+    net, samples = upsampled_steps()
+    model = mlfc.load(mlfc.build(net.model(), bounds={samples: (1, 1, 20)}))
+    assert model.outputs[0].shape == (1, 1, 18)
+    for values in ([2, 3], [6, 0], [0, 1]):
+        feeds = {"x": i64(*values)}
+        assert_same(model.run(feeds), reference(net.model(), feeds))
+    with pytest.raises(mlfc.InputError, match="exceeds the bounds, which allow 0 to 6"):
+        model.run({"x": i64(6, 1)})
+
+
+def test_the_bound_of_a_tensor_that_does_not_grow_settles_nothing():
+    net, samples = upsampled_steps()
+    greatest = net.ReduceMax(samples)
+    with pytest.raises(mlfc.UnsupportedError, match=r"the Expand node .* bounds="):
+        mlfc.build(net.model(), bounds={greatest: (1, 1, 1)})
+
+
+def test_more_indices_than_rows_fail_the_run():
+    net = Net()
+    x, at = net.input(normal(2, 4), "x", ["n", 4]), net.input(i64([1], [3]), "at", ["s", 1])
+    net.GatherElements(x, at, axis=1)
+    model = mlfc.load(mlfc.build(net.model(), dims=DIMS))
+    assert_same(model.run(net.feeds), reference(net.model(), net.feeds))
+    with pytest.raises(mlfc.InputError, match="do not suit"):
+        model.run({"x": normal(2, 4), "at": np.zeros((40, 1), np.int64)})
 
 
 def test_bounds_narrow_a_derived_capacity():

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from mlfc.errors import ModelError, UnsupportedError
-from mlfc.relay_ir.dim import bounded
+from mlfc.frontend.open_sizes import limit_of
+from mlfc.relay_ir.dim import bounded, is_dynamic
 from mlfc.relay_ir.dynamic import sizes_in
-from mlfc.relay_ir.library import cast, reshape
-from mlfc.relay_ir.tensor import Tensor, broadcast_shapes, constant, require
+from mlfc.relay_ir.library import cast, reshape, take
+from mlfc.relay_ir.tensor import Tensor, broadcast_shapes, require
 from mlfc.tir.dtype import INT64, Array
 
 Ints = Tensor | Sequence[int]
@@ -47,16 +48,27 @@ def ints(x: Ints, what: str) -> list[int]:
 
 
 def sizes(x: Ints, what: str, bound: Sequence[int] | None = None) -> list[int]:
-    """Like `ints`, but an element may be a `Dim`. One that depends on data needs a `bound`."""
+    """Like `ints`, but an element may be a `Dim`. One that depends on data must be bounded."""
     if not isinstance(x, Tensor) or x.value is not None:
         return ints(x, what)
     if (found := sizes_in(x)) is not None:
         return found
-    if bound is None or len(bound) != x.size:
+    if is_dynamic(x.size) or (bound is not None and len(bound) != x.size):
         raise UnboundedSizeError(what, x)
-    x = cast(reshape(x, [x.size]), INT64)
-    require((x >= 0) & (x <= constant(bound, INT64)), f"its {what} exceeds the bounds {bound}")
-    return [bounded(x[at], 0, limit) for at, limit in enumerate(bound)]
+    flat = cast(reshape(x, [x.size]), INT64)
+
+    def size(at: int) -> int:
+        element = take(flat, 0, range(at, at + 1))
+        if (found := sizes_in(element)) is not None:
+            return found[0]
+        limit = limit_of(flat[at]) if bound is None else bound[at]
+        if limit is None:
+            raise UnboundedSizeError(what, x)
+        fits = (element >= 0) & (element <= limit)
+        require(fits, f"its {what} exceeds the bounds, which allow 0 to {limit}")
+        return bounded(flat[at], 0, limit)
+
+    return [size(at) for at in range(x.size)]
 
 
 def axis_in(axis: int, rank: int) -> int:

@@ -1,6 +1,8 @@
 """Builds a graph from an ONNX model."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from numpy.typing import ArrayLike
 
@@ -15,6 +17,7 @@ from mlfc.frontend.inputs import (
     ranges_of,
     resolve_shapes,
 )
+from mlfc.frontend.open_sizes import OpenSizes
 from mlfc.frontend.reader import ModelSource, initializers, read_model
 from mlfc.frontend.schemas import opsets_of
 from mlfc.frontend.scope import Scope, Subgraph
@@ -23,6 +26,8 @@ from mlfc.relay_ir.boundary import Boundary
 from mlfc.relay_ir.graph import Graph
 from mlfc.relay_ir.passes.legalize_types import legalize_types
 from mlfc.relay_ir.tensor import GraphBuilder
+
+log = logging.getLogger("mlfc")
 
 
 def import_model(
@@ -37,7 +42,7 @@ def import_model(
     file = read_model(source)
     graph = file.model.graph
     limits = {} if bounds is None else checked_bounds(bounds, graph)
-    scope = Scope(opsets_of(file.model), functions_of(file.model), file.folder, bounds=limits)
+    opsets, functions = opsets_of(file.model), functions_of(file.model)
     refuse_unsupported(file.model)
 
     # An input with an initializer is a weight, unless the user gives it another value.
@@ -47,20 +52,45 @@ def import_model(
     inputs = [info for info in graph.input if info.name in fixed or info.name not in weights]
     dtypes = {info.name: input_type(info) for info in inputs}
 
-    with GraphBuilder().active() as builder:
-        boundary = Boundary(builder, ranges_of(dims))
-        resolved = resolve_shapes(inputs, shapes, dims, fixed, boundary.dims)
-        values = {name: builder.constant(array) for name, array in fixed.items()}
-        for name, dtype in dtypes.items():
-            if name not in fixed:
-                values[name] = boundary.input(name, resolved[name], dtype)
-        try:
-            results = Subgraph(graph, scope).given(values)
-        except UnknownValueError as error:
-            _name_inputs(error, boundary.finish({}))
-            raise
-        outputs = tensor_outputs(dict(zip(output_names(graph), results, strict=True)))
-        return legalize_types(boundary.finish(outputs))
+    def imported(open_sizes: OpenSizes) -> Graph:
+        with GraphBuilder().active() as builder, open_sizes.active():
+            scope = Scope(opsets, functions, file.folder, bounds=limits)
+            boundary = Boundary(builder, ranges_of(dims))
+            resolved = resolve_shapes(inputs, shapes, dims, fixed, boundary.dims)
+            values = {name: builder.constant(array) for name, array in fixed.items()}
+            for name, dtype in dtypes.items():
+                if name not in fixed:
+                    values[name] = boundary.input(name, resolved[name], dtype)
+            try:
+                results = Subgraph(graph, scope).given(values)
+            except UnknownValueError as error:
+                _name_inputs(error, boundary.finish({}))
+                raise
+            outputs = tensor_outputs(dict(zip(output_names(graph), results, strict=True)))
+            return boundary.finish(outputs)
+
+    with _each_message_once():
+        first = OpenSizes(None if limits else [])
+        result = imported(first)
+        if solved := first.solved():
+            result = imported(OpenSizes(solved))
+    return legalize_types(result)
+
+
+@contextmanager
+def _each_message_once() -> Iterator[None]:
+    seen: set[tuple[int | None, str]] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        count = len(seen)
+        seen.add((record.thread, record.getMessage()))
+        return len(seen) > count
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 def _name_inputs(error: UnknownValueError, graph: Graph) -> None:

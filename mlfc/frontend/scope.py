@@ -15,6 +15,7 @@ import onnx
 from mlfc.errors import Error, ModelError, UnsupportedError
 from mlfc.frontend import schemas
 from mlfc.frontend.arguments import UnboundedSizeError
+from mlfc.frontend.open_sizes import note_bound
 from mlfc.frontend.reader import array_of, attribute_value, initializers
 from mlfc.frontend.registry import apply_definition, definition_of
 from mlfc.frontend.structure import (
@@ -121,7 +122,8 @@ def _import_nodes(nodes: Mapping[str, onnx.NodeProto], used: Container[str], sco
     except Error as error:
         if isinstance(error, UnboundedSizeError) and "bounds=" not in str(error):
             option = f"bounds={{{node.output[0]!r}: (...)}} (--bounds)"
-            error.args = (f"{error}, or the largest shape of its result given with {option}",)
+            tensors = "its result, or of a later tensor that grows with it,"
+            error.args = (f"{error}, or the largest shape of {tensors} given with {option}",)
         error.args = (f"the {node.op_type} node {name!r}: {error}",)
         raise
     finally:
@@ -133,12 +135,14 @@ def _settled(value: Value, bound: tuple[int, ...] | None) -> Value:
     if not isinstance(value, Tensor):
         return value
     if bound is not None:
+        note_bound(value.shape, bound)
         return limited(value, bound)
-    if value.buffer not in current_builder().constants and (found := sizes_in(value)) is not None:
-        return (
-            value if is_dynamic(*found) else constant(np.reshape(found, value.shape), value.dtype)
-        )
-    return value
+    # A size has no negative zero, so floats stay as they are.
+    if value.dtype.is_float or value.buffer in current_builder().constants:
+        return value
+    if (found := sizes_in(value)) is None or is_dynamic(*found):
+        return value
+    return constant(np.reshape(found, value.shape), value.dtype)
 
 
 def _import_node(

@@ -27,6 +27,7 @@ from mlfc.tir.stmt import LoopKind
 from mlfc.tir.visit import substitute
 
 _MAX_SIZES = 64
+_EXACT_FLOATS = 1 << 24
 _COPY_LANES = 16
 _ARITHMETIC = ("add", "sub", "mul", "neg", "min", "max", "mod", "lt", "le", "eq", "ne")
 _LOGIC = ("and", "or", "not")
@@ -37,9 +38,9 @@ class _NotASizeError(Exception):
 
 
 def sizes_in(x: Tensor) -> list[int] | None:
-    """The elements of a small tensor that is computed from constants and shapes alone."""
+    """The elements of a small tensor of whole numbers made from constants and shapes alone."""
     builder, analyzer = current_builder(), Analyzer()
-    if is_dynamic(*x.shape) or x.size > _MAX_SIZES or x.dtype.is_float or x.dtype.encoding:
+    if is_dynamic(*x.shape) or x.size > _MAX_SIZES or x.dtype.encoding:
         return None
 
     @cache
@@ -51,13 +52,13 @@ def sizes_in(x: Tensor) -> list[int] | None:
                 raise _NotASizeError
             return analyzer.simplify(expr)
         if expr.dtype.is_float:
-            raise _NotASizeError
+            return whole(expr)
         match expr:
             case Const(value):
                 return expr if expr.dtype == BOOL else const(value)
             case Load():
                 return element(expr)
-            case Op("cast", (a,)) if a.dtype.is_float:
+            case Op("cast", (a,)) if a.dtype.is_float and expr.dtype != INT64:
                 pass
             case Op("cast", (a,)) if expr.dtype == BOOL:
                 return op("ne", cast(lift(a), INDEX), 0)
@@ -74,6 +75,23 @@ def sizes_in(x: Tensor) -> list[int] | None:
             case Op(name, args) if name in _ARITHMETIC + (_LOGIC if expr.dtype == BOOL else ()):
                 return analyzer.simplify(op(name, *map(lift, args)))
         raise _NotASizeError
+
+    def whole(expr: Expr) -> Expr:
+        """A float that is a whole number, and so small that no step has rounded it."""
+        match expr:
+            case Const(value) if float(value).is_integer() and abs(value) <= _EXACT_FLOATS:
+                size = const(int(value))
+            case Load():
+                size = element(expr)
+            case Op("cast", (a,)) if a.dtype != BOOL:
+                size = lift(a)
+            case Op("add" | "sub" | "mul" | "min" | "max" as name, args):
+                size = analyzer.simplify(op(name, *map(lift, args)))
+            case _:
+                raise _NotASizeError
+        if expr.dtype.bits < 32 or max(map(abs, analyzer.bounds(size))) > _EXACT_FLOATS:
+            raise _NotASizeError
+        return size
 
     def element(load: Load) -> Expr:
         indices = [analyzer.simplify(index) for index in load.indices]

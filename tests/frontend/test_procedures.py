@@ -2,6 +2,8 @@
 
 import copy
 
+from statistics import NormalDist
+
 import numpy as np
 import onnx
 import pytest
@@ -286,9 +288,21 @@ def test_a_sequence_longer_than_the_input_fails_the_run():
         run(net.model(), net.feeds)
 
 
-@pytest.mark.parametrize("op", OPERATORS)
-def test_random_results_are_refused(op):
-    net = make(op, X[0]) if op not in OPERATORS[0:3:2] else make(op, shape=[2])
+@pytest.mark.parametrize("target", ["llvm", "c"])
+def test_normal_noise_is_normal_and_independent(target, caplog):
+    net = make("RandomNormalLike", normal(200, 300), mean=3.0, scale=2.0)
+    other = net.RandomNormal(shape=[200, 300], mean=3.0, scale=2.0)
+    a, b = ((x - 3) / 2 for x in run(net.model("t0", other), net.feeds, target=target).values())
+    for edge in (-2, -1, 0, 0.5, 1.5):
+        assert (a < edge).mean() == pytest.approx(NormalDist().cdf(edge), abs=0.01)
+    for x, y in ((a, b), (a[1:], a[:-1]), (a[:, 1:], a[:, :-1])):
+        assert abs((x * y).mean()) < 0.02
+    assert caplog.text.count("the same noise in every run") == 2
+
+
+@pytest.mark.parametrize("op", OPERATORS[2:])
+def test_other_random_results_are_refused(op):
+    net = make(op, shape=[2]) if op == "RandomUniform" else make(op, X[0])
     with pytest.raises(mlfc.Error, match=f"the {op} node .* is random"):
         mlfc.build(net.model())
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from mlfc.frontend.arguments import Ints, axes_in, axis_in, expect, ints, one_of, sizes
+from mlfc.frontend.ops.operands import expect_at_most
 from mlfc.frontend.registry import onnx_op
-from mlfc.relay_ir.dim import bounded, greatest, is_dynamic, least, size_of
+from mlfc.relay_ir.dim import bounded, capacity, greatest, is_dynamic, least, size_of
 from mlfc.relay_ir.dynamic import sizes_in
 from mlfc.relay_ir.library import concatenate, scalar, strided, take, with_item
 from mlfc.relay_ir.tensor import Index, Tensor, compute, current_builder, elementwise, require
@@ -50,14 +51,18 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 @onnx_op("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_in(axis, x.rank)
-    others = zip(with_item(indices.shape, axis), with_item(x.shape, axis), strict=False)
-    expect(
-        indices.rank == x.rank and all(picked <= extent for picked, extent in others),
-        f"indices of shape {indices.shape} do not suit {x.shape}",
-    )
+    problem = f"indices of shape {indices.shape} do not suit {x.shape}"
+    expect(indices.rank == x.rank, problem)
+    for size, limit in with_item([*zip(indices.shape, x.shape, strict=True)], axis):
+        expect_at_most(size, limit, problem)
     extent = x.shape[axis]
     checked_indices(indices, extent)
-    return compute(indices.shape, lambda i: x[with_item(i, axis, position(indices[i], extent))])
+    # Where that check is left to the run, no read may rely on it.
+    shape = [
+        n if at == axis or capacity(n) <= room else least(n, room)
+        for at, (n, room) in enumerate(zip(indices.shape, x.buffer.shape, strict=True))
+    ]
+    return compute(shape, lambda i: x[with_item(i, axis, position(indices[i], extent))])
 
 
 @onnx_op("GatherND")

@@ -1,18 +1,26 @@
-"""Random operators. A compiled model has no generator, so only those without spread compile."""
+"""Random operators. A compiled model keeps no state, so its noise is the same in every run."""
 
+import hashlib
+import logging
+import math
 from collections.abc import Sequence
 from typing import NoReturn
 
 from mlfc.errors import UnsupportedError
 from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
-from mlfc.relay_ir.tensor import Tensor, full
-from mlfc.tir.dtype import FLOAT32
+from mlfc.relay_ir.tensor import Index, Tensor, compute, current_builder, full
+from mlfc.tir.dtype import FLOAT32, DType
+from mlfc.tir.expr import Expr, cast, const, op
+
+log = logging.getLogger("mlfc")
+
+_WORD = DType("uint", 32)
 
 
 def _refuse() -> NoReturn:
     raise UnsupportedError(
-        "its result is random, and a compiled model has no generator; "
+        "its result is random, and a compiled model keeps no state; "
         "draw the values outside the model, and export it with them as an input"
     )
 
@@ -26,6 +34,27 @@ def _filled(value: float, like: Tensor | None, shape: Sequence[int], dtype: int 
     )
 
 
+def _mixed(word: Expr) -> Expr:
+    """MurmurHash3's finaliser: each bit of the result depends on every bit of the word."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        word = op("xor", word, op("shr", word, shift)) * const(factor, _WORD)
+    return word
+
+
+def _uniform(key: str, index: Index) -> Expr:
+    """A number between 0 and 1, both excluded, that the key and the position settle."""
+    word = const(int.from_bytes(hashlib.sha256(key.encode()).digest()[:4], "little"), _WORD)
+    for position in index:
+        word = _mixed(word + cast(position, _WORD))
+    return (cast(op("shr", word, 9), FLOAT32) + 0.5) * 2.0**-23
+
+
+def _standard_normal(key: str, index: Index) -> Expr:
+    """Box and Muller's transform."""
+    radius = op("sqrt", op("log", _uniform(f"{key} radius", index)) * -2.0)
+    return radius * op("cos", _uniform(f"{key} angle", index) * math.tau)
+
+
 @onnx_op("RandomNormal", "RandomNormalLike")
 def random_normal(
     like: Tensor | None = None,
@@ -36,7 +65,16 @@ def random_normal(
     seed: float = 0.0,
     shape: Sequence[int] = (),
 ) -> Tensor:
-    return _filled(mean, like, shape, dtype) if scale == 0 else _refuse()
+    means = _filled(mean, like, shape, dtype)
+    if scale == 0:
+        return means
+    name = current_builder().origin.name
+    log.warning("the node %r gives the same noise in every run", name)
+
+    def element(i: Index) -> Expr:
+        return cast(_standard_normal(f"{name} {seed}", i) * scale + mean, means.dtype)
+
+    return compute(means.shape, element)
 
 
 @onnx_op("RandomUniform", "RandomUniformLike")
