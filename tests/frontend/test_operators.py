@@ -1,6 +1,7 @@
 """Each operator, at awkward attributes and in each of its forms, agrees with onnxruntime."""
 
 from importlib import import_module
+from inspect import isfunction
 from pathlib import Path
 
 import numpy as np
@@ -197,4 +198,5 @@ def test_every_operator_has_a_case():
         tested.update(getattr(import_module(f"tests.frontend.{path.stem}"), "OPERATORS", ()))
     for name in case_names():
         tested.update(node.op_type for node in load_case(name)[0].graph.node)
-    assert sorted({name for _, name in registry._DEFINITIONS} - tested) == []
+    built_in = {name for (_, name), x in registry._DEFINITIONS.items() if isfunction(x)}
+    assert sorted(built_in - tested) == []

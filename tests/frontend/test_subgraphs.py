@@ -8,6 +8,7 @@ import mlfc
 from mlfc.frontend.ops.control import MAX_ITERATIONS
 from tests.models import check, normal, run
 
+OPERATORS = ("ConcatFromSequence", "Optional", "SequenceAt", "SequenceConstruct", "SequenceErase")
 X = {"x": normal(4, 3)}
 
 
@@ -190,6 +191,17 @@ def test_sequences():
         n = SequenceLength(columns)
     """
     check(parsed(body, outputs="float[?,?] y, float[?,?] z, int64 n"), X)
+
+
+def test_an_optional_that_holds_a_constructed_sequence():
+    body = """
+        negated = Neg(x)
+        pair = SequenceConstruct(x, negated)
+        held = Optional(pair)
+        found = OptionalGetElement(held)
+        y = ConcatFromSequence <axis = 1> (found)
+    """
+    check(parsed(body), X)
 
 
 @pytest.mark.parametrize(
