@@ -9,10 +9,12 @@ from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
-from mlfc.tir.expr import ZERO, Buffer, Expr, Load, Op, Var, const, op
+from mlfc.tir.expr import ONE, ZERO, Buffer, Expr, Load, Op, Var, const, op
 from mlfc.tir.indexing import ceil_div, round_up, unravel
 from mlfc.tir.patterns import as_contraction, offset_in, points, reads_in_place, stride_along
 from mlfc.tir.procedure import Procedure, Writer
+from mlfc.tir.region import Span, whole
+from mlfc.tir.skipping import somewhere
 from mlfc.tir.stage import Axis, Map, Reduce, Stage, extents, positions
 from mlfc.tir.stmt import For, LoopKind
 from mlfc.tir.visit import conjunction, conjuncts, loads, replace_node, substitute, walk
@@ -89,7 +91,7 @@ def as_matmul(stages: Sequence[Stage], constants: Container[Buffer]) -> Matmul |
     if not pair or not isinstance(stage, Reduce) or stage.initial or not points(stage):
         return None
     result = stage.output[positions(stage.axes)]
-    epilogue, *others = rest or [Map(stage.outputs, stage.axes, (result,))]
+    epilogue, *others = rest or [Map(stage.outputs, stage.axes, (result,), domain=stage.domain)]
     if others or not isinstance(epilogue, Map) or epilogue.axes != stage.axes:
         return None
     if not all(reads_in_place(epilogue, x) for x in epilogue.loads if x.buffer is stage.output):
@@ -151,8 +153,23 @@ def tiled(matmul: Matmul, tiling: Tiling) -> Procedure:
     across = ceil_div(size(matmul.weights.axes), tiling.width)
     with code.bound(size(matmul.batch) * down * across, LoopKind.BLOCK) as block:
         batch, row, column = unravel(block, (size(matmul.batch), down, across))
-        _Block(code, matmul, tiling, batch, row * tiling.height, column * tiling.width).write()
+        top, left = row * tiling.height, column * tiling.width
+        with code.when(_is_needed(matmul, batch, top, left)):
+            _Block(code, matmul, tiling, batch, top, left).write()
     return Procedure(matmul.epilogue.outputs, (), (), code.finish())
+
+
+def _is_needed(matmul: Matmul, batch: Expr, top: Expr, left: Expr) -> Expr:
+    """False for a tile that lies beyond the sizes that are read at run time."""
+    spans = {axis: whole(axis.extent) for axis in matmul.stage.axes}
+    at = _digits(matmul.batch, batch)
+    spans |= {axis: Span(at[axis], ONE) for axis in matmul.batch}
+    for axes, origin in ((matmul.data.axes, top), (matmul.weights.axes, left)):
+        for axis in axes[:1]:
+            start = _digits(axes, origin)[axis]
+            spans[axis] = Span(start, axis.extent - start)
+    limits = (x for x in conjuncts(matmul.epilogue.domain) if not any(y.vars for y in loads(x)))
+    return conjunction([somewhere(limit, spans) for limit in limits])
 
 
 class _Writer(Writer):

@@ -118,7 +118,8 @@ class _Block:
             case For(var, start, stop, body):
                 # An iteration follows either what came before the loop, or the one before it.
                 known = known.within(var, start, stop)
-                pending = pending.union(self.stmt(body, pending, known)[1])
+                if known.bounds(stop - start).high > 1:
+                    pending = pending.union(self.stmt(body, pending, known)[1])
                 body, after = self.stmt(body, pending, known)
                 return replace(stmt, body=body), pending.union(after)
             case Allocate(buffer, body) if self._is_private(buffer, body):

@@ -70,7 +70,7 @@ def test_a_product_is_rounded_before_it_is_added():
     np.testing.assert_array_equal(total, a * b + a)
     np.testing.assert_array_equal(quotient, a / b)
     ptx, _ = compile_cuda(for_device([lower(schedule, "kernel")], "cuda")[1], "sm_75")
-    assert re.findall(r"\b(?:fma|mul|div)\.\w+\.f32", ptx) == ["mul.rn.f32", "div.rn.f32"]
+    assert set(re.findall(r"\b(?:fma|mul|div)[.\w]*\.f32", ptx)) == {"mul.rn.f32", "div.rn.f32"}
 
 
 @pytest.mark.parametrize("schedule", [by_default, Schedule])

@@ -38,7 +38,13 @@ def channels_last(net, image):
     return net.Transpose(net.input(image.transpose(0, 2, 3, 1).copy()), perm=[0, 3, 1, 2])
 
 
+def pruned(depth, columns):
+    """Most blocks of four columns are zero."""
+    return normal(depth, columns) * np.repeat(normal(depth, columns // 4) > 1, 4, axis=1)
+
+
 TILES = {
+    "block_sparse": lambda n: n.MatMul(n.input(normal(21, 131)), pruned(131, 36)),
     "matmul": lambda n: n.Relu(
         n.Add(n.MatMul(n.input(normal(23, 19)), normal(19, 53)), normal(53))
     ),
@@ -84,7 +90,8 @@ def tasks_of(build, target):
 
 def evaluated(model, feeds, target):
     """Each kernel of a model, with its inputs and with the outputs that NumPy gives."""
-    graph = optimize(import_model(model))
+    machine = parse_target(target).machine
+    graph = optimize(import_model(model), None, machine)
     values = {**graph.constants, **{port.buffer: feeds[port.name] for port in graph.inputs}}
     for call in graph.calls:
         kernel = call.kernel
@@ -96,7 +103,7 @@ def evaluated(model, feeds, target):
             known.update(zip(stage.outputs, evaluate(stage, known), strict=True))
         outputs = [known[x] for x in kernel.outputs]
         values.update(zip(call.results, outputs, strict=True))
-        yield Task(kernel, parse_target(target).machine, 1), inputs, outputs
+        yield Task(kernel, machine, 1), inputs, outputs
 
 
 def sample(task, count):
