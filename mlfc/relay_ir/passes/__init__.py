@@ -11,6 +11,7 @@ from mlfc.relay_ir.passes.fuse import fuse
 from mlfc.relay_ir.passes.inline import inline_maps
 from mlfc.relay_ir.passes.layout import assign_layouts
 from mlfc.relay_ir.passes.sparse import use_sparsity
+from mlfc.relay_ir.passes.split_sums import split_sums
 from mlfc.relay_ir.passes.winograd import use_winograd
 from mlfc.relay_ir.text import graph_text
 from mlfc.relay_ir.verify import verify
@@ -24,7 +25,7 @@ def optimize(
     """Given a machine, also use the methods that pay only on some: they may take more memory."""
     passes: list[Callable[[Graph], Graph]] = [fold_constants, assign_layouts]
     passes += [partial(use_sparsity, machine=machine)] if machine else []
-    passes += [inline_maps, fold_scales]
+    passes += [split_sums, inline_maps, fold_scales]
     passes += [partial(use_winograd, machine=machine)] if machine else []
     if observe:
         observe("as imported", partial(graph_text, graph))
