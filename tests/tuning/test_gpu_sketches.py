@@ -57,6 +57,7 @@ TILES = {
     "integers": lambda n: n.MatMulInteger(
         n.input(octets(13, 28, dtype=np.uint8)), octets(28, 20), np.uint8(3), np.int8(-2)
     ),
+    "signed": lambda n: n.MatMulInteger(n.input(octets(9, 16)), n.input(octets(16, 12))),
     "conv": lambda n: n.Conv(n.input(IMAGE), normal(19, 6, 3, 3), normal(19), pads=[1, 2, 0, 1]),
     "strided": lambda n: n.Conv(
         channels_last(n, DEEP), normal(20, 12, 3, 3), pads=[1] * 4, strides=[2, 1]

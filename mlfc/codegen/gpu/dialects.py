@@ -28,10 +28,10 @@ class Dialect:
     reserved: tuple[str, ...]
 
 
-def _typedefs(longest: str) -> str:
+def _typedefs(signed: str, longest: str) -> str:
     names = {8: "char", 16: "short", 32: "int", 64: longest}
     return "".join(
-        f"typedef signed {name} int{bits}_t;\ntypedef unsigned {name} uint{bits}_t;\n"
+        f"typedef {signed}{name} int{bits}_t;\ntypedef unsigned {name} uint{bits}_t;\n"
         for bits, name in names.items()
     )
 
@@ -46,7 +46,7 @@ _LIMITS = """\
 _CUDA = Dialect(
     prelude=f"""\
 #ifdef __CUDACC_RTC__
-{_typedefs("long long")}{_LIMITS}#define INFINITY __int_as_float(0x7f800000)
+{_typedefs("signed ", "long long")}{_LIMITS}#define INFINITY __int_as_float(0x7f800000)
 #else
 #include <math.h>
 #include <stddef.h>
@@ -71,13 +71,14 @@ template <typename T> static __device__ inline void copy4(T* to, const T* from) 
     reserved=("class", "copy4", "delete", "new", "private", "public", "template", "this"),
 )
 
+# OpenCL's `char` is signed, and its functions have no overloads for `signed char`.
 _OPENCL = Dialect(
     prelude=f"""\
 #pragma OPENCL FP_CONTRACT OFF
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
-{_typedefs("long")}{_LIMITS}""",
+{_typedefs("", "long")}{_LIMITS}""",
     helper="{}",
     kernel="__kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))\nvoid {name}",
     param="__global char* {name}_base, ulong {name}_offset",
