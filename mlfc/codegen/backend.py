@@ -6,6 +6,7 @@ from typing import Protocol
 
 from mlfc.codegen.program import Call
 from mlfc.mlf import Blob, KernelInfo, Linkage
+from mlfc.mlf.device import DeviceCode
 from mlfc.tir.dtype import Array
 from mlfc.tir.expr import Buffer, Expr
 from mlfc.tir.passes.manager import Pass
@@ -30,6 +31,7 @@ class Code:
     files: Mapping[str, Blob]
     constants_bytes: int
     linkage: Linkage | None = None
+    device: DeviceCode | None = None
 
 
 class Backend(Protocol):

@@ -4,14 +4,17 @@ from collections.abc import Callable
 
 from mlfc.codegen.backend import Backend, Dump
 from mlfc.codegen.c.backend import CBackend
+from mlfc.codegen.gpu.backend import GPUBackend
 from mlfc.codegen.llvm.backend import LLVMBackend
 from mlfc.codegen.options import Options
 
-_BACKENDS: dict[str, Callable[[Options, Dump | None], Backend]] = {
+_BACKENDS: dict[str, Callable[[Options, Dump | None], Backend | GPUBackend]] = {
     "llvm": LLVMBackend,
     "c": CBackend,
+    "cuda": GPUBackend,
+    "opencl": GPUBackend,
 }
 
 
-def backend_for(options: Options, dump: Dump | None = None) -> Backend:
+def backend_for(options: Options, dump: Dump | None = None) -> Backend | GPUBackend:
     return _BACKENDS[options.target.kind](options, dump)

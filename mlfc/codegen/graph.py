@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
-from mlfc.codegen.backend import Backend, Executable, kernel_infos
+from mlfc.codegen.backend import Backend, Code, Executable, kernel_infos
 from mlfc.codegen.memory import lifetimes
 from mlfc.codegen.options import Options
 from mlfc.codegen.packed import (
@@ -35,7 +36,30 @@ _UNUSED = "__unused"
 """The first argument of a model that has no inputs: that runtime refuses a parameter there."""
 
 
+class GraphParts(NamedTuple):
+    graph: Graph
+    params: dict[str, Array]
+    called: list[str]
+    """The name of the function that makes each call."""
+    functions: list[Function]
+    labels: dict[Buffer, str]
+
+
 def graph_executable(program: Program, backend: Backend, options: Options) -> Executable:
+    parts = make_graph(program, options)
+    packed = make_packed(parts.functions, parts.labels, backend, options)
+    code = backend.code(registry(packed, options), [*program.kernels.functions, *packed], {})
+    return with_graph(code, parts, program, options)
+
+
+def with_graph(code: Code, parts: GraphParts, program: Program, options: Options) -> Executable:
+    graph, params = parts.graph, parts.params
+    files = {**code.files, graph_member(options.name): write_graph(graph, options.device_type)}
+    code = replace(code, files=files, constants_bytes=sum(x.nbytes for x in params.values()))
+    return Executable(code, graph.workspace()[1], kernel_infos(program.calls, parts.called), params)
+
+
+def make_graph(program: Program, options: Options) -> GraphParts:
     arguments = _arguments(program)
     buffers = (buffer for step in program.calls for buffer in step.buffers)
     tensors = {x: as_tensor(x, x.name) for x in buffers} | port_tensors(program) | arguments
@@ -58,13 +82,8 @@ def graph_executable(program: Program, backend: Backend, options: Options) -> Ex
         functions.append(idle := Function(f"{options.prefix}_nop", (), NOTHING))
         nodes += [Node(idle.name, idle.name, (), ())] * lacking
     graph = Graph(tuple(nodes), tuple(entries[port.buffer] for port in program.outputs))
-
-    packed = make_packed(functions, wrappers.labels, backend, options)
-    code = backend.code(registry(packed, options), [*program.kernels.functions, *packed], {})
     params = _params(program.constants, tensors)
-    files = {**code.files, graph_member(options.name): write_graph(graph)}
-    code = replace(code, files=files, constants_bytes=sum(x.nbytes for x in params.values()))
-    return Executable(code, graph.workspace()[1], kernel_infos(program.calls, called), params)
+    return GraphParts(graph, params, called, functions, wrappers.labels)
 
 
 def _arguments(program: Program) -> dict[Buffer, TensorInfo]:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from mlfc.errors import OptionError
 from mlfc.mlf import ALIGNMENT, module_name
+from mlfc.mlf.device import DEVICE_TYPES
 from mlfc.target import Target, parse_target, thread_count
 
 _C_ALIGNMENT = 16
-_DEVICE_TYPES = {"llvm": 1, "c": 1}
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Options:
     @property
     def device_type(self) -> int:
         """DLPack's number for the device on which tensors live."""
-        return _DEVICE_TYPES[self.target.kind]
+        return DEVICE_TYPES[self.target.kind]
 
     @property
     def checks(self) -> bool:
@@ -53,7 +53,7 @@ class Options:
         return self._alignment(self.target.constants_alignment)
 
     def _alignment(self, asked: int | None) -> int:
-        return ALIGNMENT if self.target.kind == "llvm" else max(asked or _C_ALIGNMENT, 8)
+        return ALIGNMENT if self.target.kind != "c" else max(asked or _C_ALIGNMENT, 8)
 
 
 def settle_options(
@@ -81,8 +81,14 @@ def settle_options(
             "the packed interface takes inputs and outputs as arguments; leave io_in_workspace "
             "out, or use the C interface"
         )
+    plain = executor != "none" and (interface, workspace) == ("c", "static") and not io_in_workspace
+    if parsed.machine.gpu and not plain:
+        raise OptionError(
+            "a GPU module owns its device memory, and has the executor 'aot' or 'graph' with the C "
+            "interface; leave out interface, workspace and io_in_workspace, and choose one of those"
+        )
     count = thread_count(parsed.num_cores if threads is None else threads)
-    count = 1 if parsed.kind == "c" else count
+    count = count if parsed.kind == "llvm" else 1
     return Options(
         parsed, module_name(name), count, executor, interface, workspace, bool(io_in_workspace)
     )

@@ -5,6 +5,7 @@ from importlib import resources
 
 from mlfc.codegen.aot import aot_executable
 from mlfc.codegen.backend import Backend
+from mlfc.codegen.gpu.backend import GPUBackend
 from mlfc.codegen.graph import graph_executable
 from mlfc.codegen.operators import operator_executable
 from mlfc.codegen.options import Options
@@ -16,14 +17,22 @@ from mlfc.mlf import Blob, Module, relay_signature, render_header, write_params
 _EXECUTORS = {"aot": aot_executable, "graph": graph_executable, "none": operator_executable}
 
 
-def package(program: Program, backend: Backend, options: Options) -> Module:
+def package(program: Program, backend: Backend | GPUBackend, options: Options) -> Module:
     sizes = size_infos((*program.inputs, *program.outputs))
+    if sizes and isinstance(backend, GPUBackend):
+        raise UnsupportedError(
+            f"the size {sizes[0].name!r} of an input or output varies from run to run, which GPU "
+            "targets do not support; fix it with dims= (--dim), or compile for 'llvm' or 'c'"
+        )
     if sizes and (options.executor, options.interface) != ("aot", "c"):
         raise UnsupportedError(
             f"the size {sizes[0].name!r} varies from run to run, which only the AOT executor with "
             "the C interface can express; use those"
         )
-    executable = _EXECUTORS[options.executor](program, backend, options)
+    if isinstance(backend, GPUBackend):
+        executable = backend.executable(program)
+    else:
+        executable = _EXECUTORS[options.executor](program, backend, options)
     code = executable.code
     module = Module(
         name=options.name,
@@ -38,6 +47,7 @@ def package(program: Program, backend: Backend, options: Options) -> Module:
         kernels=executable.kernels,
         faults=program.faults,
         linkage=code.linkage,
+        device=code.device,
         input_sizes=size_infos(program.inputs),
         output_sizes=size_infos(program.outputs),
     )

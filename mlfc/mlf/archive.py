@@ -85,7 +85,7 @@ def _with_files(module: Module, sizes: Mapping[str, int], members: Members) -> M
     for name in (*sizes, *(module.linkage.objects if module.linkage else ())):
         data = members(member_path(name))
         # Text may be edited in an unpacked archive, but code would read past a binary cut short.
-        binary = name.endswith((".o", ".params"))
+        binary = name.endswith((".o", ".params", ".bin", ".cubin"))
         if data is None or (binary and len(data) != sizes.get(name)):
             problem = "is missing" if data is None else "has the wrong size"
             raise ArchiveError(f"its member {name} {problem}; copy or build the archive again")

@@ -52,12 +52,12 @@ class Graph:
             sizes[entry.storage] = max(sizes.get(entry.storage, 0), entry.tensor.nbytes)
         return dict(sorted(sizes.items()))
 
-    def lay_out(self, storages: Iterable[int]) -> tuple[dict[int, int], int]:
+    def lay_out(self, storages: Iterable[int], least: int = 0) -> tuple[dict[int, int], int]:
         """An offset for each of the storages in one block, and its size, as mlfc_graph.c has it."""
         sizes, offsets, end = self.storage_sizes, {}, 0
         for storage in sorted(storages):
             offsets[storage] = end + -end % ALIGNMENT
-            end = offsets[storage] + sizes[storage]
+            end = offsets[storage] + max(sizes[storage], least)
         return offsets, end
 
     def workspace(self) -> tuple[dict[int, int], int]:
@@ -71,7 +71,7 @@ def graph_member(name: str) -> str:
     return f"executor-config/graph/{name}.graph"
 
 
-def write_graph(graph: Graph) -> bytes:
+def write_graph(graph: Graph, device_type: int = 1) -> bytes:
     """Names must need no escapes, which TVM's C runtime cannot read."""
     references = [[n, k, 0] for n, node in enumerate(graph.nodes) for k in range(len(node.outputs))]
     nodes: list[dict[str, Any]] = []
@@ -92,7 +92,7 @@ def write_graph(graph: Graph) -> bytes:
             "dltype": ["list_str", [entry.tensor.dtype.name for entry in entries]],
             "shape": ["list_shape", [entry.tensor.shape for entry in entries]],
             "storage_id": ["list_int", [entry.storage for entry in entries]],
-            "device_index": ["list_int", [1] * len(entries)],
+            "device_index": ["list_int", [device_type] * len(entries)],
         },
     }
     return json.dumps(document, ensure_ascii=False).encode()

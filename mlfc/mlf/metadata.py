@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlfc.errors import ArchiveError
+from mlfc.mlf.device import DEVICE_TYPES
 from mlfc.mlf.graph import graph_member, read_graph
 from mlfc.mlf.module import Blob, Module, TensorInfo
 from mlfc.mlf.names import module_name
@@ -18,7 +19,6 @@ OLDEST_VERSION = 5
 FORMAT_VERSION = 1
 """Of the `mlfc` key and the members that it describes. It rises when older readers would err."""
 
-_CPU = 1
 _MAX_BYTES = 64 << 20
 
 
@@ -90,8 +90,9 @@ def _operator_memory(module: Module) -> dict[str, Any]:
 
 
 def _model_memory(module: Module) -> dict[str, Any]:
+    device = DEVICE_TYPES[module.device.kind if module.device else "c"]
     main = {
-        "device": _CPU,
+        "device": device,
         "workspace_size_bytes": module.workspace_bytes,
         "constants_size_bytes": module.constants_bytes,
         "io_size_bytes": sum(tensor.nbytes for tensor in (*module.inputs, *module.outputs)),
@@ -101,7 +102,7 @@ def _model_memory(module: Module) -> dict[str, Any]:
     operators = [
         {
             "function_name": kernel.name,
-            "workspace": [{"device": _CPU, "workspace_size_bytes": kernel.workspace_bytes}],
+            "workspace": [{"device": device, "workspace_size_bytes": kernel.workspace_bytes}],
         }
         for kernel in module.kernels
     ]

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from mlfc.mlf.device import DeviceCode
+
 Blob = bytes | memoryview
 
 ALIGNMENT = 64
@@ -98,3 +100,5 @@ class Module:
     """The dynamic dimensions, which the caller gives."""
     output_sizes: tuple[SizeInfo, ...] = ()
     """The other sizes of outputs, which a run gives."""
+    device: DeviceCode | None = None
+    """Of a GPU module, whose workspace and constants are device memory."""

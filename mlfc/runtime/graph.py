@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlfc.errors import ArchiveError
 from mlfc.mlf import Blob, Module, TensorInfo, read_params
@@ -41,7 +42,7 @@ def _tensor(info: TensorInfo, data: int | None) -> Tensor:
 
 class GraphExecutor:
     def __init__(self, module: Module, threads: int) -> None:
-        graph = read_graph(_member(module, graph_member(module.name)))
+        graph = read_graph(member(module, graph_member(module.name)))
         functions = dict.fromkeys(node.function for node in graph.nodes if node.function)
         self._code = load_code(module, list(functions), threads)
 
@@ -54,7 +55,7 @@ class GraphExecutor:
         # A run points these at the caller's arrays.
         self._ports = [
             [tensor for tensor, x in zip(self._tensors, entries, strict=True) if x.storage == port]
-            for port in _port_storages(graph, module)
+            for port in port_storages(graph, module)
         ]
 
         self._calls, first = [], 0
@@ -68,19 +69,11 @@ class GraphExecutor:
 
     def _load_params(self, graph: Graph, module: Module) -> dict[int, int]:
         """Copy the weights to whole cache lines, and give the address of each storage."""
-        params = read_params(_member(module, f"parameters/{module.name}.params"))
-        # The first argument is never a parameter, not even in a model without inputs.
-        wanted = graph.arguments[max(len(module.inputs), 1) :]
-        offsets, size = graph.lay_out(entry.storage for entry in wanted)
+        params = graph_params(graph, module)
+        offsets, size = graph.lay_out(params)
         self._weights = allocate(size)
-        for entry in wanted:
-            info, array = entry.tensor, params.get(entry.tensor.name)
-            if array is None or (array.shape, array.dtype) != (info.shape, info.dtype):
-                raise ArchiveError(
-                    f"the parameter file lacks {info.name!r} ({info.dtype}, shape {info.shape}), "
-                    "which the graph needs; copy or build the archive again"
-                )
-            self._weights[offsets[entry.storage] :][: info.nbytes] = np.ravel(array).view(np.uint8)
+        for storage, data in params.items():
+            self._weights[offsets[storage] :][: data.size] = data
         return {storage: self._weights.ctypes.data + at for storage, at in offsets.items()}
 
     def run(self, addresses: Sequence[int]) -> int:
@@ -99,13 +92,28 @@ class GraphExecutor:
         return 0
 
 
-def _member(module: Module, name: str) -> Blob:
+def graph_params(graph: Graph, module: Module) -> dict[int, NDArray[np.uint8]]:
+    """The bytes of each storage that holds a parameter."""
+    params, found = read_params(member(module, f"parameters/{module.name}.params")), {}
+    # The first argument is never a parameter, not even in a model without inputs.
+    for entry in graph.arguments[max(len(module.inputs), 1) :]:
+        info, array = entry.tensor, params.get(entry.tensor.name)
+        if array is None or (array.shape, array.dtype) != (info.shape, info.dtype):
+            raise ArchiveError(
+                f"the parameter file lacks {info.name!r} ({info.dtype}, shape {info.shape}), "
+                "which the graph needs; copy or build the archive again"
+            )
+        found[entry.storage] = np.ravel(array).view(np.uint8)
+    return found
+
+
+def member(module: Module, name: str) -> Blob:
     if name not in module.files:
-        raise ArchiveError(f"the graph module {module.name!r} lacks {name}; build it again")
+        raise ArchiveError(f"the module {module.name!r} lacks {name}; build it again")
     return module.files[name]
 
 
-def _port_storages(graph: Graph, module: Module) -> list[int]:
+def port_storages(graph: Graph, module: Module) -> list[int]:
     entries, sizes = graph.entries, graph.storage_sizes
     ports = (*graph.arguments[: len(module.inputs)], *(entries[head] for head in graph.heads))
     if [sizes[x.storage] for x in ports] != [x.nbytes for x in (*module.inputs, *module.outputs)]:

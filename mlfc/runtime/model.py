@@ -13,6 +13,8 @@ from mlfc.errors import ArchiveError, InputError, OptionError
 from mlfc.library import Library
 from mlfc.mlf import Module, TensorInfo, module_name, read_archive
 from mlfc.runtime.aot import AotExecutor
+from mlfc.runtime.gpu.arrays import DeviceArray, device_array, is_on_device
+from mlfc.runtime.gpu.executor import GpuExecutor
 from mlfc.runtime.graph import GraphExecutor
 from mlfc.runtime.sizes import fits, input_sizes, trimmed
 from mlfc.target import thread_count
@@ -29,10 +31,19 @@ class Model:
         # There is one workspace, and the threads of one run already fill the cores.
         self._lock = threading.Lock()
 
-    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
-        """The outputs by name, in new arrays. Calls from several threads take turns."""
+    def run(
+        self, inputs: Mapping[str, Any], *, outputs: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """The outputs by name, in new arrays. Calls from several threads take turns.
+
+        On CUDA an input may be a device array, and `outputs` gives device arrays to fill.
+        """
         if not isinstance(inputs, Mapping) or inputs.keys() != self._names:
             raise self._wrong_names(inputs)
+        if self._module.device and self._module.device.kind == "cuda":
+            return self._run_on_cuda(inputs, {} if outputs is None else outputs)
+        if outputs is not None:
+            raise InputError("only a CUDA model fills the caller's arrays; leave outputs= out")
         arrays = [_checked(inputs[info.name], info) for info in self.inputs]
         results = {info.name: np.empty(info.shape, info.dtype) for info in self.outputs}
         module = self._module
@@ -46,10 +57,32 @@ class Model:
         sizes |= zip((size.name for size in module.output_sizes), found.tolist(), strict=True)
         return {info.name: trimmed(results[info.name], info, sizes) for info in self.outputs}
 
-    def _call(self, arrays: Sequence[NDArray[Any]]) -> None:
-        addresses = [array.ctypes.data for array in arrays]
+    def _run_on_cuda(self, inputs: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        names = [info.name for info in self.outputs]
+        if not isinstance(given, Mapping) or given.keys() - set(names):
+            raise InputError(f"outputs= takes a dict of device arrays, with keys among {names}")
+        arrays: list[NDArray[Any] | DeviceArray] = []
+        for info in self.inputs:
+            value = inputs[info.name]
+            on_device = is_on_device(value)
+            arrays.append(
+                device_array(value, info, "input") if on_device else _checked(value, info)
+            )
+        results = {}
+        for info in self.outputs:
+            if info.name in given:
+                results[info.name] = given[info.name]
+                arrays.append(device_array(given[info.name], info, "output"))
+            else:
+                results[info.name] = np.empty(info.shape, info.dtype)
+                arrays.append(results[info.name])
+        self._call(arrays)
+        return results
+
+    def _call(self, arrays: Sequence[NDArray[Any] | DeviceArray]) -> None:
+        places: list[Any] = [x if isinstance(x, DeviceArray) else x.ctypes.data for x in arrays]
         with self._lock:
-            status = self._executor.run(addresses)
+            status = self._executor.run(places)
         if status:
             faults = self._module.faults
             raise InputError(faults.get(status, f"the model failed with status {status}"))
@@ -65,7 +98,9 @@ class Model:
         return InputError(f"{problem}; the model takes {expected or 'no inputs'}")
 
 
-def _executor(module: Module, threads: int) -> AotExecutor | GraphExecutor:
+def _executor(module: Module, threads: int) -> AotExecutor | GraphExecutor | GpuExecutor:
+    if module.device:
+        return GpuExecutor(module, module.device)
     match module.executor:
         case "aot":
             return AotExecutor(module, threads)

@@ -10,6 +10,7 @@ extern "C" {
 
 /* Buffers lie at multiples of this in the workspace, so align that likewise. */
 #define MLFC_GRAPH_ALIGNMENT 64
+#define MLFC_GRAPH_MAX_ARGS 9
 
 typedef struct {
   /* The model's inputs and outputs, in its order, and the memory that a run needs besides. */
@@ -46,6 +47,23 @@ size_t mlfc_tensor_size(const mlfc_tensor* tensor);
  * Runs of one mlfc_graph must not overlap in time. */
 int32_t mlfc_graph_run(mlfc_graph* graph, void* const* inputs, void* const* outputs,
                        void* workspace);
+
+/* A GPU's executor loads a graph with no module, and reads it through the rest. */
+
+typedef struct {
+  const char* name; /* Of the function. It has no NUL. */
+  size_t name_length;
+  uint32_t num_args, storages[MLFC_GRAPH_MAX_ARGS];
+} mlfc_graph_call;
+
+/* An input or a parameter gives a call without arguments. */
+mlfc_graph_call mlfc_graph_node(const mlfc_graph* graph, size_t index);
+
+/* The size of a storage, and its data if it is a parameter's. Ids are below `num_nodes`. */
+size_t mlfc_graph_storage(const mlfc_graph* graph, size_t id, const void** data);
+
+/* The storage of an input, or past those of an output. */
+size_t mlfc_graph_port(const mlfc_graph* graph, size_t index);
 
 #ifdef __cplusplus
 }

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { MAX_RANK = 6, MAX_ARGS = 9 };
+enum { MAX_RANK = 6, MAX_ARGS = MLFC_GRAPH_MAX_ARGS };
 
 typedef struct {
   const char* start;
@@ -11,8 +11,8 @@ typedef struct {
 } text;
 
 struct mlfc_node {
-  text name;
-  mlfc_packed_function* function; /* Null for an input or a parameter. */
+  text name, callee; /* An input or a parameter has no callee. */
+  mlfc_packed_function* function;
   uint32_t first_entry, num_args, args[MAX_ARGS];
 };
 
@@ -199,8 +199,11 @@ static const char* read_nodes(mlfc_graph* graph, const char* json, const mlfc_mo
       graph->storages[graph->entries[node->first_entry].storage].is_external = 1;
       continue;
     }
-    node->function = look_up(module->registry, string(member(member(at, "attrs"), "func_name")));
-    if (!node->function) return "the graph calls a function that the module does not have";
+    node->callee = string(member(member(at, "attrs"), "func_name"));
+    node->function = module ? look_up(module->registry, node->callee) : NULL;
+    if (module ? !node->function : !node->callee.start) {
+      return "the graph calls a function that the module does not have";
+    }
     for (const char* input = first(member(at, "inputs")); input; input = next(input)) {
       if (node->num_args == MAX_ARGS) return DAMAGED_GRAPH;
       if (!read_reference(graph, input, &node->args[node->num_args++])) return DAMAGED_GRAPH;
@@ -244,7 +247,7 @@ static const char* read_params(mlfc_graph* graph, text file) {
     size_t name_length = (size_t)take_integer(&names, 8);
     const char* name = take(&names, name_length);
     const struct mlfc_node *node = graph->nodes, *end = node + graph->num_nodes;
-    while (node < end && (node->function || !equals(node->name, name, name_length))) ++node;
+    while (node < end && (node->callee.start || !equals(node->name, name, name_length))) ++node;
     take(&file, 24); /* The magic number, a reserved word and the device. */
     take(&file, 4 + 8 * take_integer(&file, 4)); /* The dtype and the shape. */
     uint64_t size = take_integer(&file, 8);
@@ -262,7 +265,7 @@ static const char* read_params(mlfc_graph* graph, text file) {
 static const char* find_inputs(mlfc_graph* graph) {
   for (size_t i = 0; i < graph->num_nodes; ++i) {
     const struct mlfc_node* node = &graph->nodes[i];
-    if (node->function || is(node->name, "__unused")) continue;
+    if (node->callee.start || is(node->name, "__unused")) continue;
     if (graph->storages[graph->entries[node->first_entry].storage].data) continue;
     if (i != graph->num_inputs) return DAMAGED_PARAMS;
     graph->inputs[graph->num_inputs++] = node->first_entry;
@@ -347,4 +350,26 @@ int32_t mlfc_graph_run(mlfc_graph* graph, void* const* inputs, void* const* outp
     if (graph->nodes[i].function) status = call(graph, &graph->nodes[i], workspace);
   }
   return status;
+}
+
+/* Reading, for a GPU's executor */
+
+mlfc_graph_call mlfc_graph_node(const mlfc_graph* graph, size_t index) {
+  const struct mlfc_node* node = &graph->nodes[index];
+  mlfc_graph_call found = {node->callee.start, node->callee.length, node->num_args, {0}};
+  for (uint32_t i = 0; i < node->num_args; ++i) {
+    found.storages[i] = graph->entries[node->args[i]].storage;
+  }
+  return found;
+}
+
+size_t mlfc_graph_storage(const mlfc_graph* graph, size_t id, const void** data) {
+  *data = graph->storages[id].data;
+  return graph->storages[id].size;
+}
+
+size_t mlfc_graph_port(const mlfc_graph* graph, size_t index) {
+  size_t inputs = graph->num_inputs;
+  return graph->entries[index < inputs ? graph->inputs[index] : graph->outputs[index - inputs]]
+      .storage;
 }

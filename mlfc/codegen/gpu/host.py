@@ -1,0 +1,89 @@
+"""Lays a program out in one block of device memory, and prints the C that describes it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib import resources
+from pathlib import PurePosixPath
+
+import numpy as np
+
+from mlfc.codegen.memory import plan_constants, plan_memory
+from mlfc.codegen.options import Options
+from mlfc.codegen.ports import tensor_infos
+from mlfc.codegen.program import Call, Program
+from mlfc.codegen.render import render
+from mlfc.mlf import Blob, io_names
+from mlfc.mlf.device import STATUS_BYTES, DeviceCode, DeviceKernel, Launch, Plan, constants_member
+from mlfc.tir.indexing import round_up
+
+
+def device_kernel(step: Call, name: str) -> DeviceKernel:
+    launch = step.function.launch
+    assert launch
+    return DeviceKernel(name, step.function.name, launch.grid, launch.block, step.status)
+
+
+def plan_block(program: Program, options: Options) -> tuple[Plan, list[DeviceKernel], Blob]:
+    """The block holds the constants, the workspace, the ports and the status word, in that order.
+
+    Also gives the kernels that the launches number, and the bytes of the constants.
+    """
+    alignment = options.workspace_alignment
+    constants = plan_constants(program.constants, alignment)
+    data = np.zeros(constants.size, np.uint8)
+    for buffer, offset in constants.offsets.items():
+        array = np.ravel(program.constants[buffer]).astype(buffer.dtype.numpy, copy=False)
+        data[offset : offset + buffer.nbytes] = array.view(np.uint8)
+
+    # Footprints let a result take the place of an argument, which only a serial kernel can bear.
+    calls = tuple(replace(step, footprint=None) for step in program.calls)
+    workspace = plan_memory(replace(program, calls=calls), options)
+    offsets = {**constants.offsets}
+    offsets |= {buffer: constants.size + at for buffer, at in workspace.offsets.items()}
+    # One byte more, so that not even an empty buffer has the offset of a port.
+    end, ports = round_up(constants.size + workspace.size + 1, alignment), []
+    for port in (*program.inputs, *program.outputs):
+        offsets[port.buffer] = end
+        ports.append(end)
+        end += round_up(max(port.buffer.nbytes, 1), alignment)
+
+    numbers: dict[DeviceKernel, int] = {}
+    launches = []
+    for step in calls:
+        number = numbers.setdefault(device_kernel(step, step.function.name), len(numbers))
+        args = (*(offsets[buffer] for buffer in step.buffers), *[end] * bool(step.status))
+        launches.append(Launch(number, args))
+    return Plan(end + STATUS_BYTES, tuple(ports), end, tuple(launches)), list(numbers), data.data
+
+
+def host_files(
+    program: Program, code: DeviceCode, constants_bytes: int, options: Options
+) -> Mapping[str, Blob]:
+    """The generated C, and the part of the runtime that it needs."""
+    images = {f"{options.prefix}_image{n}": member for n, member in enumerate(code.images)}
+    weights = {f"{options.prefix}_constants": constants_member(options.name)} if code.plan else {}
+    inputs, outputs = io_names(tensor_infos(program.inputs), tensor_infos(program.outputs))
+    text = render(
+        "gpu.c",
+        name=options.name,
+        prefix=options.prefix,
+        code=code,
+        plan=code.plan,
+        images=list(images),
+        embedded={symbol: PurePosixPath(x).name for symbol, x in (images | weights).items()},
+        inputs=inputs,
+        outputs=outputs,
+        sizes=[port.buffer.nbytes for port in (*program.inputs, *program.outputs)],
+        constants_size=constants_bytes,
+    )
+    sources = ["mlfc_gpu.c", f"mlfc_{code.kind}.c", *["mlfc_gpu_graph.c"] * (not code.plan)]
+    return {
+        f"codegen/host/src/{options.file_stem}0.c": text.encode(),
+        **_runtime("include", ["mlfc_gpu.h"]),
+        **_runtime("src", sources),
+    }
+
+
+def _runtime(folder: str, names: Sequence[str]) -> dict[str, Blob]:
+    origin = resources.files("mlfc.runtime.gpu") / "c"
+    return {f"runtime/{folder}/{name}": (origin / name).read_bytes() for name in names}

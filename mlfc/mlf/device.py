@@ -1,0 +1,53 @@
+"""What an archive says about the kernels of a GPU module, and about the order of their launches."""
+
+from dataclasses import dataclass
+
+DEVICE_TYPES = {"llvm": 1, "c": 1, "cuda": 2, "opencl": 4}
+"""DLPack's number for the device of each kind of target."""
+
+STATUS_BYTES = 4
+
+
+@dataclass(frozen=True)
+class DeviceKernel:
+    """A way to launch the function `symbol`. A graph calls it by `name`."""
+
+    name: str
+    symbol: str
+    grid: int
+    block: int
+    status: int
+    """What the model returns if the kernel sets its status word, or zero if it has none."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: int
+    args: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run within one block of device memory, in which every place is an offset in bytes."""
+
+    size: int
+    ports: tuple[int, ...]
+    """The inputs and then the outputs. No other argument has the offset of one."""
+    status: int
+    """An int32, which a kernel that can fail takes last."""
+    launches: tuple[Launch, ...]
+
+
+@dataclass(frozen=True)
+class DeviceCode:
+    kind: str
+    """`cuda` or `opencl`."""
+    images: tuple[str, ...]
+    """Members that each hold every kernel. The first that the driver accepts is used."""
+    kernels: tuple[DeviceKernel, ...]
+    plan: Plan | None
+    """Of the AOT executor. The constants lie at the start of its block."""
+
+
+def constants_member(name: str) -> str:
+    return f"codegen/host/include/{name}_constants.bin"

@@ -1,0 +1,1 @@
+"""Runs GPU modules through their drivers. `c` holds the same for C programs."""

@@ -1,0 +1,169 @@
+/* The CUDA driver. A model stays in the context that was current when it opened, or else in the
+ * primary context of the first device. */
+#include <stdlib.h>
+
+#include "mlfc_gpu.h"
+
+enum { NON_BLOCKING = 1, CAPTURE_THREAD_LOCAL = 1 };
+
+/* Under the names that cuda.h's macros select. All are in drivers from CUDA 11.4 on. */
+#define ENTRY_POINTS(X)                                                                       \
+  X(cuInit, (unsigned))                                                                       \
+  X(cuGetErrorName, (int, const char**))                                                      \
+  X(cuDeviceGet, (int*, int))                                                                 \
+  X(cuDevicePrimaryCtxRetain, (void**, int))                                                  \
+  X(cuDevicePrimaryCtxRelease_v2, (int))                                                      \
+  X(cuCtxGetCurrent, (void**))                                                                \
+  X(cuCtxPushCurrent_v2, (void*))                                                             \
+  X(cuCtxPopCurrent_v2, (void**))                                                             \
+  X(cuModuleLoadData, (void**, const void*))                                                  \
+  X(cuModuleGetFunction, (void**, void*, const char*))                                        \
+  X(cuModuleUnload, (void*))                                                                  \
+  X(cuMemAlloc_v2, (uint64_t*, size_t))                                                       \
+  X(cuMemFree_v2, (uint64_t))                                                                 \
+  X(cuMemcpyHtoDAsync_v2, (uint64_t, const void*, size_t, void*))                             \
+  X(cuMemcpyDtoHAsync_v2, (void*, uint64_t, size_t, void*))                                   \
+  X(cuStreamCreate, (void**, unsigned))                                                       \
+  X(cuStreamSynchronize, (void*))                                                             \
+  X(cuStreamDestroy_v2, (void*))                                                              \
+  X(cuStreamBeginCapture_v2, (void*, int))                                                    \
+  X(cuStreamEndCapture, (void*, void**))                                                      \
+  X(cuLaunchKernel, (void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,       \
+                     unsigned, void*, void**, void**))                                        \
+  X(cuGraphInstantiateWithFlags, (void**, void*, unsigned long long))                         \
+  X(cuGraphLaunch, (void*, void*))                                                            \
+  X(cuGraphDestroy, (void*))                                                                  \
+  X(cuGraphExecDestroy, (void*))
+#define POINTER(name, parameters) int(*name) parameters;
+#define NAME(name, parameters) #name "\0"
+
+typedef struct {
+  struct {
+    ENTRY_POINTS(POINTER)
+  } api;
+  int device, is_primary;
+  void *context, *stream, *module;
+  uint64_t block;
+  void* graphs[]; /* Each is at the position of its first launch. */
+} session;
+
+static int check(mlfc_gpu_model* model, const char* call, int status) {
+  const char* name = NULL;
+  if (!status) return 0;
+  ((session*)model->session)->api.cuGetErrorName(status, &name);
+  return mlfc_gpu_fail(model, "%s failed with %s (%d)", call, name ? name : "an error", status);
+}
+
+#define CALL(name, ...) check(model, #name, s->api.name(__VA_ARGS__))
+
+static int enter(mlfc_gpu_model* model, session* s) {
+  return CALL(cuCtxPushCurrent_v2, s->context);
+}
+
+/* Gives the caller its context back. After a failure, the first error is the one to tell. */
+static int leave(mlfc_gpu_model* model, session* s, int failed) {
+  void* context;
+  int status = s->api.cuCtxPopCurrent_v2(&context);
+  return failed ? -1 : check(model, "cuCtxPopCurrent_v2", status);
+}
+
+/* Machine code serves one family of GPUs. For any later one, the driver compiles the PTX. */
+static int load(mlfc_gpu_model* model, session* s) {
+  const char* const* image = model->images;
+  for (; image[1]; ++image) {
+    if (!s->api.cuModuleLoadData(&s->module, *image)) return 0;
+    s->module = NULL;
+  }
+  return CALL(cuModuleLoadData, &s->module, *image);
+}
+
+static int cuda_open(mlfc_gpu_model* model) {
+  session* s = model->session = calloc(1, sizeof *s + model->plan->num_launches * sizeof(void*));
+  if (!s) return mlfc_gpu_fail(model, "the host is out of memory");
+  if (mlfc_gpu_bind(model, "libcuda.so.1", ENTRY_POINTS(NAME), &s->api)) return -1;
+  if (CALL(cuInit, 0) || CALL(cuCtxGetCurrent, &s->context)) return -1;
+  if (!s->context) {
+    if (CALL(cuDeviceGet, &s->device, 0)) return -1;
+    if (CALL(cuDevicePrimaryCtxRetain, &s->context, s->device)) return -1;
+    s->is_primary = 1;
+  }
+  if (enter(model, s)) return -1;
+  return leave(model, s,
+               CALL(cuStreamCreate, &s->stream, NON_BLOCKING) ||
+                   CALL(cuMemAlloc_v2, &s->block, model->plan->size) ||
+                   (model->num_kernels && load(model, s)));
+}
+
+static int cuda_write(mlfc_gpu_model* model, uint64_t offset, const void* data, size_t size) {
+  session* s = model->session;
+  if (enter(model, s)) return -1;
+  return leave(model, s,
+               CALL(cuMemcpyHtoDAsync_v2, s->block + offset, data, size, s->stream) ||
+                   CALL(cuStreamSynchronize, s->stream));
+}
+
+static int cuda_read(mlfc_gpu_model* model, uint64_t offset, void* data, size_t size) {
+  session* s = model->session;
+  if (enter(model, s)) return -1;
+  return leave(model, s,
+               CALL(cuMemcpyDtoHAsync_v2, data, s->block + offset, size, s->stream) ||
+                   CALL(cuStreamSynchronize, s->stream));
+}
+
+static int record(mlfc_gpu_model* model, session* s, const mlfc_gpu_launch* launch) {
+  const mlfc_gpu_kernel* kernel = &model->kernels[launch->kernel];
+  uint64_t addresses[launch->num_args + 1];
+  void *args[launch->num_args + 1], *function;
+  for (uint32_t i = 0; i < launch->num_args; ++i) {
+    addresses[i] = s->block + launch->args[i];
+    args[i] = &addresses[i];
+  }
+  return CALL(cuModuleGetFunction, &function, s->module, kernel->symbol) ||
+         CALL(cuLaunchKernel, function, kernel->grid, 1, 1, kernel->block, 1, 1, 0, s->stream,
+              args, NULL);
+}
+
+static int capture(mlfc_gpu_model* model, session* s, size_t first, size_t count) {
+  const mlfc_gpu_launch* launches = model->plan->launches + first;
+  void *graph = NULL, *function;
+  /* The driver loads a kernel when it is first looked up, which is best kept out of a capture. */
+  for (size_t i = 0; i < count; ++i) {
+    const char* symbol = model->kernels[launches[i].kernel].symbol;
+    if (CALL(cuModuleGetFunction, &function, s->module, symbol)) return -1;
+  }
+  if (CALL(cuStreamBeginCapture_v2, s->stream, CAPTURE_THREAD_LOCAL)) return -1;
+  int failed = 0;
+  for (size_t i = 0; i < count && !failed; ++i) failed = record(model, s, &launches[i]);
+  int ended = s->api.cuStreamEndCapture(s->stream, &graph);
+  failed = failed || check(model, "cuStreamEndCapture", ended) ||
+           CALL(cuGraphInstantiateWithFlags, &s->graphs[first], graph, 0);
+  int destroyed = graph ? s->api.cuGraphDestroy(graph) : 0;
+  return failed || check(model, "cuGraphDestroy", destroyed);
+}
+
+static int cuda_launch(mlfc_gpu_model* model, size_t first, size_t count) {
+  session* s = model->session;
+  if (enter(model, s)) return -1;
+  return leave(model, s,
+               (!s->graphs[first] && capture(model, s, first, count)) ||
+                   CALL(cuGraphLaunch, s->graphs[first], s->stream));
+}
+
+/* There is no remedy for a failure to free, and its message would hide the cause of closing. */
+static void cuda_close(mlfc_gpu_model* model) {
+  session* s = model->session;
+  if (s->context && !s->api.cuCtxPushCurrent_v2(s->context)) {
+    for (size_t i = 0; i < model->plan->num_launches; ++i) {
+      if (s->graphs[i]) s->api.cuGraphExecDestroy(s->graphs[i]);
+    }
+    if (s->module) s->api.cuModuleUnload(s->module);
+    if (s->block) s->api.cuMemFree_v2(s->block);
+    if (s->stream) s->api.cuStreamDestroy_v2(s->stream);
+    leave(model, s, 1);
+  }
+  if (s->is_primary) s->api.cuDevicePrimaryCtxRelease_v2(s->device);
+  free(s);
+}
+
+const mlfc_gpu_driver mlfc_cuda_driver = {cuda_open, cuda_write, cuda_read, cuda_launch,
+                                          cuda_close};

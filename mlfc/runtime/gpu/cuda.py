@@ -1,0 +1,230 @@
+"""The CUDA driver API, called through ctypes."""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+
+from mlfc.mlf.device import DeviceKernel, Launch
+from mlfc.runtime.gpu.device import DeviceInfo, DriverError
+
+LIBRARY = "libcuda.so.1"
+LEGACY_STREAM = 1
+
+_P = c_void_p
+# Under the names that cuda.h's macros select. All are in drivers from CUDA 11.4 on.
+_SIGNATURES: dict[str, tuple[type, ...]] = {
+    "cuInit": (c_uint,),
+    "cuGetErrorName": (c_int, _P),
+    "cuDriverGetVersion": (_P,),
+    "cuDeviceGetCount": (_P,),
+    "cuDeviceGet": (_P, c_int),
+    "cuDeviceGetName": (_P, c_int, c_int),
+    "cuDeviceGetAttribute": (_P, c_int, c_int),
+    "cuDevicePrimaryCtxRetain": (_P, c_int),
+    "cuCtxGetCurrent": (_P,),
+    "cuCtxPushCurrent_v2": (_P,),
+    "cuCtxPopCurrent_v2": (_P,),
+    "cuModuleLoadData": (_P, _P),
+    "cuModuleGetFunction": (_P, _P, c_char_p),
+    "cuModuleUnload": (_P,),
+    "cuMemAlloc_v2": (_P, c_size_t),
+    "cuMemFree_v2": (c_uint64,),
+    "cuMemcpyHtoDAsync_v2": (c_uint64, _P, c_size_t, _P),
+    "cuMemcpyDtoHAsync_v2": (_P, c_uint64, c_size_t, _P),
+    "cuPointerGetAttribute": (_P, c_int, c_uint64),
+    "cuStreamCreate": (_P, c_uint),
+    "cuStreamSynchronize": (_P,),
+    "cuStreamDestroy_v2": (_P,),
+    "cuStreamBeginCapture_v2": (_P, c_int),
+    "cuStreamEndCapture": (_P, _P),
+    "cuLaunchKernel": (_P, *[c_uint] * 7, _P, _P, _P),
+    "cuGraphInstantiateWithFlags": (_P, _P, c_uint64),
+    "cuGraphLaunch": (_P, _P),
+    "cuGraphDestroy": (_P,),
+    "cuGraphExecDestroy": (_P,),
+}
+_REMEDIES = {
+    2: "free some of the GPU's memory, or compile for a smaller batch",
+    100: "check that nvidia-smi lists a GPU, and that CUDA_VISIBLE_DEVICES does not hide it",
+    209: "compile it again with the target that `mlfc devices` gives",
+    218: "compile it again with the target that `mlfc devices` gives",
+    222: "compile it again with the target that `mlfc devices` gives, or update the driver",
+}
+_NON_BLOCKING = _THREAD_LOCAL = _POINTER_CONTEXT = 1
+_ATTRIBUTES = {"threads": 1, "shared": 8, "warp": 10, "clock": 13, "units": 16}
+_CAPABILITY = 75, 76
+_MAX_GRAPHS = 64
+"""A graph holds its pointers, so each set of the caller's arrays needs graphs of its own."""
+
+
+class Driver:
+    """Calling it calls an entry point by name, and raises unless that succeeds."""
+
+    def __init__(self, path: str) -> None:
+        try:
+            library = ctypes.CDLL(path)
+        except OSError as error:
+            raise DriverError(
+                f"the NVIDIA driver is not installed ({error}); install it, or compile for the "
+                "target 'llvm'"
+            ) from None
+        self._entries = {}
+        for name, parameters in _SIGNATURES.items():
+            if not hasattr(library, name):
+                raise DriverError(f"the NVIDIA driver lacks {name}; install one for CUDA 11.4 on")
+            self._entries[name] = ctypes.CFUNCTYPE(c_int, *parameters)((name, library))
+        self("cuInit", 0)
+
+    def __call__(self, name: str, *args: object) -> None:
+        if status := self._entries[name](*args):
+            text = c_char_p()
+            self._entries["cuGetErrorName"](status, byref(text))
+            remedy = _REMEDIES.get(status, "check the GPU with nvidia-smi, and load it again")
+            meaning = (text.value or b"an unknown error").decode()
+            raise DriverError(f"{name} failed with {meaning} ({status}); {remedy}")
+
+    def handle(self, name: str, *args: object) -> int:
+        """What an entry point stores through its first parameter: a handle or an address."""
+        self(name, byref(result := c_uint64()), *args)
+        return result.value
+
+    def number(self, name: str, *args: object) -> int:
+        self(name, byref(result := c_int()), *args)
+        return result.value
+
+    @functools.cached_property
+    def primary_context(self) -> int:
+        """Of the first device. It is kept for good, since making one takes long."""
+        return self.handle("cuDevicePrimaryCtxRetain", self.number("cuDeviceGet", 0))
+
+    @contextmanager
+    def within(self, context: int) -> Iterator[None]:
+        self("cuCtxPushCurrent_v2", context)
+        try:
+            yield
+        finally:
+            self.handle("cuCtxPopCurrent_v2")
+
+    def context_of(self, address: int) -> int:
+        """Zero for memory from a pool, which belongs to a device rather than to a context."""
+        return self.handle("cuPointerGetAttribute", _POINTER_CONTEXT, address)
+
+
+_open = functools.cache(Driver)
+
+
+def driver() -> Driver:
+    return _open(LIBRARY)
+
+
+def devices() -> list[DeviceInfo]:
+    cuda = driver()
+    version = cuda.number("cuDriverGetVersion")
+
+    def describe(device: int) -> DeviceInfo:
+        cuda("cuDeviceGetName", name := ctypes.create_string_buffer(256), len(name), device)
+        has = {k: cuda.number("cuDeviceGetAttribute", v, device) for k, v in _ATTRIBUTES.items()}
+        major, minor = (cuda.number("cuDeviceGetAttribute", x, device) for x in _CAPABILITY)
+        return DeviceInfo(
+            name.value.decode(errors="replace"),
+            f"CUDA {version // 1000}.{version % 1000 // 10}",
+            *(has[key] for key in ("clock", "units", "warp", "threads", "shared")),
+            target=f"cuda -arch=sm_{major}{minor}",
+        )
+
+    count = cuda.number("cuDeviceGetCount")
+    return [describe(cuda.number("cuDeviceGet", ordinal)) for ordinal in range(count)]
+
+
+class CudaSession:
+    """It is made and used with `context` current."""
+
+    def __init__(
+        self,
+        cuda: Driver,
+        context: int,
+        images: Sequence[bytes],
+        kernels: Sequence[DeviceKernel],
+        size: int,
+    ) -> None:
+        self._cuda, self._kernels = cuda, kernels
+        self._graphs: dict[object, int] = {}
+        owned = ExitStack()
+        weakref.finalize(self, _release, cuda, context, owned).atexit = False
+        self._stream = cuda.handle("cuStreamCreate", _NON_BLOCKING)
+        owned.callback(cuda, "cuStreamDestroy_v2", self._stream)
+        self._block = cuda.handle("cuMemAlloc_v2", size)
+        owned.callback(cuda, "cuMemFree_v2", self._block)
+        if kernels:
+            module = _load(cuda, images)
+            owned.callback(cuda, "cuModuleUnload", module)
+            self._functions = [
+                cuda.handle("cuModuleGetFunction", module, x.symbol.encode()) for x in kernels
+            ]
+        owned.callback(_destroy_graphs, cuda, self._graphs)
+
+    def write(self, offset: int, address: int, size: int) -> None:
+        self._cuda("cuMemcpyHtoDAsync_v2", self._block + offset, address, size, self._stream)
+        self.finish()
+
+    def read(self, offset: int, address: int, size: int) -> None:
+        self._cuda("cuMemcpyDtoHAsync_v2", address, self._block + offset, size, self._stream)
+        self.finish()
+
+    def finish(self) -> None:
+        self._cuda("cuStreamSynchronize", self._stream)
+
+    def launch(self, key: int, launches: Sequence[Launch], moved: Mapping[int, int]) -> None:
+        whole = key, *moved.items()
+        if whole not in self._graphs:
+            if len(self._graphs) >= _MAX_GRAPHS + key:
+                _destroy_graphs(self._cuda, self._graphs)
+            self._graphs[whole] = self._capture(launches, moved)
+        self._cuda("cuGraphLaunch", self._graphs[whole], self._stream)
+
+    def _capture(self, launches: Sequence[Launch], moved: Mapping[int, int]) -> int:
+        cuda, graph = self._cuda, c_void_p()
+        cuda("cuStreamBeginCapture_v2", self._stream, _THREAD_LOCAL)
+        try:
+            try:
+                for launch in launches:
+                    self._record(launch, moved)
+            except BaseException:
+                # The stream must leave capture, but the first error is the one to tell.
+                with suppress(DriverError):
+                    cuda("cuStreamEndCapture", self._stream, byref(graph))
+                raise
+            cuda("cuStreamEndCapture", self._stream, byref(graph))
+            return cuda.handle("cuGraphInstantiateWithFlags", graph, 0)
+        finally:
+            if graph:
+                cuda("cuGraphDestroy", graph)
+
+    def _record(self, launch: Launch, moved: Mapping[int, int]) -> None:
+        kernel, function = self._kernels[launch.kernel], self._functions[launch.kernel]
+        values = [c_uint64(moved.get(x, self._block + x)) for x in launch.args]
+        args = (c_void_p * len(values))(*map(ctypes.addressof, values))
+        shape = kernel.grid, 1, 1, kernel.block, 1, 1
+        self._cuda("cuLaunchKernel", function, *shape, 0, self._stream, args, None)
+
+
+def _load(cuda: Driver, images: Sequence[bytes]) -> int:
+    """Machine code serves one family of GPUs. For any later one, the driver compiles the PTX."""
+    for image in images[:-1]:
+        with suppress(DriverError):
+            return cuda.handle("cuModuleLoadData", image)
+    return cuda.handle("cuModuleLoadData", images[-1])
+
+
+def _destroy_graphs(cuda: Callable[..., None], graphs: dict[object, int]) -> None:
+    while graphs:
+        cuda("cuGraphExecDestroy", graphs.popitem()[1])
+
+
+def _release(cuda: Driver, context: int, owned: ExitStack) -> None:
+    # If the caller has destroyed its context, all that was in it has gone too.
+    with suppress(DriverError), cuda.within(context):
+        owned.close()

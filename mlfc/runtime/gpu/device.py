@@ -1,0 +1,42 @@
+"""What the executor needs of a GPU's driver."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from mlfc.errors import ArchiveError
+from mlfc.mlf.device import Launch
+
+
+class DriverError(ArchiveError):
+    """A GPU's driver is missing, or one of its calls failed."""
+
+
+class DeviceInfo(NamedTuple):
+    name: str
+    driver: str
+    clock_khz: int
+    compute_units: int
+    warp_size: int | None
+    max_threads: int
+    """Of a block, as is `shared_bytes`."""
+    shared_bytes: int
+    target: str
+
+
+class Session(Protocol):
+    """A module's kernels and its block of memory, on one device. Work runs in order."""
+
+    def write(self, offset: int, address: int, size: int) -> None:
+        """Copy from the host into the block, and wait."""
+
+    def read(self, offset: int, address: int, size: int) -> None:
+        """Copy from the block to the host, and wait."""
+
+    def launch(self, key: int, launches: Sequence[Launch], moved: Mapping[int, int]) -> None:
+        """Start the launches that `key` stands for.
+
+        `moved` gives the device addresses that take the place of some offsets.
+        """
+
+    def finish(self) -> None:
+        """Wait for all work."""

@@ -1,0 +1,51 @@
+"""Finds the launches of a GPU module, and the weights that they need, under either executor."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlfc.errors import ArchiveError
+from mlfc.mlf import Module
+from mlfc.mlf.device import STATUS_BYTES, DeviceCode, Launch, Plan, constants_member
+from mlfc.mlf.graph import graph_member, read_graph
+from mlfc.runtime.graph import graph_params, member, port_storages
+
+Weights = dict[int, NDArray[np.uint8]]
+"""By their offsets in the block."""
+
+
+def read_plan(module: Module, code: DeviceCode) -> tuple[Plan, Weights]:
+    if code.plan:
+        constants = np.frombuffer(member(module, constants_member(module.name)), np.uint8)
+        plan, weights = code.plan, {0: constants}
+    else:
+        plan, weights = _from_graph(module, code)
+    places = [*plan.ports, plan.status, *(x for launch in plan.launches for x in launch.args)]
+    if not (
+        code.images
+        and len(plan.ports) == len(module.inputs) + len(module.outputs)
+        and all(0 <= place < plan.size for place in places)
+        and all(0 <= launch.kernel < len(code.kernels) for launch in plan.launches)
+        and all(min(x.grid, x.block) > 0 for x in code.kernels)
+    ):
+        raise ArchiveError(f"the launches of {module.name!r} are damaged; build the archive again")
+    return plan, weights
+
+
+def _from_graph(module: Module, code: DeviceCode) -> tuple[Plan, Weights]:
+    graph = read_graph(member(module, graph_member(module.name)))
+    offsets, status = graph.lay_out(graph.storage_sizes, least=1)
+    status += -status % STATUS_BYTES
+    numbers = {kernel.name: number for number, kernel in enumerate(code.kernels)}
+    entries, launches = graph.entries, []
+    for node in graph.nodes:
+        # A node without outputs only pads the list.
+        if not (node.function and (node.inputs or node.outputs)):
+            continue
+        if node.function not in numbers:
+            raise ArchiveError(f"the code of {module.name!r} lacks {node.function}; build it again")
+        args = [offsets[x.storage] for x in (*(entries[n] for n in node.inputs), *node.outputs)]
+        number = numbers[node.function]
+        launches.append(Launch(number, (*args, *[status] * bool(code.kernels[number].status))))
+    ports = tuple(offsets[storage] for storage in port_storages(graph, module))
+    weights = {offsets[storage]: data for storage, data in graph_params(graph, module).items()}
+    return Plan(status + STATUS_BYTES, ports, status, tuple(launches)), weights
