@@ -102,6 +102,18 @@ def elements_of_masked_rows(net, x):
     net.GatherElements(rows, net.ArgMax(same, axis=1), axis=1)
 
 
+@case
+def pool_that_rounds_up(net, x):
+    rows = net.Transpose(x, perm=[0, 2, 1])
+    net.MaxPool(rows, kernel_shape=[2], pads=[1, 1], strides=[3], ceil_mode=1)
+
+
+@case
+def halves(net, x):
+    first, second = net.Split(net.Concat(x, net.Neg(x), axis=1), axis=1, outputs=2)
+    net.Sub(first, second)
+
+
 def dynamic_model(name):
     net = Net()
     CASES[name](net, net.input(normal(1, 1, 8), "x", ["n", "s", 8]))
@@ -264,6 +276,33 @@ def test_a_branch_that_is_not_taken_neither_counts_nor_fails(target):
     model = mlfc.load(mlfc.build(net.model(), target=target))
     for feeds in (net.feeds, {**net.feeds, "at": i64(1, 9)}):
         assert_same(model.run(feeds), reference(net.model(), feeds))
+
+
+def test_a_loop_over_a_dynamic_axis():
+    net, node = Net(), helper.make_node
+    x = net.input(normal(2, 3), "x", ["s", 3])
+    nodes = [node("Gather", [x, "i"], ["row"]), node("Add", ["v", "row"], ["sum"])]
+    nodes += [node("Identity", ["go"], ["more"]), node("Neg", ["sum"], ["seen"])]
+    body = subgraph(nodes, ["i", "go", "v"], ["more", "sum", "seen"])
+    types = (TensorProto.INT64, []), (TensorProto.BOOL, []), (TensorProto.FLOAT, [3])
+    for info, (code, shape) in zip(body.input, types, strict=True):
+        info.CopyFrom(helper.make_tensor_value_info(info.name, code, shape))
+    trips = net.Gather(net.Shape(x), np.int64(0))
+    net.node("Loop", trips, None, normal(3), body=body, outputs=2)
+    model = mlfc.load(mlfc.build(net.model(), dims={"s": range(2, 7)}))
+    for rows in (2, 3, 6):
+        feeds = {"x": normal(rows, 3)}
+        assert_same(model.run(feeds), reference(net.model(), feeds))
+
+
+def test_lengths_that_do_not_fill_a_dynamic_axis_fail_the_run():
+    net = Net()
+    net.Split(net.input(normal(5), "x", ["s"]), i64(2, 3), outputs=2)
+    model = mlfc.load(mlfc.build(net.model(), dims={"s": range(1, 9)}))
+    assert_same(model.run(net.feeds), reference(net.model(), net.feeds))
+    for size in (4, 6):
+        with pytest.raises(mlfc.InputError, match=r"is not \[2, 3\]"):
+            model.run({"x": normal(size)})
 
 
 def test_a_loop_that_ends_early():

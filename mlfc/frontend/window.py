@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from mlfc.frontend.arguments import expect, one_of
-from mlfc.relay_ir.dim import capacity, greatest
+from mlfc.relay_ir.dim import capacity, greatest, least
 from mlfc.relay_ir.tensor import Index, Tensor, compute, reduce
 from mlfc.tir.expr import Expr, op
 from mlfc.tir.indexing import ceil_div, round_up
@@ -77,8 +77,8 @@ def make_window(
         travel = slide.before + extent + slide.after - reach
         count = (ceil_div(travel, stride) if ceil_mode else travel // stride) + 1
         # A last position that rounding up adds counts only if it starts before the end padding.
-        if ceil_mode and (count - 1) * stride >= slide.before + extent:
-            count -= 1
+        if ceil_mode:
+            count = least(count, greatest(count - 1, ceil_div(slide.before + extent, stride)))
         expect(capacity(count) > 0, f"a window of {reach} does not fit in {extent}")
         slides.append(replace(slide, count=greatest(count, 0)))
     return Window(tuple(slides))

@@ -1,7 +1,6 @@
 """The operators that are written as statements agree with onnxruntime, compiled and folded."""
 
 import copy
-
 from statistics import NormalDist
 
 import numpy as np

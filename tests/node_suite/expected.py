@@ -28,6 +28,10 @@ FAULTY_VALUES = {
     r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "Its divisor is not the one that onnxruntime uses."
     ),
+    r"test_dft_inverse(_opset19)?": (
+        "The input is real, so the middle bin's imaginary part is exactly 0. They expect 1.9e-7 "
+        "there, within 1e-7."
+    ),
 }
 """The cases in which a correct result may differ from the expected one, and why."""
 

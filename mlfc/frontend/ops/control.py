@@ -10,8 +10,8 @@ from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.scope import Subgraph
 from mlfc.frontend.values import Value
-from mlfc.relay_ir.dim import bounded
-from mlfc.relay_ir.dynamic import either, only_if, resized
+from mlfc.relay_ir.dim import Dim, bounded, capacity
+from mlfc.relay_ir.dynamic import either, only_if, resized, sizes_in
 from mlfc.relay_ir.library import MAX_OPERANDS, cast, concatenate, reshape, scalar, take, with_item
 from mlfc.relay_ir.tensor import GraphBuilder, Tensor, constant, current_builder, full
 from mlfc.tir.dtype import BOOL, INT64
@@ -21,10 +21,20 @@ MAX_ITERATIONS = 4096
 """Of all a model's loops together. Each iteration is a copy of the loop's body."""
 
 
-def _holds(condition: Value) -> bool | Expr:
-    """An expression, if only a run can tell."""
+def _boolean(condition: Value) -> Tensor:
     if not isinstance(condition, Tensor) or (condition.dtype, condition.size) != (BOOL, 1):
         raise ModelError("its condition must be one boolean")
+    return condition
+
+
+def _trips(count: Tensor) -> int:
+    """A constant, or a size that varies."""
+    found = sizes_in(count) if count.value is None else None
+    return (found or ints(count, "trip count"))[0]
+
+
+def _holds(condition: Tensor) -> bool | Expr:
+    """An expression, if only a run can tell."""
     return scalar(condition) if (value := condition.value) is None else bool(value.item())
 
 
@@ -98,7 +108,7 @@ def _empty_stack(like: Tensor, axis: int) -> Tensor:
 
 @onnx_op("If")
 def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
-    holds = _holds(condition)
+    holds = _holds(_boolean(condition))
     if isinstance(holds, bool):
         return (then_branch if holds else else_branch)()
     with only_if(holds):
@@ -115,22 +125,24 @@ def loop(
     expect(trip_count is not None or condition is not None, "it never ends")
     expect(trip_count is None or trip_count.size == 1, "its trip count must be a scalar")
     expect(len(body.graph.output) > len(state), "its body has too few outputs")
-    limit = None if trip_count is None else ints(trip_count, "trip count")[0]
+    trips = None if trip_count is None else _trips(trip_count)
+    limit = None if trips is None else capacity(trips)
     going: Value = condition or constant(True, BOOL)
     stacks, count = [_Stack() for _ in body.graph.output[1 + len(state) :]], 0
     reached = constant(0, INT64)
     while limit is None or count < limit:
-        holds = condition is None or _holds(going)
-        if holds is False:
+        runs = _boolean(constant(True, BOOL) if condition is None else going)
+        if isinstance(trips, Dim) and count >= trips.low:
+            runs &= constant(trips) > count
+        if (holds := _holds(runs)) is False:
             break
-        assert isinstance(going, Tensor)
         if holds is not True and (limit is None or limit > MAX_ITERATIONS):
-            raise UnknownConditionError("condition, without a trip count to unroll by,", going)
+            raise UnknownConditionError("condition, without a trip count to unroll by,", runs)
         with nullcontext() if isinstance(holds, bool) else only_if(holds):
             results = _iterate(body, constant(count, INT64), going, *state)
         carried, rows = results[: 1 + len(state)], results[1 + len(state) :]
-        reached += 1 if holds is True else cast(reshape(going, ()), INT64)
-        going, *rest = carried if holds is True else _chosen(going, carried, [going, *state])
+        reached += 1 if holds is True else cast(reshape(runs, ()), INT64)
+        going, *rest = carried if holds is True else _chosen(runs, carried, [going, *state])
         state, count = tuple(rest), count + 1
         for output, row in zip(stacks, _tensors(rows), strict=True):
             output.push(row)

@@ -146,13 +146,17 @@ def split_up(
     axis = axis_in(axis, x.rank)
     extent = x.shape[axis]
     if split is None:
-        expect(num_outputs is not None or extent % outputs == 0, f"{extent} does not split evenly")
+        if num_outputs is None:
+            expect_at_most(extent % outputs, 0, f"{extent} does not split evenly")
         size = ceil_div(extent, outputs)
         lengths = [least(size, greatest(0, extent - n * size)) for n in range(outputs)]
     else:
         lengths = sizes(split, "split")
+        total, problem = sum(lengths), f"{extent} is not {lengths}"
+        expect(capacity(total) <= capacity(extent) and all(n >= 0 for n in lengths), problem)
+        expect_at_most(extent, total, problem)
+        expect_at_most(total, extent, problem)
     expect(len(lengths) == outputs == (num_outputs or outputs), f"it has {outputs} outputs")
-    expect(sum(lengths) == extent and all(n >= 0 for n in lengths), f"{extent} is not {lengths}")
     starts = accumulate(lengths, initial=0)
     return [strided(x, axis, start, n) for start, n in zip(starts, lengths, strict=False)]
 
