@@ -1,5 +1,6 @@
 """The jobs that touch an engine, each of which runs in a new process."""
 
+import json
 import multiprocessing
 import os
 import statistics
@@ -91,8 +92,18 @@ def compile_archive(case: Case, threads: int, archive: Path) -> float:
     import mlfc
 
     start = time.perf_counter()
-    mlfc.build(case.path, shapes=case.shapes, threads=threads).export(archive)
+    mlfc.build(case.path, threads=threads, **_build_options(case)).export(archive)
     return time.perf_counter() - start
+
+
+def _build_options(case: Case) -> dict[str, Any]:
+    """The inputs' shapes, unless NAME.json gives ranges of sizes and bounds."""
+    file = case.path.with_suffix(".json")
+    if not file.is_file():
+        return {"shapes": case.shapes}
+    given = json.loads(file.read_text())
+    ranges = {name: range(low, high + 1) for name, (low, high) in given.get("dims", {}).items()}
+    return {"dims": case.dims | ranges, "bounds": given.get("bounds")}
 
 
 def _load_mlfc(file: Path, case: Case, threads: int) -> Infer:
