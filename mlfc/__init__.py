@@ -12,6 +12,7 @@ from mlfc.runtime import Model, load
 if TYPE_CHECKING:
     from mlfc.build import build
     from mlfc.frontend.custom import register_op
+    from mlfc.quantize import quantize
     from mlfc.tune import tune
 
 __all__ = [
@@ -26,11 +27,17 @@ __all__ = [
     "build",
     "export",
     "load",
+    "quantize",
     "register_op",
     "tune",
 ]
 
-_COMPILER = {"build": "mlfc.build", "register_op": "mlfc.frontend.custom", "tune": "mlfc.tune"}
+_COMPILER = {
+    "build": "mlfc.build",
+    "quantize": "mlfc.quantize",
+    "register_op": "mlfc.frontend.custom",
+    "tune": "mlfc.tune",
+}
 """The functions that are imported on first use, so that running an archive never imports onnx."""
 _MODULES = ("backend", "tensor")
 """The public modules that are imported on first use."""

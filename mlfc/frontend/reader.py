@@ -2,6 +2,8 @@
 
 import math
 import os
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,26 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from mlfc.errors import ModelError, OptionError, UnsupportedError
+from mlfc.limits import MAX_NODES, check_tensor_size
 from mlfc.tir.dtype import Array, DType
+
+_MAX_FILE_BYTES = 1 << 31
+_HEAD_BYTES = 1024
+_LOOKALIKES = {
+    rb"\Z": "empty; export or download the model again",
+    rb"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
+    rb"(\xef\xbb\xbf)?\s*<|\xff\xfe<": "a web page; download the raw file that the page shows",
+    rb"....TFL3": "a TFLite model; convert it with `python -m tf2onnx.convert --tflite FILE "
+    "--output model.onnx`",
+    rb"PK\x03\x04.*(data|constants)\.pkl|\x80[\x02-\x05]": "a PyTorch file or a pickle; load it in "
+    "PyTorch, and convert it with torch.onnx.export",
+    rb"\x89HDF|PK\x03\x04.{26}metadata\.json": "a Keras model; convert it with "
+    "model.export('model.onnx', format='onnx')",
+    rb'.{4}\0{4}\{"': "a safetensors file, which has no graph; export the model to ONNX",
+    rb"PK\x03\x04|\x1f\x8b": "a compressed file; unpack it, and give the .onnx file",
+    rb".{257}ustar": "a tar file; give the .onnx file, or use `mlfc run` on a compiled archive",
+}
+"""What people give in place of a model, by its first bytes."""
 
 
 @dataclass(frozen=True)
@@ -40,22 +61,71 @@ def read_model(source: ModelSource) -> ModelFile:
         )
     if not file.model.graph.output:
         raise ModelError(f"{label} has no graph with outputs; give a model exported to ONNX")
+    if (count := sum(len(body.node) for body in _bodies(file.model))) > MAX_NODES:
+        raise UnsupportedError(
+            f"{label} has {count:,} nodes, past the limit of {MAX_NODES:,}; export it in parts, or "
+            "with its loops not unrolled"
+        )
     return file
+
+
+def _bodies(model: onnx.ModelProto) -> list[Any]:
+    """Its graph, its functions, and their subgraphs at every depth."""
+    bodies: list[Any] = [model.graph, *model.functions]
+    for body in bodies:
+        bodies.extend(x.g for node in body.node for x in node.attribute if x.HasField("g"))
+    return bodies
+
+
+def external_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    for body in _bodies(model):
+        held = (attribute.t for node in body.node for attribute in node.attribute)
+        for tensor in (*getattr(body, "initializer", ()), *held):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                yield tensor
 
 
 def _read_file(path: Path) -> ModelFile:
     try:
-        return ModelFile(_parse(path.read_bytes(), str(path)), path.parent.resolve())
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            with path.open("rb") as file:
+                _refuse_lookalike(file.read(_HEAD_BYTES), str(path))
+            raise ModelError(f"{path} is past ONNX's 2 GiB; save the model with external data")
+        model = _parse(path.read_bytes(), str(path))
+        return ModelFile(model, _data_folder(model, path))
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ModelError(f"cannot read {path}: {cause}; check the path") from error
 
 
+def _data_folder(model: onnx.ModelProto, path: Path) -> Path:
+    """A cache links a model and its data into one store. Then the data is renamed to be there."""
+    folder, store = path.parent.resolve(), path.resolve().parent
+    if store == folder:
+        return folder
+    entries = [x for t in external_tensors(model) for x in t.external_data if x.key == "location"]
+    targets = [Path(os.path.realpath(folder / entry.value)) for entry in entries]
+    if any(target.parent != store for target in targets):
+        return folder
+    for entry, target in zip(entries, targets, strict=True):
+        entry.value = target.name
+    return store
+
+
 def _parse(data: bytes, label: str) -> onnx.ModelProto:
     try:
-        return onnx.load_model_from_string(data)
-    except DecodeError as error:
-        raise ModelError(f"{label} is not ONNX, or is cut short; export the model again") from error
+        if (model := onnx.load_model_from_string(data)).HasField("graph"):
+            return model
+    except DecodeError:
+        pass
+    _refuse_lookalike(data[:_HEAD_BYTES], label)
+    raise ModelError(f"{label} is not ONNX, or is cut short; export or download the model again")
+
+
+def _refuse_lookalike(head: bytes, label: str) -> None:
+    for pattern, text in _LOOKALIKES.items():
+        if re.match(pattern, head, re.DOTALL):
+            raise ModelError(f"{label} is not ONNX: it is {text}")
 
 
 def element_type(code: int) -> DType:
@@ -78,6 +148,7 @@ def array_of(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> Ar
     if isinstance(tensor, SparseTensorProto):
         return _dense(tensor, folder)
     dtype = element_type(tensor.data_type)
+    check_tensor_size(f"the tensor {tensor.name!r}", tensor.dims, dtype.numpy.itemsize)
     try:
         if tensor.data_location != TensorProto.EXTERNAL:
             return numpy_helper.to_array(tensor)
@@ -110,7 +181,10 @@ def _external_bytes(tensor: TensorProto, size: int, folder: Path | None) -> Arra
         if available is None:
             raise FileNotFoundError(f"there is no file {path}")
         if int(entries.get("length") or size) != size or not 0 <= offset <= available - size:
-            raise ValueError(f"{location!r} does not hold its {size} bytes at offset {offset}")
+            raise ValueError(
+                f"{location!r} does not hold its {size} bytes at offset {offset}; download that "
+                "file again, or fetch it with `git lfs pull`"
+            )
         return np.fromfile(path, np.uint8, size, offset=offset)
     except OSError as error:
         raise ModelError(
@@ -120,6 +194,7 @@ def _external_bytes(tensor: TensorProto, size: int, folder: Path | None) -> Arra
 
 def _dense(sparse: SparseTensorProto, folder: Path | None) -> Array:
     values, indices = array_of(sparse.values, folder), array_of(sparse.indices, folder)
+    check_tensor_size(f"the tensor {sparse.values.name!r}", sparse.dims, values.itemsize)
     try:
         dense = np.zeros(sparse.dims, values.dtype)
         if values.shape != indices.shape[:1]:

@@ -1,0 +1,53 @@
+"""Brings arrays, as people save them, to the names and types that a model takes."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from mlfc.errors import InputError
+
+Arrays = dict[str, NDArray[Any]]
+_T = TypeVar("_T")
+
+UNNAMED = "arr_0"
+"""What `numpy.savez` calls an array that it is given no name for."""
+
+
+def named(given: Mapping[str, _T], names: Collection[str]) -> dict[str, _T]:
+    """A lone array without a name goes to a model's only input."""
+    if list(given) != [UNNAMED] or UNNAMED in names:
+        return dict(given)
+    if len(names) != 1:
+        raise InputError(
+            f"the array has no name, and the model's inputs are {list(names)}; give each by its "
+            "name, as numpy.savez(path, name=array) does"
+        )
+    return dict.fromkeys(names, given[UNNAMED])
+
+
+def converted(value: ArrayLike, dtype: np.dtype[Any], name: str) -> NDArray[Any]:
+    """`value` as `dtype`. A float may be rounded to a narrower one; no other value may change."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the input {name!r} is not an array: {error}") from error
+    if array.dtype == dtype:
+        return array
+    problem = f"the input {name!r} has dtype {array.dtype}, but the model takes {dtype}"
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{problem}; give real numbers")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        if array.dtype.kind == dtype.kind == "f":
+            changed = np.isfinite(array) & ~np.isfinite(result)
+        else:
+            # Either test alone misses some: wrapping undoes itself, and comparing may round.
+            changed = (result.astype(array.dtype) != array) | (result != array)
+    if changed.any():
+        raise InputError(
+            f"{problem}, which cannot hold its value {array[changed].flat[0]}; scale or round the "
+            f"data as the model expects, and convert it with .astype({dtype.name!r})"
+        )
+    return result
