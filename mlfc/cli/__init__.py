@@ -1,19 +1,25 @@
 """The `mlfc` command: its subcommands, and how notes and errors reach the terminal."""
 
+import errno
 import logging
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from mlfc.cli.compile import compile_model
 from mlfc.cli.devices import list_devices
+from mlfc.cli.inspect import inspect_archive
 from mlfc.cli.project import project_model
+from mlfc.cli.quantize import quantize_model
 from mlfc.cli.run import run_model
+from mlfc.cli.terminal import plain
 from mlfc.cli.tune import tune_model
 from mlfc.cli.tvmc import TvmcCommand
+from mlfc.cli.verify import verify_model
 from mlfc.errors import Error
+from mlfc.files import write_remedy
 
 app = typer.Typer(
     add_completion=False,
@@ -25,7 +31,10 @@ app = typer.Typer(
 )
 app.command("compile", cls=TvmcCommand)(compile_model)
 app.command("run")(run_model)
+app.command("inspect")(inspect_archive)
+app.command("verify")(verify_model)
 app.command("tune")(tune_model)
+app.command("quantize")(quantize_model)
 app.command("project")(project_model)
 app.command("devices")(list_devices)
 
@@ -50,10 +59,23 @@ def _options(
     """Compile ONNX models to Model Library Format archives, and run them."""
 
 
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(f"note: {record.getMessage()}")
+
+
+def _say(text: str) -> None:
+    print(*map(plain, text.split("\n")), sep="\n", file=sys.stderr)
+
+
+def _fail(message: str) -> NoReturn:
+    _say(f"error: {message}")
+    sys.exit(1)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs one command and exits: 0 on success, 1 on an error and 2 on wrong usage."""
-    notes = logging.StreamHandler(sys.stderr)
-    notes.setFormatter(logging.Formatter("note: %(message)s"))
+    notes = _Notes()
     log = logging.getLogger("mlfc")
     log.addHandler(notes)
     level = log.level
@@ -61,8 +83,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="mlfc")
     except Error as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+        _fail(str(error))
+    except MemoryError as error:
+        cause = f" ({error})" if str(error) else ""
+        _fail(f"this machine's memory ran out{cause}; use smaller shapes, or a larger machine")
+    except OSError as error:
+        # Temporary files and the standard output can fill a disk too.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _fail(f"cannot write {error.filename or 'a file'}: {error.strerror}; {write_remedy(error)}")
     finally:
         log.removeHandler(notes)
         log.setLevel(level)

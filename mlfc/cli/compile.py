@@ -12,8 +12,9 @@ import mlfc
 from mlfc.cli import tvmc
 from mlfc.cli.dumps import Dumps
 from mlfc.cli.files import check_destination, read_arrays
-from mlfc.cli.shapes import Dims, InputShapes, parse_dims, parse_shapes
+from mlfc.cli.shapes import Bounds, Constants, Dims, InputShapes, parse_dims, parse_shapes
 from mlfc.cli.sizes import parse_size
+from mlfc.cli.terminal import working
 from mlfc.errors import OptionError
 
 
@@ -32,15 +33,8 @@ def compile_model(
     ] = "aot",
     input_shapes: InputShapes = None,
     dim: Dims = None,
-    constants: Annotated[
-        Path | None, Option(metavar="FILE.npz", help="Inputs to fix at compile time.")
-    ] = None,
-    bounds: Annotated[
-        list[str] | None,
-        Option(
-            metavar='"NAME:[1,9]"', help="Largest shapes of tensors whose size depends on data."
-        ),
-    ] = None,
+    constants: Constants = None,
+    bounds: Bounds = None,
     module_name: Annotated[
         str, Option(metavar="NAME", help="The module's name in the archive and in C symbols.")
     ] = "default",
@@ -74,6 +68,10 @@ def compile_model(
     """Compile an ONNX model to an archive.
 
     The flags of `tvmc compile` are accepted too.
+
+    \b
+    mlfc compile model.onnx -o model.tar --input-shapes x:1x3x224x224
+    mlfc compile model_int8.onnx -o model.tar --target "c -mcpu=cortex-m4"
     """
     shapes, dims, dumps = (
         parse_shapes(input_shapes),
@@ -85,24 +83,25 @@ def compile_model(
     check_destination(output, model, constants)
 
     start = time.perf_counter()
-    library = mlfc.build(
-        model,
-        target=settings.target,
-        executor=executor,
-        shapes=shapes,
-        dims=dims,
-        name=module_name,
-        threads=threads,
-        constants=read_arrays(constants) if constants else None,
-        bounds=parse_shapes(bounds),
-        interface=settings.interface,
-        workspace=settings.workspace,
-        io_in_workspace=settings.io_in_workspace,
-        max_ram=parse_size(max_ram),
-        records=tuning_records,
-        rounding=rounding,
-        dump=dumps if dumps.paths else None,
-    )
+    with working("compiling"):
+        library = mlfc.build(
+            model,
+            target=settings.target,
+            executor=executor,
+            shapes=shapes,
+            dims=dims,
+            name=module_name,
+            threads=threads,
+            constants=read_arrays(constants) if constants else None,
+            bounds=parse_shapes(bounds, "--bounds"),
+            interface=settings.interface,
+            workspace=settings.workspace,
+            io_in_workspace=settings.io_in_workspace,
+            max_ram=parse_size(max_ram),
+            records=tuning_records,
+            rounding=rounding,
+            dump=dumps if dumps.paths else None,
+        )
     library.export(output)
     dumps.note_absent()
     module = library.module

@@ -1,19 +1,25 @@
 """Reads and writes the files that commands take and make besides models and archives."""
 
+import json
 import os
+import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mlfc.arrays import UNNAMED, Arrays
 from mlfc.errors import InputError, OptionError
+from mlfc.files import replacing, writing
 
-Arrays = dict[str, NDArray[Any]]
+_DAMAGE = (
+    *(EOFError, MemoryError, OverflowError, RuntimeError, SyntaxError, TypeError, ValueError),
+    *(tokenize.TokenError, zipfile.error, zlib.error),
+)
 
 
 def check_destination(path: Path, *sources: Path | None) -> None:
@@ -26,39 +32,44 @@ def check_destination(path: Path, *sources: Path | None) -> None:
         raise OptionError(f"cannot write {path}: this command reads it; name another file")
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turns a failure to write `path` into a user's error."""
-    try:
-        yield
-    except OSError as error:
-        raise OptionError(
-            f"cannot write {path}: {error.strerror}; choose a folder that you can write to"
-        ) from error
-
-
 def read_arrays(path: Path) -> Arrays:
-    """The arrays of an `.npz` file, by name."""
+    """The arrays of an `.npz`, `.npy` or `.json` file, by name."""
     try:
-        with zipfile.ZipFile(path) as file:
-            return {name.removesuffix(".npy"): _read_array(file, name) for name in file.namelist()}
+        if path.suffix.lower() == ".json":
+            return _from_json(json.loads(path.read_bytes()))
+        with path.open("rb") as file:
+            if file.peek().startswith(np.lib.format.MAGIC_PREFIX):
+                return {UNNAMED: _read_array(file)}
+            with zipfile.ZipFile(file) as members:
+                names = filter(_is_array, members.namelist())
+                return {x.removesuffix(".npy"): _read_array(members.open(x)) for x in names}
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
-    except (EOFError, MemoryError, RuntimeError, ValueError, zipfile.error, zlib.error) as error:
+    except _DAMAGE as error:
         raise InputError(
-            f"{path} is not an .npz file of plain arrays ({error}); write it with "
+            f"{path} is not an .npz, .npy or .json file of plain arrays ({error}); write it with "
             "numpy.savez(path, name=array)"
         ) from error
 
 
-def _read_array(file: zipfile.ZipFile, name: str) -> NDArray[Any]:
-    with file.open(name) as member:
-        return np.lib.format.read_array(member, allow_pickle=False)
+def _is_array(member: str) -> bool:
+    """Zipping by hand adds folders, and on macOS files of its own."""
+    litter = member.startswith("__MACOSX/") or PurePosixPath(member).name == ".DS_Store"
+    return not (litter or member.endswith("/"))
+
+
+def _read_array(file: IO[bytes]) -> NDArray[Any]:
+    return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _from_json(document: object) -> Arrays:
+    lists = document if isinstance(document, dict) else {UNNAMED: document}
+    return {name: np.array(value) for name, value in lists.items()}
 
 
 def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     """Writes an `.npz` file. `numpy.savez` would alter the path, and trip on the name `file`."""
-    with writing(path), zipfile.ZipFile(path, "w") as file:
+    with writing(path), replacing(path) as draft, zipfile.ZipFile(draft, "w") as file:
         for name, array in arrays.items():
             with file.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)

@@ -3,8 +3,7 @@
 import logging
 import statistics
 import timeit
-from collections.abc import Callable, Sequence
-from enum import StrEnum, auto
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,35 +12,25 @@ from numpy.typing import NDArray
 from typer import Argument, Option
 
 import mlfc
-from mlfc.cli.files import Arrays, check_destination, read_arrays, write_arrays
+from mlfc.cli.feeds import Fill, FillMode, Inputs, feeds_for
+from mlfc.cli.files import check_destination, read_arrays, write_arrays
 from mlfc.cli.project import BOARD_HELP, read_module
+from mlfc.cli.terminal import node_list, plain, print_table
 from mlfc.errors import OptionError
-from mlfc.mlf import TensorInfo
 
 if TYPE_CHECKING:
     from mlfc.boards import BoardRun
 
 log = logging.getLogger("mlfc")
 
-_NODES_WIDTH = 60
-"""Exporters write names of hundreds of characters, which would bury the figures."""
-
-
-class Fill(StrEnum):
-    zeros = auto()
-    ones = auto()
-    random = auto()
-
 
 def run_model(
     archive: Annotated[Path, Argument(metavar="MODEL.tar", show_default=False)],
-    inputs: Annotated[
-        Path | None, Option("--inputs", "-i", metavar="IN.npz", help="Arrays by input name.")
-    ] = None,
+    inputs: Inputs = None,
     outputs: Annotated[
         Path | None, Option("--outputs", "-o", metavar="OUT.npz", help="Save the outputs here.")
     ] = None,
-    fill_mode: Annotated[Fill, Option(help="What goes into inputs not given.")] = Fill.random,
+    fill_mode: FillMode = Fill.random,
     print_top: Annotated[
         int | None, Option(min=1, metavar="N", help="Print the first output's N largest values.")
     ] = None,
@@ -61,7 +50,12 @@ def run_model(
     device: Annotated[str, Option(hidden=True)] = "cpu",
     end_to_end: Annotated[bool, Option("--end-to-end", hidden=True)] = False,
 ) -> None:
-    """Run an archive on this machine, or on an emulated board."""
+    """Run an archive on this machine, or on an emulated board.
+
+    \b
+    mlfc run model.tar --inputs image.npy --print-top 5 --print-time
+    mlfc run model.tar --board cortex-m4 --profile
+    """
     if device != "cpu":
         raise OptionError(f"--device {device} is not supported: archives run on the CPU; drop it")
     if end_to_end:
@@ -79,46 +73,27 @@ def run_model(
         from mlfc.boards import run_on_board
 
         module = read_module(archive, module_name)
-        filled = _fill_missing(module.inputs, arrays, fill_mode)
-        measured = run_on_board(module, board, arrays | filled, profile=profile)
+        arrays = feeds_for(module.inputs, arrays, fill_mode)
+        measured = run_on_board(module, board, arrays, profile=profile)
         results = measured.outputs
     else:
         model = mlfc.load(archive, threads=threads, name=module_name)
-        filled = _fill_missing(model.inputs, arrays, fill_mode)
-        arrays |= filled
+        arrays = feeds_for(model.inputs, arrays, fill_mode)
         results = model.run(arrays)
-    if filled:
-        values = "random values" if fill_mode is Fill.random else fill_mode
-        log.warning("filled %s with %s; --inputs gives your own", ", ".join(filled), values)
 
     if outputs:
         write_arrays(outputs, results)
     if print_top:
         first = next(iter(results))
-        _print_top(first, results[first], print_top)
+        _print_top(plain(first), results[first], print_top)
     if print_time:
         _print_time(lambda: model.run(arrays), repeat, number)
     if not (outputs or print_top or print_time):
         for name, array in results.items():
-            print(f"{name}: {array.dtype.name} {list(array.shape)}")
+            print(f"{plain(name)}: {array.dtype.name} {list(array.shape)}")
             print(np.array2string(array, threshold=32))
     if board is not None:
         _print_measurements(measured)
-
-
-def _fill_missing(tensors: Sequence[TensorInfo], given: Arrays, mode: Fill) -> Arrays:
-    # Seeded, so that runs of two archives can be compared.
-    rng = np.random.default_rng(0)
-    return {x.name: _fill(x, mode, rng) for x in tensors if x.name not in given}
-
-
-def _fill(tensor: TensorInfo, mode: Fill, rng: np.random.Generator) -> NDArray[Any]:
-    if mode is not Fill.random:
-        return np.full(tensor.shape, mode is Fill.ones, tensor.dtype)
-    if tensor.dtype.kind == "f":
-        return np.asarray(rng.uniform(-1, 1, tensor.shape), tensor.dtype)
-    # Integers are mostly indices or masks, for which larger values may be out of range.
-    return np.asarray(rng.integers(0, 2, tensor.shape), tensor.dtype)
 
 
 def _print_top(name: str, array: NDArray[Any], count: int) -> None:
@@ -145,15 +120,17 @@ def _print_time(run: Callable[[], object], repeat: int, number: int) -> None:
 
 def _print_measurements(run: "BoardRun") -> None:
     if run.calls:
-        kernels = [call.kernel.rpartition("_fused_")[2] for call in run.calls]
-        width = max(map(len, ["kernel", *kernels]))
-        print(f"call  instructions   share  {'kernel':{width}}  nodes")
-        for number, (call, kernel) in enumerate(zip(run.calls, kernels, strict=True)):
-            nodes = ", ".join(call.nodes)
-            if len(nodes) > _NODES_WIDTH:
-                nodes = f"{nodes[: _NODES_WIDTH - 3]}..."
-            share = call.instructions / run.instructions
-            print(f"{number:4}  {call.instructions:12,}  {share:6.1%}  {kernel:{width}}  {nodes}")
+        rows = [
+            (
+                str(number),
+                f"{call.instructions:,}",
+                f"{call.instructions / run.instructions:.1%}",
+                call.kernel.rpartition("_fused_")[2],
+                node_list(call.nodes),
+            )
+            for number, call in enumerate(run.calls)
+        ]
+        print_table([("call", "instructions", "share", "kernel", "nodes"), *rows], [0, 1, 2])
     ram = run.ram
     print(f"instructions: {run.instructions:,} (emulated; not cycles)")
     print(

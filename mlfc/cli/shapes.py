@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,27 +15,47 @@ InputShapes = Annotated[
 ]
 Dims = Annotated[
     list[str] | None,
-    typer.Option("--dim", metavar="NAME=N", help="Fix a named dimension. Repeatable."),
+    typer.Option(
+        "--dim", metavar="NAME=N", help="Fix a named dimension, or give LOW:HIGH. Repeatable."
+    ),
+]
+Constants = Annotated[
+    Path | None, typer.Option(metavar="FILE.npz", help="Inputs to fix at compile time.")
+]
+Bounds = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar='"NAME:[1,9]"', help="Largest shapes of tensors whose size depends on data."
+    ),
 ]
 
 _SIZE = r"\s*[0-9]{1,18}\s*"
-# A name may hold colons and brackets, so it ends only at a colon that a bracket follows.
-_SHAPE = re.compile(r"[\s,]*(.+?)\s*:\s*\[([^\]]*)\][\s,]*")
+_BETWEEN = "[,xX\N{MULTIPLICATION SIGN}]"
+_EXTENTS = re.compile(rf"\s*+([0-9]{{1,18}}+(?![0-9])\s*+(,|{_BETWEEN}(?=\s*[0-9]))?\s*+)*")
+# A name may hold colons, so it ends only at one that a whole shape follows.
+_SHAPE = re.compile(
+    r"(.+?):\s*(?:\[([^\]]*)\]|\(([^)]*)\)"
+    rf"|([0-9]++(?:\s*+{_BETWEEN}\s*+[0-9]++)*+)(?![^\s,]))[\s,]*"
+)
 
 
-def parse_shapes(texts: Iterable[str] | None) -> dict[str, tuple[int, ...]] | None:
-    """The shapes in texts such as `a:[1,3] input:0:[2]`."""
+def parse_shapes(
+    texts: Iterable[str] | None, flag: str = "--input-shapes"
+) -> dict[str, tuple[int, ...]] | None:
+    """The shapes in texts such as `a:[1,3] input:0:[2] x:1x3x224x224`."""
     shapes: dict[str, tuple[int, ...]] = {}
     for rest in texts or ():
         while rest:
             found = _SHAPE.match(rest)
-            if not found or not re.fullmatch(rf"\s*|{_SIZE}(,{_SIZE})*,?", found[2]):
+            name, extents = (found[1], found[found.lastindex or 0]) if found else ("", "")
+            name = name.lstrip(", ").strip()
+            if not (found and name and _EXTENTS.fullmatch(extents)):
                 raise typer.BadParameter(
                     f'cannot read {rest!r}; give whole numbers, as in "x:[1,3,224,224] y:[2]"',
-                    param_hint="--input-shapes",
+                    param_hint=flag,
                 )
-            _refuse_repeat(found[1], shapes, "--input-shapes")
-            shapes[found[1]] = tuple(map(int, re.findall(r"\d+", found[2])))
+            _refuse_repeat(name, shapes, flag)
+            shapes[name] = tuple(map(int, re.findall(r"\d+", extents)))
             rest = rest[found.end() :]
     return shapes or None
 

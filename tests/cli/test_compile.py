@@ -143,7 +143,7 @@ def test_an_error_is_one_line(cli, flags, message):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--input-shapes x:1,3",
+        "--input-shapes x:1,n",
         "--input-shapes x:[1,?]",
         "--input-shapes x:[-1]",
         "--input-shapes 'x:[1] x:[2]'",

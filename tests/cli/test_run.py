@@ -61,8 +61,9 @@ def test_timing_follows_one_warm_up(cli, calls):
 
 
 def test_files_that_are_not_plain_arrays(cli):
-    np.save("single.npy", np.zeros(3))
+    Path("text.npy").write_text("1 2 3")
+    Path("ragged.json").write_text("[[1], [2, 3]]")
     np.savez("objects.npz", x=np.array([{}]))
     Path("cut.npz").write_bytes(Path("objects.npz").read_bytes()[:100])
-    for name in ("single.npy", "objects.npz", "cut.npz"):
+    for name in ("text.npy", "ragged.json", "objects.npz", "cut.npz"):
         assert "numpy.savez" in cli(f"run m.tar -i {name}", status=1).err

@@ -1,0 +1,92 @@
+"""`mlfc quantize`, `inspect` and `verify`."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import mlfc
+from tests.models import Net, normal
+
+
+@pytest.fixture
+def model(cli):
+    net = Net()
+    x = net.MatMul(net.input(normal(1, 16), "x"), normal(16, 16), name="first")
+    x = net.Tanh(x, name="squash\x1b[2J")
+    net.Relu(net.MatMul(x, normal(16, 4), name="second"), name="last")
+    onnx.save(net.model(), "m.onnx")
+
+
+def test_quantize_then_verify(cli, model):
+    np.save("données 1.npy", normal(20, 16).astype(float))
+    result = cli("quantize m.onnx --calibration 'données 1.npy' -o q.onnx")
+    assert f"q.onnx: {Path('q.onnx').stat().st_size:,} bytes" in result.out
+    assert "worst layers" in result.out and "\x1b" not in result.out and not result.err
+    assert "agrees" in cli("verify q.onnx").out
+    cli("quantize m.onnx --calibration x.npy -o q.onnx --skip-conv-layers first", status=2)
+
+
+def test_without_onnxruntime(cli, model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "mlfc[onnxruntime]" in cli("verify m.onnx", status=1).err
+
+
+@pytest.mark.parametrize("only_when_fused", [False, True])
+def test_verify_names_the_first_wrong_node(cli, model, monkeypatch, only_when_fused):
+    build = mlfc.build
+
+    def miscompile(source, **options):
+        wrong = onnx.load_from_string(source.SerializeToString())
+        if not only_when_fused or len(wrong.graph.output) == 1:
+            wrong.graph.node[1].op_type = "Sigmoid"
+        return build(wrong, **options)
+
+    monkeypatch.setitem(vars(mlfc), "build", miscompile)
+    result = cli("verify m.onnx", status=1)
+    assert "DIFFERS" in result.out and "first at the Tanh node 'squash" in result.err
+
+
+def test_verify_takes_the_flags_of_compile(cli):
+    net = Net()
+    x = net.input(normal(2, 5), "x", ("n", "m"))
+    net.Log(net.ReduceSum(x, net.input(np.array([1]), "axes")))
+    onnx.save(net.model(), "m.onnx", save_as_external_data=True, size_threshold=0)
+    np.savez("c.npz", axes=[1])
+    np.savez("in.npz", x=[[1.0, 2, 3], [-1, -2, -3], [0, 0, 0]])
+    assert "agrees" in cli("verify m.onnx --dim n=1:4 --dim m=3 --constants c.npz -i in.npz").out
+
+
+def test_inspect(cli, model):
+    library = mlfc.build("m.onnx")
+    library.export("m.tar.gz")
+    text = cli("inspect m.tar.gz").out
+    assert "x: float32 [1, 16], 64 bytes" in text and r"squash\x1b[2J" in text
+    (report,) = json.loads(cli("inspect m.tar.gz --json").out)["modules"]
+    assert report["workspace_bytes"] == library.module.workspace_bytes
+    assert (report["outputs"][0]["shape"], report["problem"]) == ([1, 4], None)
+    nodes = {node for kernel in report["kernels"] for node in kernel["nodes"]}
+    assert nodes == {"first", "squash\x1b[2J", "second", "last"}
+
+
+def test_inspect_needs_no_onnx_and_no_working_code(cli, model):
+    mlfc.build("m.onnx", target="llvm -mtriple=aarch64-linux-gnu").export("arm.tar")
+    code = "import sys, mlfc.cli; sys.modules['onnx'] = mlfc.Model.__init__ = None; mlfc.cli.main()"
+    assert b"aarch64" in subprocess.check_output([sys.executable, "-c", code, "inspect", "arm.tar"])
+
+
+@pytest.mark.parametrize("version", [5, 6, 7])
+def test_inspect_reads_the_archives_of_tvm(cli, shared, version):
+    text = (shared / f"mlf-samples/metadata-v{version}.json").read_text()
+    Path("metadata.json").write_text(text)
+    document = json.loads(text)
+    (entry,) = document.get("modules", {"": document}).values()
+    functions = entry["memory"]["functions"]
+    result = cli("inspect .")
+    assert f"{functions['main'][0]['workspace_size_bytes']:,} bytes of workspace" in result.out
+    assert all(x["function_name"] in result.out for x in functions["operator_functions"])
+    assert "not written by mlfc" in result.err
