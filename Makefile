@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 ZOO_VENV := build/zoo-venv
 PYTEST := $(BIN)/python -m pytest -n auto -ra
 
-.PHONY: demo test test-quick test-full lint benchmark benchmark-boards zoo
+.PHONY: demo test test-quick test-full test-gpu lint benchmark benchmark-gpu benchmark-boards zoo
 
 demo: $(VENV)/.has-mlfc
 	$(BIN)/python -m apps.digits.demo
@@ -24,6 +24,10 @@ test-quick: $(VENV)/.has-dev
 test-full: $(VENV)/.has-dev
 	MLFC_TEST_FULL=1 $(PYTEST) $(ARGS)
 
+test-gpu: $(VENV)/.has-dev
+	$(BIN)/mlfc devices
+	$(PYTEST) -m uses_gpu $(ARGS)
+
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -31,6 +35,12 @@ lint: $(VENV)/.has-dev
 
 benchmark: $(VENV)/.has-benchmark zoo
 	$(BIN)/python -m apps.benchmarks --folder $(ZOO) $(ARGS)
+
+# It runs PyTorch and mlfc in one process, and so in the environment that has PyTorch.
+benchmark-gpu:
+	$(PYTHON) -m venv $(ZOO_VENV)
+	$(ZOO_VENV)/bin/python -m pip install --quiet -r apps/benchmarks/zoo-requirements.txt -e '.[cuda]'
+	$(ZOO_VENV)/bin/python -m apps.benchmarks.gpu $(ARGS)
 
 benchmark-boards: $(VENV)/.has-dev
 	$(BIN)/python -m apps.benchmarks.microcontrollers $(TINY) $(ARGS)

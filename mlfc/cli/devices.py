@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
+_HEADINGS = ("device", "name", "driver", "kHz", "units", "warp", "threads", "shared", "target")
+
 
 def list_devices(
     cluster: Annotated[
@@ -21,9 +23,19 @@ def list_devices(
 
 def _list_local() -> None:
     from mlfc.boards.board import BOARDS, BoardError, require_tools
-    from mlfc.target import available_cores, parse_target
+    from mlfc.runtime.gpu import cuda, opencl
+    from mlfc.runtime.gpu.device import DriverError
 
-    rows = [("llvm", f"{parse_target('llvm')}, {available_cores()} cores")]
+    table: list[Sequence[str]] = [_HEADINGS, _cpu_row()]
+    rows = []
+    for kind, find in (("cuda", cuda.devices), ("opencl", opencl.devices)):
+        try:
+            for number, info in enumerate(find()):
+                table.append((f"{kind}:{number}", *(str(x or "-") for x in info)))
+        except DriverError as error:
+            rows.append((kind, f"missing: {error}"))
+    _print(table)
+    print()
     for board in BOARDS:
         try:
             require_tools(board)
@@ -31,6 +43,22 @@ def _list_local() -> None:
         except BoardError as error:
             rows.append((board.name, f"missing: {error}"))
     _print(rows)
+
+
+def _cpu_row() -> Sequence[str]:
+    import llvmlite.binding as llvm
+    import psutil
+
+    from mlfc.target import available_cores, parse_target
+
+    try:
+        clock = psutil.cpu_freq()
+    except (AttributeError, NotImplementedError, OSError):
+        clock = None
+    khz = str(round((clock.max or clock.current) * 1000)) if clock else "-"
+    version, cores = ".".join(map(str, llvm.llvm_version_info)), str(available_cores())
+    name, target = llvm.get_host_cpu_name(), str(parse_target("llvm"))
+    return "cpu", name, f"LLVM {version}", khz, cores, "-", cores, "-", target
 
 
 def _list_remote(address: str) -> None:

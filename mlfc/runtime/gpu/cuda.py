@@ -53,8 +53,16 @@ _REMEDIES = {
     218: "compile it again with the target that `mlfc devices` gives",
     222: "compile it again with the target that `mlfc devices` gives, or update the driver",
 }
-_NON_BLOCKING = _THREAD_LOCAL = _POINTER_CONTEXT = 1
-_ATTRIBUTES = {"threads": 1, "shared": 8, "warp": 10, "clock": 13, "units": 16}
+_NON_BLOCKING = _POINTER_CONTEXT = 1
+_RELAXED = 2
+"""In a stricter mode, a capture would fail if the garbage collector freed device memory in it."""
+_ATTRIBUTES = {
+    "max_threads": 1,
+    "shared_bytes": 8,
+    "warp_size": 10,
+    "clock_khz": 13,
+    "compute_units": 16,
+}
 _CAPABILITY = 75, 76
 _MAX_GRAPHS = 64
 """A graph holds its pointers, so each set of the caller's arrays needs graphs of its own."""
@@ -129,10 +137,10 @@ def devices() -> list[DeviceInfo]:
         has = {k: cuda.number("cuDeviceGetAttribute", v, device) for k, v in _ATTRIBUTES.items()}
         major, minor = (cuda.number("cuDeviceGetAttribute", x, device) for x in _CAPABILITY)
         return DeviceInfo(
-            name.value.decode(errors="replace"),
-            f"CUDA {version // 1000}.{version % 1000 // 10}",
-            *(has[key] for key in ("clock", "units", "warp", "threads", "shared")),
+            name=name.value.decode(errors="replace"),
+            driver=f"CUDA {version // 1000}.{version % 1000 // 10}",
             target=f"cuda -arch=sm_{major}{minor}",
+            **has,
         )
 
     count = cuda.number("cuDeviceGetCount")
@@ -180,6 +188,7 @@ class CudaSession:
     def launch(self, key: int, launches: Sequence[Launch], moved: Mapping[int, int]) -> None:
         whole = key, *moved.items()
         if whole not in self._graphs:
+            # The earlier graphs of this run do not count.
             if len(self._graphs) >= _MAX_GRAPHS + key:
                 _destroy_graphs(self._cuda, self._graphs)
             self._graphs[whole] = self._capture(launches, moved)
@@ -187,7 +196,7 @@ class CudaSession:
 
     def _capture(self, launches: Sequence[Launch], moved: Mapping[int, int]) -> int:
         cuda, graph = self._cuda, c_void_p()
-        cuda("cuStreamBeginCapture_v2", self._stream, _THREAD_LOCAL)
+        cuda("cuStreamBeginCapture_v2", self._stream, _RELAXED)
         try:
             try:
                 for launch in launches:

@@ -12,6 +12,7 @@ from ctypes import byref, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_voi
 from mlfc.errors import OptionError
 from mlfc.mlf.device import DeviceKernel, Launch
 from mlfc.runtime.gpu.device import DeviceInfo, DriverError
+from mlfc.target import parse_target
 
 LIBRARY = "libOpenCL.so.1"
 _VARIABLE = "MLFC_OPENCL_DEVICE"
@@ -137,6 +138,16 @@ def devices() -> list[DeviceInfo]:
                 return cl.number(device, key)
         return None
 
+    def target(device: int) -> str:
+        """It states only the limits that are under those of plain `opencl`."""
+        plain = parse_target("opencl").machine.gpu
+        assert plain
+        limits = {
+            "max_num_threads": (cl.number(device, _THREADS), plain.max_threads),
+            "max_shared_memory_per_block": (cl.number(device, _LOCAL_BYTES), plain.shared_bytes),
+        }
+        return " ".join(["opencl", *(f"-{k}={x}" for k, (x, usual) in limits.items() if x < usual)])
+
     return [
         DeviceInfo(
             name=cl.text("clGetDeviceInfo", device, _NAME),
@@ -146,7 +157,7 @@ def devices() -> list[DeviceInfo]:
             warp_size=warp_size(device),
             max_threads=cl.number(device, _THREADS),
             shared_bytes=cl.number(device, _LOCAL_BYTES),
-            target="opencl",
+            target=target(device),
         )
         for device in cl.devices
     ]

@@ -1,0 +1,67 @@
+"""Builds the double of the CUDA driver, and the kernels that it runs."""
+
+import ctypes
+import re
+import subprocess
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from mlfc.runtime.gpu import cuda
+from tests.external import tool
+
+HERE = Path(__file__).parent
+
+
+class Double:
+    def __init__(self, folder):
+        self.folder, self.path = folder, folder / "libcuda.so.1"
+        self._compile("-O1", HERE / "fake_cuda.cpp", "-o", self.path, "-ldl")
+        self._library = ctypes.CDLL(self.path)
+        self._library.fake_context.restype = ctypes.c_void_p
+
+    @staticmethod
+    def _compile(*arguments, **options):
+        command = [tool("g++"), "-std=c++17", "-shared", "-fPIC", *arguments]
+        subprocess.run(command, check=True, **options)
+
+    def add(self, source, ptx):
+        """Lets the double answer that PTX with the kernels of its source."""
+        library = self.folder / f"{zlib.adler32(ptx)}-{len(ptx)}.so"
+        if library.exists():
+            return
+        names = re.findall(r"(?m)^\.visible \.entry (\w+)", ptx.decode())
+        text = source + "".join(f"\nFAKE_EXPORT({name})" for name in names)
+        # A GPU faults on a vector that is not aligned, and so must this.
+        flags = ["-O1", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-fsanitize=alignment"]
+        flags += ["-fsanitize-undefined-trap-on-error", "-include", HERE / "kernel_prelude.h"]
+        self._compile(*flags, "-xc++", "-", "-o", library, input=text.encode())
+
+    def calls(self, name):
+        return self._library.fake_calls(name.encode())
+
+    def new_context(self):
+        return self._library.fake_context()
+
+
+class CudaArray:
+    """A copy of an array in the current context, made through whichever driver is in use."""
+
+    def __init__(self, array, **fields):
+        self._like, driver = np.ascontiguousarray(array), cuda.driver()
+        self.address = driver.handle("cuMemAlloc_v2", array.nbytes)
+        driver("cuMemcpyHtoDAsync_v2", self.address, self._like.ctypes.data, array.nbytes, None)
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "shape": array.shape,
+            "typestr": array.dtype.str,
+            "data": (self.address, False),
+            **fields,
+        }
+
+    def get(self):
+        array, driver = np.empty_like(self._like), cuda.driver()
+        driver("cuMemcpyDtoHAsync_v2", array.ctypes.data, self.address, array.nbytes, None)
+        driver("cuStreamSynchronize", None)
+        return array

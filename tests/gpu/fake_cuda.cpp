@@ -1,0 +1,306 @@
+// A double of the CUDA driver, which runs kernels on the CPU with a fiber for each thread.
+//
+// It is as strict as the driver about contexts, captures and the ranges of copies. Given PTX, it
+// loads the library that double.py compiled from the same source, from $FAKE_CUDA_KERNELS. The
+// entry point that $FAKE_CUDA_FAIL names fails. With FAKE_CUDA_HEADER defined it includes cuda.h,
+// against which the compiler then checks every prototype.
+#undef _FORTIFY_SOURCE  // It forbids a jump to another stack.
+#include <dlfcn.h>
+#include <setjmp.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#ifdef FAKE_CUDA_HEADER
+#include <cuda.h>
+#else
+enum CUresult : unsigned {};
+enum CUdevice_attribute : unsigned {};
+enum CUpointer_attribute : unsigned {};
+enum CUstreamCaptureMode : unsigned {};
+typedef int CUdevice;
+typedef unsigned long long CUdeviceptr;
+typedef struct CUctx_st* CUcontext;
+typedef struct CUmod_st* CUmodule;
+typedef struct CUfunc_st* CUfunction;
+typedef struct CUstream_st* CUstream;
+typedef struct CUgraph_st* CUgraph;
+typedef struct CUgraphExec_st* CUgraphExec;
+#endif
+
+struct State {
+  unsigned block, thread;
+  void (*barrier)();
+};
+struct CUctx_st {};
+struct CUfunc_st {
+  size_t (*thread)(void**);
+  State* state;
+  CUcontext context;
+};
+struct CUmod_st {
+  void* library;
+  CUcontext context;
+  std::map<std::string, CUfunc_st> functions;
+};
+struct Launch {
+  CUfunc_st function;
+  unsigned grid, block;
+  std::vector<void*> args;
+};
+struct CUgraph_st {
+  std::vector<Launch> launches;
+};
+struct CUgraphExec_st : CUgraph_st {};
+struct CUstream_st {
+  CUcontext context;
+  CUgraph capture;
+};
+
+namespace {
+
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 201, NO_BINARY = 209 };
+enum { ILLEGAL_STATE = 401, NOT_FOUND = 500, ILLEGAL_ADDRESS = 700, MISALIGNED = 716 };
+enum { LAUNCH_FAILED = 719, CAPTURE_UNSUPPORTED = 900 };
+enum { PAGE = 4096, MAX_THREADS = 1024, STACK = 128 << 10 };
+
+struct Allocation {
+  size_t size;
+  char* mapping;
+  size_t mapped;
+  CUcontext context;
+};
+
+std::mutex lock;
+std::map<std::string, long> calls;
+std::map<CUdeviceptr, Allocation> allocations;
+thread_local std::vector<CUcontext> contexts;
+CUctx_st primary;
+bool initialized;
+
+CUcontext current() { return contexts.empty() ? nullptr : contexts.back(); }
+
+const Allocation* holding(CUdeviceptr address, size_t size) {
+  auto after = allocations.upper_bound(address);
+  if (after == allocations.begin()) return nullptr;
+  auto& [start, found] = *--after;
+  return address + size <= start + found.size ? &found : nullptr;
+}
+
+struct Fiber {
+  jmp_buf resume;
+  bool exists, done;
+} fibers[MAX_THREADS], *active;
+jmp_buf scheduler;
+Launch* running;
+
+void yield() {
+  if (!_setjmp(active->resume)) _longjmp(scheduler, 1);
+}
+
+void serve() {
+  for (;;) {
+    running->function.thread(running->args.data());
+    active->done = true;
+    yield();
+  }
+}
+
+// Runs a thread up to its next barrier or its end.
+__attribute__((noinline)) void advance(Fiber* fiber) {
+  active = fiber;
+  active->done = false;
+  if (_setjmp(scheduler)) return;
+  if (active->exists) _longjmp(active->resume, 1);
+  static ucontext_t start;
+  getcontext(&start);
+  start.uc_stack.ss_sp = malloc(start.uc_stack.ss_size = STACK);
+  makecontext(&start, serve, 0);
+  active->exists = true;
+  setcontext(&start);
+}
+
+int execute(Launch& launch) {
+  for (void* arg : launch.args) {
+    if (!holding((CUdeviceptr)arg, 0)) return ILLEGAL_ADDRESS;
+    if ((uintptr_t)arg % 4) return MISALIGNED;
+  }
+  State& state = *launch.function.state;
+  running = &launch;
+  state.barrier = yield;
+  // Backwards, so that a kernel which counts on the order of a serial loop goes wrong.
+  for (state.block = launch.grid; state.block--;) {
+    for (unsigned done = 0; done != launch.block;) {
+      for (state.thread = launch.block; state.thread--;) {
+        advance(&fibers[state.thread]);
+        done += active->done;
+      }
+      if (done && done != launch.block) {
+        for (Fiber& fiber : fibers) fiber.exists = false;
+        return LAUNCH_FAILED;  // Some threads skipped a barrier.
+      }
+    }
+  }
+  return OK;
+}
+
+int enter(const char* name) {
+  ++calls[name];
+  const char* failing = getenv("FAKE_CUDA_FAIL");
+  if (failing && !strcmp(failing, name)) return OUT_OF_MEMORY;
+  return initialized || !strcmp(name, "cuInit") ? OK : NOT_INITIALIZED;
+}
+
+template <typename T, typename U>
+int give(T* place, U value) {
+  *place = value;
+  return OK;
+}
+
+int usable(CUstream stream) {
+  if (!current()) return INVALID_CONTEXT;
+  if ((uintptr_t)stream <= 2) return OK;  // The default streams.
+  if (stream->context != current()) return INVALID_CONTEXT;
+  return stream->capture ? (int)CAPTURE_UNSUPPORTED : OK;
+}
+
+int copy(void* to, const void* from, CUdeviceptr device, size_t size, CUstream stream) {
+  if (int status = usable(stream)) return status;
+  if (!holding(device, size)) return INVALID_VALUE;
+  memcpy(to, from, size);
+  return OK;
+}
+
+}  // namespace
+
+#define ENTRY(name, parameters, ...)                       \
+  extern "C" CUresult name parameters {                    \
+    std::lock_guard<std::mutex> guard(lock);               \
+    if (int status = enter(#name)) return (CUresult)status; \
+    return (CUresult)[&]()->int __VA_ARGS__();             \
+  }
+#define REQUIRE(condition, status) \
+  if (!(condition)) return status
+
+extern "C" long fake_calls(const char* name) { return calls[name]; }
+extern "C" CUcontext fake_context() { return new CUctx_st; }
+
+extern "C" CUresult cuGetErrorName(CUresult error, const char** name) {
+  *name = (int)error == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : nullptr;
+  return (CUresult)(*name ? OK : INVALID_VALUE);
+}
+
+ENTRY(cuInit, (unsigned flags), { return flags ? INVALID_VALUE : give(&initialized, true); })
+ENTRY(cuDriverGetVersion, (int* version), { return give(version, 12040); })
+ENTRY(cuDeviceGetCount, (int* count), { return give(count, 1); })
+ENTRY(cuDeviceGet, (CUdevice * device, int n), { return n ? INVALID_VALUE : give(device, 0); })
+ENTRY(cuDeviceGetName, (char* name, int size, CUdevice), {
+  return snprintf(name, size, "Double") < 0;
+})
+ENTRY(cuDeviceGetAttribute, (int* value, CUdevice_attribute key, CUdevice), {
+  std::map<int, int> known{{1, MAX_THREADS}, {8, 49152}, {10, 32}, {13, 1590000},
+                           {16, 40},         {75, 8},    {76, 6}};
+  return known.count(key) ? give(value, known[key]) : INVALID_VALUE;
+})
+
+ENTRY(cuDevicePrimaryCtxRetain, (CUcontext * context, CUdevice), { return give(context, &primary); })
+ENTRY(cuDevicePrimaryCtxRelease_v2, (CUdevice), { return OK; })
+ENTRY(cuCtxGetCurrent, (CUcontext * context), { return give(context, current()); })
+ENTRY(cuCtxPushCurrent_v2, (CUcontext context), {
+  REQUIRE(context, INVALID_CONTEXT);
+  contexts.push_back(context);
+  return OK;
+})
+ENTRY(cuCtxPopCurrent_v2, (CUcontext * context), {
+  REQUIRE(current(), INVALID_CONTEXT);
+  *context = current();
+  contexts.pop_back();
+  return OK;
+})
+
+ENTRY(cuModuleLoadData, (CUmodule * module, const void* image), {
+  REQUIRE(current(), INVALID_CONTEXT);
+  REQUIRE(strncmp((const char*)image, "\177ELF", 4), NO_BINARY);
+  uint32_t a = 1, b = 0;  // Adler-32.
+  for (auto* at = (const uint8_t*)image; *at; ++at) b = (b + (a = (a + *at) % 65521)) % 65521;
+  std::string name = std::to_string(b << 16 | a) + "-" + std::to_string(strlen((const char*)image));
+  void* library = dlopen((getenv("FAKE_CUDA_KERNELS") + ("/" + name) + ".so").c_str(), RTLD_NOW);
+  return library ? give(module, new CUmod_st{library, current(), {}}) : INVALID_VALUE;
+})
+ENTRY(cuModuleGetFunction, (CUfunction * function, CUmodule module, const char* name), {
+  auto thread = (size_t(*)(void**))dlsym(module->library, (std::string("fake_") + name).c_str());
+  REQUIRE(thread, NOT_FOUND);
+  module->functions[name] = {thread, (State*)dlsym(module->library, "fake_state"), module->context};
+  return give(function, &module->functions[name]);
+})
+ENTRY(cuModuleUnload, (CUmodule module), { return delete module, OK; })
+
+// Memory starts as NaNs, and ends within 256 bytes of a page that faults.
+ENTRY(cuMemAlloc_v2, (CUdeviceptr * address, size_t size), {
+  REQUIRE(current(), INVALID_CONTEXT);
+  REQUIRE(size, INVALID_VALUE);
+  size_t room = (size + PAGE - 1) / PAGE * PAGE, mapped = room + 2 * PAGE;
+  char* mapping = (char*)mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  REQUIRE(!mprotect(mapping + PAGE, room, PROT_READ | PROT_WRITE), OUT_OF_MEMORY);
+  *address = (CUdeviceptr)memset(mapping + PAGE, 0xFF, room) + (room - size) / 256 * 256;
+  return give(&allocations[*address], Allocation{size, mapping, mapped, current()});
+})
+ENTRY(cuMemFree_v2, (CUdeviceptr address), {
+  REQUIRE(allocations.count(address), INVALID_VALUE);
+  munmap(allocations[address].mapping, allocations[address].mapped);
+  return !allocations.erase(address);
+})
+ENTRY(cuMemcpyHtoDAsync_v2, (CUdeviceptr to, const void* from, size_t size, CUstream stream),
+      { return copy((void*)to, from, to, size, stream); })
+ENTRY(cuMemcpyDtoHAsync_v2, (void* to, CUdeviceptr from, size_t size, CUstream stream),
+      { return copy(to, (void*)from, from, size, stream); })
+ENTRY(cuPointerGetAttribute, (void* value, CUpointer_attribute key, CUdeviceptr address), {
+  REQUIRE((int)key == 1 && holding(address, 1), INVALID_VALUE);
+  return give((CUcontext*)value, holding(address, 1)->context);
+})
+
+ENTRY(cuStreamCreate, (CUstream * stream, unsigned), {
+  return current() ? give(stream, new CUstream_st{current(), nullptr}) : INVALID_CONTEXT;
+})
+ENTRY(cuStreamSynchronize, (CUstream stream), { return usable(stream); })
+ENTRY(cuStreamDestroy_v2, (CUstream stream), { return delete stream, OK; })
+ENTRY(cuStreamBeginCapture_v2, (CUstream stream, CUstreamCaptureMode), {
+  REQUIRE((uintptr_t)stream > 2, CAPTURE_UNSUPPORTED);
+  return usable(stream) ? usable(stream) : give(&stream->capture, new CUgraph_st);
+})
+ENTRY(cuStreamEndCapture, (CUstream stream, CUgraph* graph), {
+  REQUIRE(*graph = stream->capture, ILLEGAL_STATE);
+  return give(&stream->capture, nullptr);
+})
+ENTRY(cuLaunchKernel,
+      (CUfunction function, unsigned grid, unsigned grid_y, unsigned grid_z, unsigned block,
+       unsigned block_y, unsigned block_z, unsigned, CUstream stream, void** args, void** extra),
+      {
+        REQUIRE(function->context == current(), INVALID_CONTEXT);
+        REQUIRE(grid && block && block <= MAX_THREADS && !extra, INVALID_VALUE);
+        REQUIRE(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1, INVALID_VALUE);
+        Launch launch{*function, grid, block, {}};
+        for (size_t i = 0; i < function->thread(nullptr); ++i) {
+          launch.args.push_back(*(void**)args[i]);
+        }
+        if (!stream->capture) return execute(launch);
+        stream->capture->launches.push_back(launch);
+        return OK;
+      })
+ENTRY(cuGraphInstantiateWithFlags, (CUgraphExec * made, CUgraph graph, unsigned long long),
+      { return give(made, new CUgraphExec_st{*graph}); })
+ENTRY(cuGraphLaunch, (CUgraphExec graph, CUstream stream), {
+  int status = usable(stream);
+  for (Launch& launch : graph->launches) status = status ? status : execute(launch);
+  return status;
+})
+ENTRY(cuGraphDestroy, (CUgraph graph), { return delete graph, OK; })
+ENTRY(cuGraphExecDestroy, (CUgraphExec graph), { return delete graph, OK; })

@@ -1,0 +1,47 @@
+// What CUDA source needs in order to compile as C++ for the driver's double.
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#include <utility>
+
+// The double fills this in. Blocks run one after another, so a static array can be shared memory.
+extern "C" {
+struct {
+  struct {
+    unsigned x;
+  } block, thread;
+  void (*barrier)();
+} fake_state;
+}
+
+#define __global__
+#define __device__
+#define __launch_bounds__(threads)
+#define __shared__ static
+#define __syncthreads() fake_state.barrier()
+#define blockIdx fake_state.block
+#define threadIdx fake_state.thread
+#define __fmul_rn(a, b) ((float)(a) * (float)(b))
+#define __dmul_rn(a, b) ((double)(a) * (double)(b))
+
+inline int __dp4a(int a, int b, int sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (int8_t)(a >> shift) * (int8_t)(b >> shift);
+  return sum;
+}
+
+template <typename... Params, size_t... I>
+void fake_call(void (*kernel)(Params...), void** args, std::index_sequence<I...>) {
+  kernel(static_cast<Params>(args[I])...);
+}
+
+// Runs one thread, or with no arguments only counts them.
+template <typename... Params>
+size_t fake_thread(void (*kernel)(Params...), void** args) {
+  if (args) fake_call(kernel, args, std::index_sequence_for<Params...>());
+  return sizeof...(Params);
+}
+
+#define FAKE_EXPORT(name) \
+  extern "C" size_t fake_##name(void** args) { return fake_thread(name, args); }
