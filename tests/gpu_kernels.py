@@ -85,7 +85,7 @@ def compile_cuda(source, arch):
     """The PTX, and the assembler's report on registers and spills."""
     nvrtc = _imported("cuda.bindings.nvrtc")
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
-    options = [f"--gpu-architecture={arch}".encode(), b"--ptxas-options=-v"]
+    options = [f"--gpu-architecture={arch}".encode(), b"--ptxas-options=-v", b"--no-cache"]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
     nvrtc.nvrtcGetProgramLog(program, log)

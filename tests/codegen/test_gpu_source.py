@@ -121,6 +121,21 @@ def test_a_kernel_beyond_the_limits_is_refused(length, threads, message):
         for_device([lower(schedule, "kernel")], "cuda")
 
 
+def test_tiles_beyond_a_size_that_is_read_at_run_time_are_skipped():
+    a, b = Buffer("a", (70, 9), FLOAT32), Buffer("b", (9, 20), FLOAT32)
+    sizes, (i, j), (k,) = Buffer("sizes", (2,), INT64), make_axes([70, 20]), make_axes([9], "k")
+    rows, depth = (cast(sizes[n], INDEX) for n in range(2))
+    y = Buffer("y", (70, 20), FLOAT32)
+    product = Reduce((y,), (i, j), (a[i, k] * b[k, j],), (k,), "add", k < depth, domain=i < rows)
+    schedule = Schedule(Kernel((a, b, sizes), (product,)))
+    schedule.tile_for_blocks([2, 4, 8, 4, 1, 4])
+    x, w = normal(70, 9), normal(9, 20)
+    x[:, 6:] = w[6:] = np.nan
+    ((result,),) = run_schedules([schedule], {a: x, b: w, sizes: np.array([19, 6])})
+    np.testing.assert_allclose(result[:19], x[:19, :6] @ w[:6], 1e-5, 1e-5)
+    assert (result[32:] == 113).all()
+
+
 def test_blocks_may_not_wait_for_one_another():
     with pytest.raises(ScheduleError, match="every stage must lie inside"):
         lower(centred(3, 10, 32)[0], "kernel")

@@ -90,11 +90,11 @@ def tasks_of(build, target):
 
 
 def evaluated(model, feeds, target):
-    """Each kernel of a model, with its inputs and with the outputs that NumPy gives."""
+    """Each kernel that has results, with its inputs and with the outputs that NumPy gives."""
     machine = parse_target(target).machine
     graph = optimize(import_model(model), None, machine)
     values = {**graph.constants, **{port.buffer: feeds[port.name] for port in graph.inputs}}
-    for call in graph.calls:
+    for call in (call for call in graph.calls if call.results):
         kernel = call.kernel
         pairs = zip(kernel.inputs, call.args, strict=True)
         known = {x: np.reshape(values[arg], x.shape) for x, arg in pairs}
