@@ -48,7 +48,7 @@ def _copy(file: ModelFile) -> ModelFile:
 
 def flatten_inputs(feeds: Mapping[str, Any]) -> dict[str, Array]:
     """A sequence is a list, and an empty optional is None."""
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for name, value in feeds.items():
         if isinstance(value, list):
             arrays |= dict(zip(_part_names(name, len(value)), map(np.asarray, value), strict=True))
