@@ -142,7 +142,7 @@ def function_body(
             f"ONNX gives no body for it in opset {opset} with these inputs and attributes; "
             "check them, or export the model with a later opset"
         )
-    function = onnx.FunctionProto.FromString(data)
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
     defaults = (attribute.default_value for attribute in schema.attributes.values())
     function.attribute_proto.extend(x for x in defaults if x.name)
     return function
