@@ -53,6 +53,13 @@ _CUDA = Dialect(
 #include <stdint.h>
 #endif
 
+/* Without the 1, the assembler would spill registers in order to fit one more block. */
+#ifdef __CUDACC__
+#define THREADS(count) __launch_bounds__(count, 1)
+#else
+#define THREADS(count)
+#endif
+
 template <typename T> static __device__ inline void copy4(T* to, const T* from) {{
   struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Four {{ T a, b, c, d; }};
   const Four four = *(const Four*)from;
@@ -60,7 +67,7 @@ template <typename T> static __device__ inline void copy4(T* to, const T* from) 
 }}
 """,
     helper="__device__ {}",
-    kernel='extern "C" __global__ void __launch_bounds__({threads}) {name}',
+    kernel='extern "C" __global__ void THREADS({threads}) {name}',
     param="{pointer} __restrict__ {name}",
     unpack="",
     pointer="{}*",
