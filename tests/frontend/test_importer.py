@@ -144,7 +144,7 @@ def test_paths_bytes_and_external_weights(tmp_path):
         (path, "cannot read the weights"),
         (tmp_path / "absent.onnx", "check the path"),
         (b"not a model", "is not ONNX"),
-        (b"", "has no graph"),
+        (b"", "it is empty"),
         (7, "give a path"),
     ]:
         with pytest.raises(mlfc.Error, match=message):
