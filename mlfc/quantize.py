@@ -15,7 +15,7 @@ from mlfc.errors import InputError, OptionError, UnsupportedError
 from mlfc.files import replacing, writing
 from mlfc.frontend import ModelSource
 from mlfc.frontend.inputs import input_type
-from mlfc.frontend.quantizer import counterparts, dense_layers, simplified, to_qdq
+from mlfc.frontend.quantizer import counterparts, dense_layers, float_regions, simplified, to_qdq
 from mlfc.frontend.reference import (
     Model,
     is_quantized,
@@ -36,7 +36,7 @@ class Quantized:
     float_bytes: int
     output_errors: Mapping[str, float]
     layer_errors: Mapping[str, float]
-    """By node, the worst first: how far its result's error exceeds that of its operands."""
+    """By node, the worst first: how much its roundings add to the error of its operands."""
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the ONNX file."""
@@ -60,6 +60,7 @@ def quantize(
     simple = simplified(original)
     skipped += dense_layers(simple) if skip_dense_layers else []
     skipped += _matching(simple, [skip_nodes] if isinstance(skip_nodes, str) else skip_nodes)
+    skipped += float_regions(simple)
     samples = _samples(simple, calibration)
     quantized = to_qdq(simple, samples, skipped)
     if not is_quantized(quantized):
@@ -69,7 +70,7 @@ def quantize(
     errors = _errors(simple, quantized, samples)
     outputs = {info.name: errors[info.name] for info in simple.graph.output}
     data = quantized.SerializeToString()
-    return Quantized(data, original.ByteSize(), outputs, _added_errors(simple, errors))
+    return Quantized(data, original.ByteSize(), outputs, _added_errors(simple, errors, {*skipped}))
 
 
 def _convolutions(model: Model, numbers: Iterable[int]) -> list[str]:
@@ -161,16 +162,23 @@ def _errors(model: Model, quantized: Model, samples: Sequence[Arrays]) -> dict[s
     return {name: math.sqrt(noise[name] / (signal[name] or 1)) for name in pairs}
 
 
-def _added_errors(model: Model, errors: Mapping[str, float]) -> dict[str, float]:
-    carried, added = dict(errors), {}
+def _added_errors(model: Model, errors: Mapping[str, float], skipped: set[str]) -> dict[str, float]:
+    carried = dict(errors)
+    added: dict[str, float] = defaultdict(float)
     unrounded: dict[str, str] = {}
+    readers = {name: x.name for x in model.graph.node if x.name not in skipped for name in x.input}
     for node in model.graph.node:
         before = max((carried.get(name, 0.0) for name in node.input), default=0.0)
-        if node.output[0] in errors:
+        result, layer = node.output[0], node.name
+        if layer in skipped:
+            # A float node's result is rounded only for the sake of a node that reads it.
+            layer = readers.get(result, layer)
+        elif node.op_type in ("Relu", "Clip"):
             # A layer's result is rounded only after its activation.
-            layer = unrounded.get(node.input[0]) if node.op_type in ("Relu", "Clip") else None
-            added[layer or node.name] = max(errors[node.output[0]] - before, 0.0)
-        else:
-            unrounded[node.output[0]] = node.name
+            layer = unrounded.get(node.input[0], layer)
+        if result not in errors:
+            unrounded[result] = layer
+        elif layer not in skipped:
+            added[layer] += max(errors[result] - before, 0.0)
         carried.update({name: errors.get(name, before) for name in node.output})
     return dict(sorted(added.items(), key=lambda item: -item[1]))

@@ -81,6 +81,18 @@ def test_the_worst_layer_comes_first():
     assert next(iter(errors)) == "spiked" and errors["spiked"] > 0.2
 
 
+def test_the_steps_of_a_float_computation_are_not_rounded():
+    net = Net()
+    x = net.MatMul(net.input(normal(1, 16)), normal(16, 16), name="first")
+    x = net.Div(x, net.Sqrt(net.ReduceMean(net.Mul(x, x), axes=[1])))
+    net.MatMul(x, normal(16, 4), name="second")
+    result = mlfc.quantize(net.model(), calibration=normal(32, 16))
+    nodes = onnx.load_from_string(result.model).graph.node
+    # Each layer's input and result.
+    assert sum(node.op_type == "QuantizeLinear" for node in nodes) == 4
+    assert result.layer_errors.keys() == {"first", "second"}
+
+
 def test_weights_stored_as_integers_are_quantised_again():
     net = Net()
     weights = net.DequantizeLinear((normal(16, 4) * 30).astype(np.int8), np.float32(0.1))

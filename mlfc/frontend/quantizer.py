@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import onnx
-from onnx import version_converter
+from onnx import TensorProto, shape_inference, version_converter
 
 from mlfc.frontend.reader import initializers
 from mlfc.frontend.reference import Model, open_session, using_onnxruntime
@@ -18,8 +19,9 @@ from mlfc.frontend.schemas import opsets_of
 
 _PER_CHANNEL_OPSET = 13
 
+_LAYERS = ("Conv", "Gemm", "MatMul")
 _INTEGER_OPERATORS = (
-    *("Conv", "Gemm", "MatMul", "Add", "Mul", "Softmax"),
+    *(*_LAYERS, "Add", "Mul", "Softmax"),
     *("AveragePool", "GlobalAveragePool", "MaxPool", "ReduceMean"),
     *("Relu", "Clip", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish"),
     *("Concat", "Flatten", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze"),
@@ -55,6 +57,26 @@ def dense_layers(model: Model) -> list[str]:
     products = {x.output[0]: x.name for x in weighted if x.op_type in ("Gemm", "MatMul")}
     biases = (x.name for x in weighted if x.op_type == "Add" and products.keys() & set(x.input))
     return [*products.values(), *biases]
+
+
+def float_regions(model: Model) -> list[str]:
+    """The nodes that reach an operator with no integer form, without crossing a layer.
+
+    Rounding the steps of a spelled-out layer norm, or a masked score, would ruin it for no gain.
+    """
+    graph = shape_inference.infer_shapes(model).graph
+    types = {x.name: x.type.tensor_type.elem_type for x in (*graph.input, *graph.value_info)}
+    floats = (TensorProto.FLOAT, TensorProto.UNDEFINED)
+    apart = {"", *initializers(graph), *(x for x, code in types.items() if code not in floats)}
+    nodes = [x for x in graph.node if x.op_type not in _LAYERS and not apart.issuperset(x.output)]
+    touching = defaultdict(list)
+    for node in nodes:
+        for name in {*node.input, *node.output} - apart:
+            touching[name].append(node)
+    pending = [node for node in nodes if node.op_type not in _INTEGER_OPERATORS]
+    for node in pending:
+        pending += (x for name in (*node.input, *node.output) for x in touching.pop(name, ()))
+    return list(dict.fromkeys(node.name for node in pending))
 
 
 def to_qdq(model: Model, samples: Sequence[Mapping[str, Any]], skipped: Sequence[str]) -> Model:
