@@ -319,3 +319,44 @@ def test_a_loop_that_ends_early():
     for value in (0, 20, 1000):
         feeds = {**net.feeds, "limit": np.array(value, f32)}
         assert_same(model.run(feeds), reference(net.model(), feeds))
+
+
+def looping(net, trips, going, start, nodes, rows=()):
+    body = subgraph(nodes, ["i", "go", "v"], ["more", "next", *rows])
+    types = TensorProto.INT64, TensorProto.BOOL, TensorProto.FLOAT
+    for info, code, shape in zip(body.input, types, ([], [], None), strict=True):
+        info.CopyFrom(helper.make_tensor_value_info(info.name, code, shape))
+    return net.node("Loop", trips, going, start, body=body, outputs=1 + len(rows))
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "c"}, {"executor": "graph"}])
+def test_a_loop_of_any_length_is_compiled_once(options):
+    net, node = Net(), helper.make_node
+    trips, weights = net.input(np.int64(3), "trips"), net.constant(normal(20, 20) / 8)
+    nodes = [node("MatMul", ["v", weights], ["product"]), node("Softmax", ["product"], ["soft"])]
+    nodes += [node("Add", ["soft", "v"], ["sum"]), node("Tanh", ["sum"], ["next"])]
+    looping(
+        net, trips, None, net.input(normal(3, 20)), [*nodes, node("Identity", ["go"], ["more"])]
+    )
+    model = mlfc.load(mlfc.build(net.model(), **options))
+    for count in (0, 1, 700):
+        feeds = {**net.feeds, "trips": np.array(count)}
+        assert_same(model.run(feeds), reference(net.model(), feeds))
+
+
+def test_a_while_loop_with_rows_and_checks():
+    net, node = Net(), helper.make_node
+    limit, table = net.input(f32(20), "limit"), net.constant(f32(np.arange(1, 9)))
+    nodes = [node("Gather", [table, "i"], ["row"]), node("Add", ["v", "row"], ["next"])]
+    nodes.append(node("Less", ["next", limit], ["more"]))
+    _, rows = looping(net, None, np.True_, f32(0), nodes, ["row"])
+    with pytest.raises(mlfc.UnsupportedError, match=f"bounds={{'{rows}'"):
+        mlfc.build(net.model())
+    model = mlfc.load(mlfc.build(net.model(), bounds={rows: (20,)}))
+    for value in (0, 20, 36):
+        feeds = {"limit": np.array(value, f32)}
+        assert_same(model.run(feeds), reference(net.model(), feeds))
+    with pytest.raises(mlfc.InputError, match="an index is outside"):
+        model.run({"limit": np.array(99, f32)})
+    with pytest.raises(mlfc.InputError, match="exceeds the bound"):
+        mlfc.load(mlfc.build(net.model(), bounds={rows: (2,)})).run(net.feeds)

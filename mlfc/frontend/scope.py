@@ -121,7 +121,7 @@ def _import_nodes(nodes: Mapping[str, onnx.NodeProto], used: Container[str], sco
                     )
     except Error as error:
         if isinstance(error, UnboundedSizeError) and "bounds=" not in str(error):
-            option = f"bounds={{{node.output[0]!r}: (...)}} (--bounds)"
+            option = f"bounds={{{node.output[-1]!r}: (...)}} (--bounds)"
             tensors = "its result, or of a later tensor that grows with it,"
             error.args = (f"{error}, or the largest shape of {tensors} given with {option}",)
         error.args = (f"the {node.op_type} node {name!r}: {error}",)
@@ -169,7 +169,7 @@ def _import_node(
 
     keywords = {name: _attribute_value(name, *bound) for name, bound in attributes.items()}
     context: dict[str, Any] = {"opset": scope.opsets[domain], "outputs": len(node.output)}
-    context["bound"] = scope.bounds.get(node.output[0])
+    context["bound"] = scope.bounds.get(node.output[-1])
     if not schema or not schemas.computes_in_halves(inputs, schema):
         return apply_definition(definition, inputs, keywords, **context)
     # One rounding for the whole node: its steps would overflow, and its epsilons vanish, in halves.

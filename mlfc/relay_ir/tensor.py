@@ -143,6 +143,22 @@ class GraphBuilder:
         finally:
             _current.reset(token)
 
+    @contextmanager
+    def setting_aside(self, varying: Sequence[Buffer]) -> Iterator[list[Node]]:
+        """Keep out of the graph the new checks, and the new nodes that depend on `varying`."""
+        start, changing = len(self._nodes), set(varying)
+        aside: list[Node] = []
+        try:
+            yield aside
+        finally:
+            made, self._nodes = self._nodes[start:], self._nodes[:start]
+            for node in made:
+                if node.fault or not changing.isdisjoint(node.stage.inputs):
+                    changing.update(node.stage.outputs)
+                    aside.append(node)
+                else:
+                    self._nodes.append(node)
+
     def input(self, name: str, shape: Shape, dtype: DType) -> Tensor:
         self._inputs.append(Port(name, shape, Buffer("input", shape, dtype)))
         return Tensor(self._inputs[-1].buffer)

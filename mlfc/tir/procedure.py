@@ -158,7 +158,7 @@ class Writer:
             body = entry(body)
         return body
 
-    def _add(self, stmt: Stmt) -> None:
+    def add(self, stmt: Stmt) -> None:
         self._entries.append(lambda rest: seq(stmt, rest))
 
     @contextmanager
@@ -166,11 +166,11 @@ class Writer:
         outer, self._entries = self._entries, []
         yield
         body, self._entries = self.finish(), outer
-        self._add(wrap(body))
+        self.add(wrap(body))
 
     def store(self, element: Expr, value: Operand) -> None:
         assert isinstance(element, Load)
-        self._add(Store(element.buffer, element.indices, as_expr(value, element.dtype)))
+        self.add(Store(element.buffer, element.indices, as_expr(value, element.dtype)))
 
     def let(self, value: Expr, name: str = "value") -> Var:
         var = Var(name, value.dtype)
@@ -180,7 +180,9 @@ class Writer:
     def array(self, shape: Sequence[int], dtype: DType, name: str = "local") -> Buffer:
         """Memory that lasts for the rest of the block. It starts with no value."""
         greatest = (int(Analyzer().bounds(as_expr(size)).high) for size in shape)
-        buffer = Buffer(name, tuple(greatest), dtype)
+        return self.allocate(Buffer(name, tuple(greatest), dtype))
+
+    def allocate(self, buffer: Buffer) -> Buffer:
         self._entries.append(lambda rest: Allocate(buffer, rest))
         return buffer
 

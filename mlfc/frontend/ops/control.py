@@ -1,10 +1,12 @@
-"""Branches and loops, as straight code. What a run does not reach, it skips."""
+"""Branches and loops, as straight code where possible. What a run does not reach, it skips."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
+from typing import NoReturn
 
 from mlfc.errors import ModelError, UnsupportedError
-from mlfc.frontend.arguments import UnknownConditionError, axis_in, expect, ints
+from mlfc.frontend.arguments import UnboundedSizeError, UnknownConditionError, axis_in, expect, ints
 from mlfc.frontend.ops.sequence import item, stack
 from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
@@ -13,12 +15,15 @@ from mlfc.frontend.values import Value
 from mlfc.relay_ir.dim import Dim, bounded, capacity
 from mlfc.relay_ir.dynamic import either, only_if, resized, sizes_in
 from mlfc.relay_ir.library import MAX_OPERANDS, cast, concatenate, reshape, scalar, take, with_item
-from mlfc.relay_ir.tensor import GraphBuilder, Tensor, constant, current_builder, full
+from mlfc.relay_ir.loops import Iteration, repeat
+from mlfc.relay_ir.tensor import GraphBuilder, Shape, Tensor, constant, current_builder, full
 from mlfc.tir.dtype import BOOL, INT64
-from mlfc.tir.expr import Expr
+from mlfc.tir.expr import TRUE, Expr, as_expr, const
 
 MAX_ITERATIONS = 4096
 """Of all a model's loops together. Each iteration is a copy of the loop's body."""
+_MAX_ROWS = 1 << 20
+"""A greater trip count is an exporter's way to say that only the condition ends the loop."""
 
 
 def _boolean(condition: Value) -> Tensor:
@@ -120,13 +125,23 @@ def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -
 
 @onnx_op("Loop")
 def loop(
-    trip_count: Tensor | None = None, condition: Tensor | None = None, *state: Value, body: Subgraph
+    trip_count: Tensor | None = None,
+    condition: Tensor | None = None,
+    *state: Value,
+    body: Subgraph,
+    bound: Shape | None,
 ) -> list[Value]:
     expect(trip_count is not None or condition is not None, "it never ends")
     expect(trip_count is None or trip_count.size == 1, "its trip count must be a scalar")
     expect(len(body.graph.output) > len(state), "its body has too few outputs")
+    can_repeat = all(isinstance(x, Tensor) for x in state)
+    repeated = partial(_open_loop, trip_count, condition, state, body, bound)
+    if can_repeat and trip_count and trip_count.value is None and not sizes_in(trip_count):
+        return repeated()
     trips = None if trip_count is None else _trips(trip_count)
     limit = None if trips is None else capacity(trips)
+    if can_repeat and condition is None and (limit or 0) > MAX_ITERATIONS:
+        return repeated()
     going: Value = condition or constant(True, BOOL)
     stacks, count = [_Stack() for _ in body.graph.output[1 + len(state) :]], 0
     reached = constant(0, INT64)
@@ -137,6 +152,8 @@ def loop(
         if (holds := _holds(runs)) is False:
             break
         if holds is not True and (limit is None or limit > MAX_ITERATIONS):
+            if can_repeat:
+                return repeated()
             raise UnknownConditionError("condition, without a trip count to unroll by,", runs)
         with nullcontext() if isinstance(holds, bool) else only_if(holds):
             results = _iterate(body, constant(count, INT64), going, *state)
@@ -152,6 +169,35 @@ def loop(
         return [*state, *(resized(x, (length, *x.shape[1:])) for x in joined)]
     likes = _unscanned(body, 1 + len(state), lambda x: [x.input("", (), INT64), going, *state])
     return [*state, *(_empty_stack(like, 0) for like in likes)]
+
+
+def _open_loop(
+    trip_count: Tensor | None,
+    condition: Tensor | None,
+    carried: Sequence[Value],
+    body: Subgraph,
+    bound: Shape | None,
+) -> list[Value]:
+    state = _tensors(carried)
+
+    def iterate(number: Tensor, current: Sequence[Tensor]) -> Iteration:
+        going, *results = _tensors(body(number, constant(True, BOOL), *current))
+        again = TRUE if condition is None else as_expr(_holds(going), BOOL)
+        return Iteration(again, results[: len(state)], results[len(state) :])
+
+    def most_rows() -> int:
+        if bound:
+            return bound[0]
+        if trip_count is not None and (found := sizes_in(trip_count)):
+            return capacity(found[0]) if capacity(found[0]) <= _MAX_ROWS else unbounded()
+        return unbounded()
+
+    def unbounded() -> NoReturn:
+        raise UnboundedSizeError("number of iterations", trip_count or condition or state[0])
+
+    limit = const(2**62, INT64) if trip_count is None else scalar(trip_count)
+    going = TRUE if condition is None else as_expr(_holds(condition), BOOL)
+    return [*repeat(limit, going, state, iterate, most_rows)]
 
 
 @onnx_op("Scan")
