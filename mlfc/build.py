@@ -11,11 +11,13 @@ from numpy.typing import ArrayLike
 from mlfc.codegen.backend import Dump
 from mlfc.codegen.backends import backend_for
 from mlfc.codegen.fitting import fit_in_ram
+from mlfc.codegen.gpu.backend import GPUBackend
 from mlfc.codegen.options import settle_options
 from mlfc.codegen.package import package
 from mlfc.codegen.program import Program, make_program
 from mlfc.frontend import ModelSource, import_model
 from mlfc.library import Library
+from mlfc.relay_ir.external import refuse_external_calls
 from mlfc.relay_ir.graph import FusedGraph
 from mlfc.relay_ir.quantization import fuse_quantization
 from mlfc.tir.passes import generic_passes
@@ -67,6 +69,8 @@ def build(
         return make_program(kernels, scheduler, passes, options.prefix, show_loops)
 
     graph = fuse_quantization(import_model(model, shapes, dims, constants, bounds), rounding)
+    if isinstance(backend, GPUBackend):
+        refuse_external_calls(graph)
     program = fit_in_ram(graph, to_program, options, max_ram, show_graph)
     scheduler.report()
     module = package(program, backend, options)

@@ -12,6 +12,7 @@ import numpy as np
 
 from mlfc.errors import ModelError
 from mlfc.relay_ir import library, tensor
+from mlfc.relay_ir.external import call_external
 from mlfc.relay_ir.library import matmul, reshape, transpose
 from mlfc.relay_ir.tensor import Tensor
 from mlfc.tir import expr
@@ -21,9 +22,9 @@ from mlfc.tir.expr import TRUE, Expr, Load, Op, Operand
 from mlfc.tir.stage import Reduce
 
 __all__ = [
-    "Tensor", "TensorType", "cast", "compute", "constant", "equal", "erf", "exp", "floor", "log",
-    "matmul", "maximum", "minimum", "position", "reduce", "reshape", "sqrt", "tanh", "transpose",
-    "where",
+    "Tensor", "TensorType", "call_packed", "cast", "compute", "constant", "equal", "erf", "exp",
+    "floor", "log", "matmul", "maximum", "minimum", "position", "reduce", "reshape", "sqrt", "tanh",
+    "transpose", "where",
 ]  # fmt: skip
 
 _REDUCERS = {"sum": "add", "product": "mul", "min": "min", "max": "max"}
@@ -60,6 +61,11 @@ def reduce(
             lambda i, r: where(*i, *r),
         )
     )
+
+
+def call_packed(name: str, *args: Tensor | int | float, returns: Any) -> Tensor:
+    """The scalar, of the type `returns`, that an external packed function gives."""
+    return call_external(name, args, _dtype(returns))
 
 
 def constant(value: Any, dtype: Any = None) -> Tensor:

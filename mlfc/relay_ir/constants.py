@@ -8,6 +8,7 @@ from mlfc.tir.dtype import Array
 from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.expr import Buffer
 from mlfc.tir.interpret import interpret, is_quick
+from mlfc.tir.passes.packed_calls import packed_callees
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import Stage
 
@@ -28,7 +29,7 @@ class Constants:
         if stage.outputs and not any(output.size for output in stage.outputs):
             self._arrays |= {x: np.empty(x.shape, x.dtype.numpy) for x in stage.outputs}
         elif all(x in self for x in stage.inputs) and (
-            not isinstance(stage, Procedure) or is_quick(stage)
+            not isinstance(stage, Procedure) or (is_quick(stage) and not packed_callees(stage.body))
         ):
             self._stages |= dict.fromkeys(stage.outputs, stage)
         else:

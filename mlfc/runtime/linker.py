@@ -42,7 +42,8 @@ class LinkedCode:
             self._library = builder.link(jit, module.name)
         except RuntimeError as error:
             raise ArchiveError(
-                f"the code of {module.name!r} does not link: {error}; build the archive again"
+                f"the code of {module.name!r} does not link: {error}; load any packed function "
+                "that it calls, or build the archive again"
             ) from error
 
         self._threads, self._process = threads, 0

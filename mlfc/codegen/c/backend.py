@@ -15,6 +15,7 @@ from mlfc.tir.dtype import Array
 from mlfc.tir.expr import Buffer, Expr, address
 from mlfc.tir.passes import target_passes
 from mlfc.tir.passes.manager import Pass
+from mlfc.tir.passes.packed_calls import packed_callees
 from mlfc.tir.stmt import Function
 
 _STACK_LIMIT = 112
@@ -41,12 +42,18 @@ class CBackend:
         }
         printer = Printer({buffer: name for buffer, (_, name) in defined.items()})
         accessors = c_accessors(functions)
+        callees = {name for function in functions for name in packed_callees(function.body)}
+        external = sorted(callees - {function.name for function in functions})
         return render(
             "kernels.c",
             options=self._options,
             functions=[printer.function(function) for function in functions],
             packed_header=packed_header() if accessors else "",
-            helpers=[*printer.helpers, *accessors],
+            helpers=[
+                *printer.helpers,
+                *accessors,
+                *(f"mlfc_packed_function {x};" for x in external),
+            ],
             constants=[definition for definition, _ in defined.values()],
         )
 

@@ -51,6 +51,13 @@ def call_packed(name: str, dtype: DType, *args: Expr) -> Expr:
     return call(_PREFIX + name, dtype, *args)
 
 
+def packed_callees(body: Stmt) -> list[str]:
+    """The functions that lowered calls name. Only such a call ends in a null resource."""
+    roots = (root for stmt in statements(body) for root in expressions(stmt))
+    calls = (x for x in walk(*roots) if isinstance(x, Call))
+    return sorted({x.name for x in calls if x.args[5:] and x.args[-1] is abi.NULL_POINTER})
+
+
 @dataclass(frozen=True)
 class LowerPackedCalls(FunctionPass):
     """Each call has a stack of its own, and its value a variable, so calls nest freely."""
