@@ -75,6 +75,12 @@ def _dot(count: int, a: Array, b: Array) -> Array:
     return functools.reduce(np.add, map(np.multiply, _fields(a, count), _fields(b, count)))
 
 
+def _unsigned_dot(a: Array, b: Array) -> Array:
+    return functools.reduce(
+        np.add, map(np.multiply, (x & 255 for x in _fields(a, 4)), _fields(b, 4))
+    )
+
+
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -111,9 +117,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "odd_bytes": lambda x: _pack(*_fields(x, 4)[1::2]),
     "dot2": functools.partial(_dot, 2),
     "dot4": functools.partial(_dot, 4),
-    "dot4u": lambda a, b: sum(
-        (x & 255) * y for x, y in zip(*(_fields(w, 4) for w in (a, b)), strict=True)
-    ),
+    "dot4u": _unsigned_dot,
     "erf": _erf,
     **{name: getattr(np, name) for name in LIBRARY_FUNCTIONS - {"erf"}},
 }

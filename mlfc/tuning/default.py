@@ -1,10 +1,10 @@
 """Picks the sketch for a task, and the schedule to use when nothing has been measured."""
 
 from mlfc.tir.block_tiles import as_matmul
-from mlfc.tir.patterns import points, row_axis
+from mlfc.tir.patterns import block_of, points, row_axis
 from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import ROW, Map, Reduce
-from mlfc.tuning.blocked import BlockedSketch, block_of
+from mlfc.tuning.blocked import BlockedSketch
 from mlfc.tuning.dot import DotSketch, instruction_for
 from mlfc.tuning.gpu import ThreadSketch
 from mlfc.tuning.gpu_rows import RowSketch

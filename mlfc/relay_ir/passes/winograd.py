@@ -68,7 +68,7 @@ def use_winograd(graph: Graph, machine: Machine) -> Graph:
     return replace(graph, constants=constants, nodes=nodes)
 
 
-def _absorbs(reader: Stage, result: Map, reduced: set[Buffer]) -> bool:
+def _absorbs(reader: Stage, result: Stage, reduced: set[Buffer]) -> bool:
     """Whether the reader is an epilogue, and of no other reduction."""
     return (
         isinstance(reader, Map)
@@ -192,9 +192,7 @@ def _apply_twice(
     return _apply(matrix, columns, column, by_parity=by_parity)
 
 
-def _transformed(
-    conv: _Convolution, size: int, constants: dict[Buffer, Array]
-) -> list[Map | Reduce]:
+def _transformed(conv: _Convolution, size: int, constants: dict[Buffer, Array]) -> list[Stage]:
     stage, span = conv.stage, range(size + 2)
     for_image, for_weights, for_result = _matrices(size)
     (height, down), (width, across) = conv.window
