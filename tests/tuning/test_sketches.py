@@ -32,7 +32,9 @@ def options(seed, monkeypatch):
         sketch = sketch_for(task)
         return sketch.schedule(chooser.choice(list(sketch.candidates())).choices)
 
-    monkeypatch.setattr(importlib.import_module("mlfc.tuning.records"), "default_schedule", schedule)
+    monkeypatch.setattr(
+        importlib.import_module("mlfc.tuning.records"), "default_schedule", schedule
+    )
     return {"target": TARGETS[seed % len(TARGETS)], "threads": 1 + seed % 2}
 
 
