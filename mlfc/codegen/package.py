@@ -22,7 +22,8 @@ def package(program: Program, backend: Backend | GPUBackend, options: Options) -
     if sizes and isinstance(backend, GPUBackend):
         raise UnsupportedError(
             f"the size {sizes[0].name!r} of an input or output varies from run to run, which GPU "
-            "targets do not support; fix it with dims= (--dim), or compile for 'llvm' or 'c'"
+            "targets do not support; compile for 'llvm' or 'c', or if it is an input's, give it "
+            "one value with dims= (--dim)"
         )
     if sizes and (options.executor, options.interface) != ("aot", "c"):
         raise UnsupportedError(

@@ -18,18 +18,12 @@ struct {
 
 #define __global__
 #define __device__
-#define __launch_bounds__(threads)
 #define __shared__ static
 #define __syncthreads() fake_state.barrier()
 #define blockIdx fake_state.block
 #define threadIdx fake_state.thread
 #define __fmul_rn(a, b) ((float)(a) * (float)(b))
 #define __dmul_rn(a, b) ((double)(a) * (double)(b))
-
-inline int __dp4a(int a, int b, int sum) {
-  for (int shift = 0; shift < 32; shift += 8) sum += (int8_t)(a >> shift) * (int8_t)(b >> shift);
-  return sum;
-}
 
 template <typename... Params, size_t... I>
 void fake_call(void (*kernel)(Params...), void** args, std::index_sequence<I...>) {

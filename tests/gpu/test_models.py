@@ -10,7 +10,7 @@ import mlfc
 from mlfc.codegen.gpu.host_nvrtc import compile_cuda
 from tests.models import assert_same, reference, run
 from tests.node_suite.cases import PASS, REFUSED, case_names, run_case
-from tests.node_suite.expected import FAULTY, recorded, verdict
+from tests.node_suite.expected import FAULTY, verdict
 from tests.sampling import FULL, sample
 
 pytestmark = pytest.mark.slow
@@ -58,14 +58,11 @@ def test_the_tiny_models(shared, target, name, dtype):
         assert_compiles_for_sm_90(library)
 
 
-ON_THE_CPU = recorded("llvm")
-
-
 @pytest.mark.parametrize("name", sample(case_names(), 24))
 def test_a_node_case(target, name):
     outcome = run_case(name, target)
     if outcome.status == REFUSED:
         varies = "GPU targets do not support" in outcome.detail
-        assert varies or ON_THE_CPU.get(name, REFUSED) == REFUSED, outcome.detail
+        assert varies or run_case(name, "llvm").status == REFUSED, outcome.detail
     else:
         assert outcome.status == PASS or verdict(name, outcome) == FAULTY, outcome.detail
