@@ -65,7 +65,7 @@ def build(
     show_graph, show_loops = (dump and partial(dump, kind) for kind in ("relay", "tir"))
 
     def to_program(kernels: FusedGraph) -> Program:
-        passes = [*generic_passes(), *backend.passes()]
+        passes = [*generic_passes(options.target.machine.word_lanes), *backend.passes()]
         return make_program(kernels, scheduler, passes, options.prefix, show_loops)
 
     graph = fuse_quantization(import_model(model, shapes, dims, constants, bounds), rounding)

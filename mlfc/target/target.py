@@ -35,6 +35,11 @@ class Machine:
     """For a scalar target: its vector registers for simple arithmetic on four int32 values."""
     gpu: Gpu | None = None
 
+    @property
+    def word_lanes(self) -> int | None:
+        """The one length that vectors of words have."""
+        return 4 if self.word_registers else None
+
 
 @dataclass(frozen=True)
 class Target:

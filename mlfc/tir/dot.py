@@ -8,6 +8,7 @@ data. For a convolution that is im2col.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from mlfc.tir.dtype import INT8, INT16, INT32, INT64, UINT8, DType
@@ -41,8 +42,8 @@ class DotInstruction:
     """The instructions in `product`, besides those that unpack the weights."""
     unpacking: int = 0
     accumulators: int = 32
-    data_offset: int = 0
-    """What `pack_data` adds to signed data, for an instruction that takes it unsigned."""
+    offset_type: DType | None = None
+    """The type of data that `pack_data` moves by 128, since the instruction takes the other."""
 
 
 def _bytes(elements: Sequence[Expr]) -> Expr:
@@ -55,25 +56,37 @@ def _halves(elements: Sequence[Expr]) -> Expr:
 
 def _even_then_odd(elements: Sequence[Expr]) -> Expr:
     """Elements 0 and 2 in one word and 1 and 3 in the next, as unpacking bytes leaves them."""
+    if elements[0].dtype.bits > 8:
+        return _double_word(_halves(elements[0::2]), _halves(elements[1::2]))
     word = _bytes(elements)
     if elements[0].dtype.is_signed:
         even, odd = op("even_bytes", word), op("odd_bytes", word)
     else:
         even, odd = word & 0x00FF00FF, op("shr", word, 8) & 0x00FF00FF
-    return cast(cast(even, DType("uint", 32)), INT64) | op("shl", cast(odd, INT64), 32)
+    return _double_word(even, odd)
+
+
+def _double_word(low: Expr, high: Expr) -> Expr:
+    return cast(cast(low, DType("uint", 32)), INT64) | op("shl", cast(high, INT64), 32)
+
+
+def _both_words(double: Expr) -> tuple[Expr, Expr]:
+    return cast(double, INT32), cast(op("shr", double, 32), INT32)
 
 
 def _unpack_and_multiply(data: Expr, weights: Expr) -> Expr:
-    even, odd = cast(data, INT32), cast(op("shr", data, 32), INT32)
+    even, odd = _both_words(data)
     return op("dot2", even, op("even_bytes", weights)) + op("dot2", odd, op("odd_bytes", weights))
 
 
-def _unsigned_bytes(elements: Sequence[Expr]) -> Expr:
-    return (
-        op("xor", _bytes(elements), -0x7F7F7F80)
-        if elements[0].dtype.is_signed
-        else _bytes(elements)
-    )
+def _multiply_halves(data: Expr, weights: Expr) -> Expr:
+    even, odd = (op("dot2", *x) for x in zip(_both_words(data), _both_words(weights), strict=True))
+    return even + odd
+
+
+def _bytes_as(dtype: DType, elements: Sequence[Expr]) -> Expr:
+    word = _bytes(elements)
+    return word if elements[0].dtype == dtype else op("xor", word, -0x7F7F7F80)
 
 
 _NARROW = (INT8, UINT8, INT16)
@@ -87,18 +100,23 @@ INSTRUCTIONS = {
         _NARROW, _NARROW, 2, _halves, _halves, lambda a, b: op("dot2", a, b), widens=True
     ),
     "vpdpbusd": DotInstruction(
-        (INT8, UINT8), (INT8,), 4, _unsigned_bytes, _bytes, lambda a, b: op("dot4u", a, b),
-        widens=True, data_offset=128,
+        (INT8, UINT8), (INT8,), 4, partial(_bytes_as, UINT8), _bytes, partial(op, "dot4u"),
+        widens=True, offset_type=INT8,
     ),
     "sdot": DotInstruction((INT8,), (INT8,), 4, _bytes, _bytes, lambda a, b: op("dot4", a, b)),
     "smlad": DotInstruction(
         (INT8, UINT8), (INT8,), 4, _even_then_odd, _bytes, _unpack_and_multiply,
         widens=True, operations=2, unpacking=2,
     ),
+    # For operands of 16 bits, such as uint8 weights less their zero point.
+    "smlad16": DotInstruction(
+        _NARROW, _NARROW, 4, _even_then_odd, _even_then_odd, _multiply_halves,
+        widens=True, operations=2, unpacking=1,
+    ),
     # Helium accumulates only into even-numbered registers.
     "vmladava": DotInstruction(
-        (INT8,), (INT8,), 4, _bytes, _bytes, lambda a, b: op("dot4", a, b),
-        lanes=4, accumulators=6,
+        (INT8, UINT8), (INT8,), 4, partial(_bytes_as, INT8), _bytes, partial(op, "dot4"),
+        lanes=4, accumulators=6, offset_type=UINT8,
     ),
 }  # fmt: skip
 
@@ -188,7 +206,8 @@ def tensorized(
 def corrected(total: Reduce, weights: Map, instruction: DotInstruction) -> tuple[Reduce, Reduce]:
     """What the offset of the data adds to each sum, and the sum that starts by taking that off."""
     *axes, step = weights.axes
-    zeros = instruction.pack_data([const(0, INT8)] * instruction.depth)
+    assert instruction.offset_type
+    zeros = instruction.pack_data([const(0, instruction.offset_type)] * instruction.depth)
     share = instruction.product(zeros, weights.output[weights.axes])
     output = Buffer("correction", extents(axes), INT32)
     correction = Reduce((output,), tuple(axes), (-share,), (step,), "add")

@@ -336,7 +336,7 @@ class Schedule:
             words = data.output[data.axes]
             total = total.map_exprs(lambda expr: replace_node(expr, words, data.value))
         nest.stage, nest.loops = total, _plain_loops(total)
-        if row.data_offset and operands.data.dtype.is_signed:
+        if operands.data.dtype == row.offset_type:
             correction, nest.stage = dot.corrected(total, weights, row)
             self._add_producer(weights, nest)
             self._add_producer(correction, nest)

@@ -69,7 +69,7 @@ def build_kernel(
 def to_program(
     graph: FusedGraph, scheduler: Callable[[Kernel], Schedule], options: Options
 ) -> Program:
-    passes = [*generic_passes(), *backend_for(options).passes()]
+    passes = [*generic_passes(options.target.machine.word_lanes), *backend_for(options).passes()]
     return make_program(graph, scheduler, passes, options.prefix)
 
 

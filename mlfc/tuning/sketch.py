@@ -10,7 +10,7 @@ from mlfc.tir.indexing import ceil_div
 from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import Kernel, Stage
 from mlfc.tir.visit import walk
-from mlfc.tuning.words import WORD_LANES, runs_in_words
+from mlfc.tuning.words import runs_in_words
 
 Choices = Mapping[str, int]
 
@@ -30,8 +30,8 @@ class Task:
 
     def lanes(self, stage: Stage) -> int:
         """How many of the stage's widest values fill a vector."""
-        if self.machine.word_registers and runs_in_words(self.kernel):
-            return WORD_LANES
+        if self.machine.word_lanes and runs_in_words(self.kernel):
+            return self.machine.word_lanes
         sizes = (node.dtype.bytes for node in walk(*stage.values) if node.dtype != INDEX)
         return max(1, self.machine.vector_bytes // max([2, *sizes]))
 

@@ -7,7 +7,6 @@ from mlfc.tir.expr import Buffer, Const, Expr, Load, Op
 from mlfc.tir.patterns import as_contraction, stride_along
 from mlfc.tir.stage import Kernel, Map, Reduce, Stage
 
-WORD_LANES = 4
 _OPERATIONS = ("add", "sub", "mul", "and", "min", "max", "mul_high")
 
 
@@ -17,7 +16,7 @@ def runs_in_words(kernel: Kernel) -> bool:
     sums = isinstance(first, Reduce) and first.reducer == "add"
     if not (sums or isinstance(first, Map)) or len(kernel.stages) > 1 + sums:
         return False
-    if not first.axes or first.axes != last.axes or first.axes[-1].extent % WORD_LANES:
+    if not first.axes or first.axes != last.axes:
         return False
     if isinstance(first, Reduce) and first.axes[-1] in first.where.vars:
         return False

@@ -36,7 +36,8 @@ def random_layer(seed):
     bias = rng.integers(-5000, 5000, filters, np.int32)
     y = net.Conv(
         net.DequantizeLinear(x, np.float32(0.5), integers()),
-        net.DequantizeLinear(weights, np.float32(0.25)),
+        # Less a zero point, the weights take 16 bits.
+        net.DequantizeLinear(weights, np.float32(0.25), np.int8(-77 * (seed % 3 == 2))),
         net.DequantizeLinear(bias, np.float32(0.125)),
         group=group,
         pads=[choose.randrange(extent) for extent in size * 2],
@@ -77,3 +78,47 @@ def test_on_the_real_instructions(any_candidate, seed, board):
     model, feeds = random_layer(1000 + seed)
     module = mlfc.build(model, target=BOARDS[board]).module
     np.testing.assert_equal(run_on_board(module, board, feeds).outputs, reference(model, feeds))
+
+
+@pytest.mark.parametrize(
+    ("board", "data", "zero_point", "instruction"),
+    [
+        ("cortex-m4", np.int8, 128, "arm_smlad"),
+        ("cortex-m4", np.uint8, 100, "arm_smlad"),
+        ("cortex-m4", np.int16, 128, "arm_smlad"),
+        ("cortex-m55", np.uint8, 128, "words_vmladava"),
+        ("cortex-m55", np.uint8, 100, "arm_smlad"),
+    ],
+)
+def test_each_type_of_operand_has_an_instruction(board, data, zero_point, instruction):
+    tool("arm-none-eabi-gcc"), tool("qemu-system-arm")
+    rng, net = np.random.default_rng(0), Net(opset=21)
+    x = net.input(rng.integers(-128, 128, (5, 32)).astype(data))
+    y = net.MatMul(
+        net.DequantizeLinear(x, np.float32(0.5), data(3)),
+        net.DequantizeLinear(
+            rng.integers(0, 256, (32, 7), np.uint8), np.float32(0.25), np.uint8(zero_point)
+        ),
+    )
+    net.QuantizeLinear(y, np.float32(256), np.int8(0))
+    module = mlfc.build(net.model(), target=BOARDS[board]).module
+    assert instruction.encode() in bytes(module.files["codegen/host/src/default_lib1.c"])
+    outputs = run_on_board(module, board, net.feeds).outputs
+    np.testing.assert_equal(outputs, reference(net.model(), net.feeds))
+
+
+@pytest.mark.parametrize("channels", [3, 9, 14, 19])
+def test_helium_takes_the_whole_vectors_of_any_count_of_channels(channels):
+    tool("arm-none-eabi-gcc"), tool("qemu-system-arm")
+    rng, net = np.random.default_rng(0), Net()
+    x = net.input(rng.integers(-128, 128, (1, 7, channels), np.int8))
+    x = net.DequantizeLinear(net.Transpose(x, perm=[0, 2, 1]), np.float32(0.5), np.int8(3))
+    weights = rng.integers(-128, 128, (channels, 1, 3), np.int8)
+    # No sum lies near a half of this scale, so onnxruntime's floats round as integers do.
+    y = net.Conv(x, net.DequantizeLinear(weights, np.float32(0.25)), group=channels, pads=[1, 1])
+    net.Transpose(net.QuantizeLinear(y, np.float32(255 / 8), np.int8(0)), perm=[0, 2, 1])
+    module = mlfc.build(net.model(), target=BOARDS["cortex-m55"]).module
+    source = bytes(module.files["codegen/host/src/default_lib1.c"])
+    assert (b"words_mul" in source) == (channels >= 4)
+    outputs = run_on_board(module, "cortex-m55", net.feeds).outputs
+    np.testing.assert_equal(outputs, reference(net.model(), net.feeds))

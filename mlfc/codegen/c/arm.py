@@ -99,6 +99,7 @@ HELIUM = {
     "sub": _lanewise("vsubq_s32(a, b)", "(uint32_t)A - (uint32_t)B"),
     "mul": _lanewise("vmulq_s32(a, b)", "(uint32_t)A * (uint32_t)B"),
     "and": _lanewise("a & b", "A & B"),
+    "xor": _lanewise("a ^ b", "A ^ B"),
     "raw_shr": _lanewise("a >> b", "A >> B"),
     "arm_vmin": _lanewise("vminq_s32(a, b)", "A < B ? A : B"),
     "arm_vmax": _lanewise("vmaxq_s32(a, b)", "A > B ? A : B"),

@@ -12,8 +12,8 @@ from mlfc.tir.passes.unroll import Unroll
 from mlfc.tir.passes.vectorize import Vectorize
 
 
-def generic_passes() -> list[Pass]:
-    return [FlattenBuffers(), Simplify(), HoistGuards(), Vectorize(), Unroll(), Simplify()]
+def generic_passes(lanes: int | None = None) -> list[Pass]:
+    return [FlattenBuffers(), Simplify(), HoistGuards(), Vectorize(lanes), Unroll(), Simplify()]
 
 
 def target_passes(keys: Sequence[str], *, threads: int, alignment: int, stack: int) -> list[Pass]:

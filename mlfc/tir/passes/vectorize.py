@@ -1,6 +1,6 @@
 """Turns each vectorized loop into operations on vectors with one lane for each iteration."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from mlfc.tir.dtype import BOOL, INDEX
 from mlfc.tir.expr import Const, Expr, Load, Op, Sum, Var, broadcast, const, load, op
@@ -10,23 +10,27 @@ from mlfc.tir.stmt import For, Function, If, LoopKind, Seq, Stmt, Store, map_chi
 from mlfc.tir.visit import substitute
 
 
+@dataclass(frozen=True)
 class Vectorize(FunctionPass):
     """A loop that has no vector form, such as one of unknown length, stays a loop."""
 
+    lanes: int | None = None
+    """The length of the target's vectors, if it has only one."""
+
     def run(self, function: Function) -> Function:
-        return replace(function, body=_visit(function.body))
+        return replace(function, body=_visit(function.body, self.lanes))
 
 
 class _NoVectorFormError(Exception):
     pass
 
 
-def _visit(stmt: Stmt) -> Stmt:
-    stmt = map_children(stmt, _visit)
+def _visit(stmt: Stmt, lanes: int | None) -> Stmt:
+    stmt = map_children(stmt, lambda child: _visit(child, lanes))
     if not isinstance(stmt, For) or stmt.kind is not LoopKind.VECTORIZED:
         return stmt
     length = stmt.stop - stmt.start
-    if isinstance(length, Const) and length.value > 1:
+    if isinstance(length, Const) and length.value > 1 and lanes in (None, length.value):
         try:
             return _Lanes(stmt.var, stmt.start, length.value).stmt(stmt.body, None)
         except _NoVectorFormError:
