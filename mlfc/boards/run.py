@@ -18,6 +18,7 @@ from mlfc.boards.firmware import Firmware, describe
 from mlfc.boards.project import project_files, write_files
 from mlfc.errors import InputError
 from mlfc.mlf import Module, TensorInfo
+from mlfc.runtime.model import checked_inputs
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -139,16 +140,9 @@ def _figures(text: str, label: str) -> list[int]:
 
 
 def _pack(tensors: Sequence[TensorInfo], arrays: Arrays) -> bytes:
-    given = {name: np.asarray(array) for name, array in arrays.items()}
-    found = {name: f"{x.dtype.name}, shape {x.shape}" for name, x in given.items()}
-    expected = {x.name: f"{x.dtype.name}, shape {x.shape}" for x in tensors}
-    if found != expected:
-        takes, got = (
-            ", ".join(f"{name!r} ({kind})" for name, kind in group.items()) or "no inputs"
-            for group in (expected, found)
-        )
-        raise InputError(f"the model was given {got}; give it {takes}")
-    return b"".join(given[x.name].astype(x.dtype.newbyteorder("<")).tobytes() for x in tensors)
+    return b"".join(
+        x.astype(x.dtype.newbyteorder("<")).tobytes() for x in checked_inputs(arrays, tensors)
+    )
 
 
 def _unpack(tensors: Sequence[TensorInfo], data: bytes) -> dict[str, NDArray[Any]]:

@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mlfc.errors import OptionError
-from mlfc.mlf import Module, module_name, read_archive
+from mlfc.runtime.model import read_module
 
 BOARD_HELP = "cortex-m4, cortex-m55 or rv32, or QEMU's name for one."
 
@@ -25,12 +24,3 @@ def project_model(
 
     write_project(read_module(archive, module_name), board, output)
     print(f"{output}: `make run` there builds and runs it; {output / 'model'} is a CMake library")
-
-
-def read_module(archive: Path, name: str | None) -> Module:
-    modules = read_archive(archive)
-    chosen = [module for module in modules if name is None or module.name == module_name(name)]
-    if len(chosen) != 1:
-        names = ", ".join(repr(module.name) for module in modules)
-        raise OptionError(f"the archive has the modules {names}; pick one with --module-name")
-    return chosen[0]

@@ -14,9 +14,10 @@ from typer import Argument, Option
 import mlfc
 from mlfc.cli.feeds import Fill, FillMode, Inputs, feeds_for
 from mlfc.cli.files import check_destination, read_arrays, write_arrays
-from mlfc.cli.project import BOARD_HELP, read_module
+from mlfc.cli.project import BOARD_HELP
 from mlfc.cli.terminal import node_list, plain, print_table
 from mlfc.errors import OptionError
+from mlfc.runtime.model import read_module
 
 if TYPE_CHECKING:
     from mlfc.boards import BoardRun

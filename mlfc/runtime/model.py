@@ -25,7 +25,6 @@ class Model:
 
     def __init__(self, module: Module, threads: int) -> None:
         self.inputs, self.outputs = module.inputs, module.outputs
-        self._names = {info.name for info in module.inputs}
         self._module = module
         self._executor = _executor(module, threads)
         # There is one workspace, and the threads of one run already fill the cores.
@@ -38,13 +37,11 @@ class Model:
 
         On CUDA an input may be a device array, and `outputs` gives device arrays to fill.
         """
-        if not isinstance(inputs, Mapping) or inputs.keys() != self._names:
-            raise self._wrong_names(inputs)
         if self._module.device and self._module.device.kind == "cuda":
             return self._run_on_cuda(inputs, {} if outputs is None else outputs)
         if outputs is not None:
             raise InputError("only a CUDA model fills the caller's arrays; leave outputs= out")
-        arrays = [_checked(inputs[info.name], info) for info in self.inputs]
+        arrays = checked_inputs(inputs, self.inputs)
         results = {info.name: np.empty(info.shape, info.dtype) for info in self.outputs}
         module = self._module
         if not (module.input_sizes or module.output_sizes):
@@ -58,6 +55,7 @@ class Model:
         return {info.name: trimmed(results[info.name], info, sizes) for info in self.outputs}
 
     def _run_on_cuda(self, inputs: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        _check_names(inputs, self.inputs)
         names = [info.name for info in self.outputs]
         if not isinstance(given, Mapping) or given.keys() - set(names):
             raise InputError(f"outputs= takes a dict of device arrays, with keys among {names}")
@@ -87,15 +85,25 @@ class Model:
             faults = self._module.faults
             raise InputError(faults.get(status, f"the model failed with status {status}"))
 
-    def _wrong_names(self, inputs: object) -> InputError:
-        expected = ", ".join(f"{x.name!r} ({x.dtype}, shape {_shape_text(x)})" for x in self.inputs)
-        if not isinstance(inputs, Mapping):
-            problem = f"run takes a dict of arrays by name, not a {type(inputs).__name__}"
-        elif unknown := [name for name in inputs if name not in self._names]:
-            problem = f"the model has no input {unknown[0]!r}"
-        else:
-            problem = f"the input {min(self._names - inputs.keys())!r} is missing"
-        return InputError(f"{problem}; the model takes {expected or 'no inputs'}")
+
+def checked_inputs(inputs: Mapping[str, Any], infos: Sequence[TensorInfo]) -> list[NDArray[Any]]:
+    """Dense arrays in this machine's byte order, in the model's order."""
+    _check_names(inputs, infos)
+    return [_checked(inputs[info.name], info) for info in infos]
+
+
+def _check_names(inputs: object, infos: Sequence[TensorInfo]) -> None:
+    names = {info.name for info in infos}
+    if not isinstance(inputs, Mapping):
+        problem = f"run takes a dict of arrays by name, not a {type(inputs).__name__}"
+    elif inputs.keys() == names:
+        return
+    elif unknown := [name for name in inputs if name not in names]:
+        problem = f"the model has no input {unknown[0]!r}"
+    else:
+        problem = f"the input {min(names - inputs.keys())!r} is missing"
+    expected = ", ".join(f"{x.name!r} ({x.dtype}, shape {_shape_text(x)})" for x in infos)
+    raise InputError(f"{problem}; the model takes {expected or 'no inputs'}")
 
 
 def _executor(module: Module, threads: int) -> AotExecutor | GraphExecutor | GpuExecutor:
@@ -141,6 +149,10 @@ def load(
 ) -> Model:
     """Load an archive or a library. `name` picks one of an archive's several modules."""
     count = thread_count(threads)
+    return Model(read_module(source, name), count)
+
+
+def read_module(source: str | os.PathLike[str] | Library, name: str | None) -> Module:
     modules = [source.module] if isinstance(source, Library) else read_archive(source)
     chosen = [module for module in modules if name is None or module.name == module_name(name)]
     if len(chosen) != 1:
@@ -148,4 +160,4 @@ def load(
         raise OptionError(
             f"the archive has the modules {names}; pick one with name= (--module-name)"
         )
-    return Model(chosen[0], count)
+    return chosen[0]

@@ -189,7 +189,7 @@ def test_what_cannot_run_is_refused(change, message, tmp_path):
     [{}, FEEDS | {"z": 1}, FEEDS | {"int": np.int16([1, 2, 3])}, FEEDS | {"int": np.int8([1])}],
 )
 def test_wrong_inputs_are_refused(inputs):
-    with pytest.raises(mlfc.InputError, match="int8"):
+    with pytest.raises(mlfc.InputError, match="'int'"):
         run_on_board(built(), "rv32", inputs)
 
 
