@@ -25,7 +25,7 @@ from tests.sampling import seeds
 
 ODD_BYTES = [b"\0", b"\xff" * 8, b"-1", b"9" * 30, b"9" * 5000, b"1e999", "²é".encode()]
 ODD_BYTES += [bytes([x]) for x in b"\"'\\[]{}(),:=-+x \n"]
-ODD_VALUES = [None, True, -1, 0, 2**70, 0.5, float("nan"), "", "\0/..", [], [[]], {}]
+ODD_VALUES = [None, True, -1, 0, 2**70, 10**400, 0.5, float("nan"), "", "\0/..", [], [[]], {}]
 
 
 def mutated(data, rng):

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlfc.errors import ArchiveError, OptionError
+from mlfc.files import write_remedy
 from mlfc.mlf.container import Members, member_path, open_members, write_tar
 from mlfc.mlf.metadata import Summary, read_modules, summarize, write_metadata
 from mlfc.mlf.module import Blob, Module
@@ -103,6 +104,6 @@ def _reporting(action: str, path: str | os.PathLike[str]) -> Iterator[None]:
     except ArchiveError as error:
         raise ArchiveError(f"cannot {action} {os.fspath(path)}: {error}") from error.__cause__
     except OSError as error:
-        remedy = "check the path" if action == "read" else "choose a folder that you can write to"
+        remedy = "check the path" if action == "read" else write_remedy(error)
         cause = error.strerror or error
         raise ArchiveError(f"cannot {action} {os.fspath(path)}: {cause}; {remedy}") from error

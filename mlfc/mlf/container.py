@@ -2,18 +2,15 @@
 
 import gzip
 import mmap
-import os
-import secrets
 import stat
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
 
 from mlfc.errors import ArchiveError
+from mlfc.files import replacing
 from mlfc.mlf.module import Blob
 
 Members = Callable[[str], Blob | None]
@@ -38,30 +35,12 @@ def member_path(name: str) -> str:
 
 def write_tar(members: Mapping[str, Blob], path: Path, timestamp: int) -> None:
     """Replaces `path` by a tar file, compressed if its name asks for that."""
-    with _replacing(path) as file:
+    with replacing(path) as file:
         if path.suffix in (".gz", ".tgz"):
             with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed:
                 compressed.writelines(_tar_pieces(members, timestamp))
         else:
             file.writelines(_tar_pieces(members, timestamp))
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole.
-
-    Writing in place would also pull the weights from under a process that has the old file mapped.
-    """
-    path = Path(os.path.realpath(path))
-    if path.exists() and not path.is_file():
-        raise ArchiveError("it is not a regular file; name a file, such as model.tar")
-    draft = path.with_name(f".mlfc-{secrets.token_hex(6)}.part")
-    try:
-        with draft.open("xb") as file:
-            yield file
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _tar_pieces(members: Mapping[str, Blob], timestamp: int) -> Iterator[Blob]:

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mlfc.errors import ModelError
+from mlfc.limits import check_tensor_size
 from mlfc.relay_ir.constants import Constants
 from mlfc.relay_ir.dim import Dim, capacity, is_dynamic
 from mlfc.relay_ir.graph import Graph, Node, Origin, Port
@@ -160,6 +161,7 @@ class GraphBuilder:
                     self._nodes.append(node)
 
     def input(self, name: str, shape: Shape, dtype: DType) -> Tensor:
+        check_tensor_size(f"the input {name!r}", shape, dtype.numpy.itemsize)
         self._inputs.append(Port(name, shape, Buffer("input", shape, dtype)))
         return Tensor(self._inputs[-1].buffer)
 
@@ -169,6 +171,8 @@ class GraphBuilder:
         return Tensor(buffer)
 
     def add(self, stage: Stage, fault: str | None = None) -> tuple[Tensor, ...]:
+        for output in stage.outputs:
+            check_tensor_size("its result", output.shape, output.dtype.numpy.itemsize)
         stage = stage.simplified()
         self._nodes.append(Node(stage, (self.origin,), fault))
         self.constants.consider(stage)

@@ -166,5 +166,5 @@ def _is_sound(record: Record) -> bool:
         and all(isinstance(x, list) for x in (record.sizes, record.trace))
         and isinstance(record.choices, dict)
         and all(type(x) is int for x in (record.threads, *record.sizes, *record.choices.values()))
-        and all(isinstance(x, int | float) and 0 <= x < math.inf for x in (record.time, *costs))
+        and all(isinstance(x, int | float) and 0 <= x < 1e300 for x in (record.time, *costs))
     )

@@ -75,6 +75,18 @@ def test_external_data_in_a_cache_of_links(tmp_path):
         mlfc.build(path)
 
 
+def test_a_huge_input_or_result_is_refused():
+    huge = (1 << 25, 1 << 25)
+    net = Net()
+    net.Relu(net.input(X, "x", ("n", "m")))
+    with pytest.raises(mlfc.UnsupportedError, match=r"the input 'x' .* limit of 64 GiB"):
+        mlfc.build(net.model(), shapes={"x": huge})
+    net = Net()
+    net.ConstantOfShape(np.array(huge), name="fill")
+    with pytest.raises(mlfc.UnsupportedError, match=r"node 'fill': .* limit of 64 GiB"):
+        mlfc.build(net.model())
+
+
 def test_limits(monkeypatch):
     model = product()
     model.graph.initializer[0].dims[:] = [1 << 25, 1 << 25]
