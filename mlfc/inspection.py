@@ -1,14 +1,17 @@
 """What an archive says about its modules, in JSON's types. None of its code is run."""
 
 import os
+from itertools import zip_longest
 from typing import Any
 
 from mlfc.errors import ArchiveError
-from mlfc.mlf import Module, Summary, TensorInfo, read_archive, read_summaries
+from mlfc.mlf import KernelInfo, Module, Summary, TensorInfo, read_archive, read_summaries
 from mlfc.mlf.records import encode
 
 Report = dict[str, Any]
 """docs/cli.md lists the keys. What only mlfc records is None for an archive of TVM's."""
+
+KERNEL_FIGURES = ("calls", "operations", "workspace")
 
 
 def describe(path: str | os.PathLike[str]) -> list[Report]:
@@ -21,7 +24,7 @@ def describe(path: str | os.PathLike[str]) -> list[Report]:
 
 
 def _report(summary: Summary, module: Module | None) -> Report:
-    nodes = {kernel.name: list(kernel.nodes) for kernel in module.kernels} if module else {}
+    kernels = {kernel.name: kernel for kernel in module.kernels} if module else {}
     report: Report = {
         "name": summary.name,
         "format_version": summary.version,
@@ -32,8 +35,9 @@ def _report(summary: Summary, module: Module | None) -> Report:
         "io_bytes": summary.io_bytes,
         "constants_bytes": summary.constants_bytes,
         "sizes": encode((*module.input_sizes, *module.output_sizes)) if module else [],
+        "buffers": encode(module.buffers) if module else [],
         "kernels": [
-            {"name": name, "workspace_bytes": size, "nodes": nodes.get(name)}
+            {"name": name, "workspace_bytes": size, **_kernel(kernels.get(name))}
             for name, size in summary.operator_workspaces.items()
         ],
     }
@@ -48,5 +52,40 @@ def _report(summary: Summary, module: Module | None) -> Report:
     return {**report, "inputs": inputs, "outputs": outputs}
 
 
+def _kernel(info: KernelInfo | None) -> Report:
+    return {key: info and encode(getattr(info, key)) for key in ("nodes", "calls", "operations")}
+
+
 def _tensor(info: TensorInfo) -> Report:
     return {**encode(info), "bytes": info.nbytes}
+
+
+def overview(report: Report) -> list[tuple[str, str]]:
+    """The facts about a whole module, each with its label."""
+    ram = "{workspace_bytes:,} bytes of workspace; inputs and outputs take {io_bytes:,}"
+    return [
+        ("module", "{name}, format {format_version}, exported {exported}".format(**report)),
+        *(("target", target) for target in report["targets"]),
+        ("executor", ", ".join(report["executors"]) or "none"),
+        ("RAM", ram.format(**report)),
+        ("flash", f"{report['constants_bytes']:,} bytes of constants, and the code"),
+        *((role, _tensor_text(x)) for role in ("input", "output") for x in report[f"{role}s"]),
+        *(("size", "{name}: {low} to {high}".format(**x)) for x in report["sizes"]),
+    ]
+
+
+def kernel_figures(kernel: Report) -> list[str]:
+    """In the order of `KERNEL_FIGURES`. One that is not known is blank."""
+    figures = (len(kernel["calls"] or ()) or None, kernel["operations"], kernel["workspace_bytes"])
+    return ["" if x is None else f"{x:,}" for x in figures]
+
+
+def _tensor_text(tensor: Report) -> str:
+    text = f"{tensor['name']}: {tensor['dtype']}"
+    if tensor["shape"] is not None:
+        extents = (str(name or n) for name, n in zip_longest(tensor["dims"], tensor["shape"]))
+        text += f" [{', '.join(extents)}]"
+    text += f", {tensor['bytes']:,} bytes"
+    if tensor["quantization"]:
+        text += ", scale {scale:.7g}, zero point {zero_point}".format(**tensor["quantization"])
+    return text

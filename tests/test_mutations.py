@@ -109,7 +109,7 @@ def test_metadata(archive, tmp_path):
     path = tmp_path / "metadata.json"
     data = path.read_bytes()
     for mutate in (mutated, mutated_json):
-        survives(lambda _: inspect_archive(tmp_path), data, mutate, path)
+        survives(lambda _: inspect_archive(tmp_path, html=tmp_path / "m.html"), data, mutate, path)
 
 
 def test_parameters():

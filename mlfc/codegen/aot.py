@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from mlfc.codegen.accessors import STATIC_WORKSPACE
 from mlfc.codegen.backend import Backend, Executable, Glue, kernel_infos
-from mlfc.codegen.memory import Pool, plan_memory
+from mlfc.codegen.memory import Pool, lifetimes, plan_memory
 from mlfc.codegen.options import Options
 from mlfc.codegen.packed import as_tensor, call_kernel, make_packed, parameters, port_tensors
 from mlfc.codegen.ports import size_infos, tensor_infos
 from mlfc.codegen.program import Program
-from mlfc.mlf import POOL_NAME, io_names
+from mlfc.mlf import POOL_NAME, BufferInfo, io_names
 from mlfc.tir.dtype import INT32, UINT8
 from mlfc.tir.expr import Buffer, Expr, address, call, const
 from mlfc.tir.passes.packed_abi import dtype_fields
@@ -28,7 +28,11 @@ def aot_executable(program: Program, backend: Backend, options: Options) -> Exec
         glue = Glue("run", values)
     code = backend.code(glue, [*program.kernels.functions, main], program.constants)
     names = [step.function.name for step in program.calls]
-    return Executable(code, workspace.size, kernel_infos(program.calls, names))
+    buffers = tuple(
+        BufferInfo(workspace.offsets[x], x.nbytes, max(first, 0), min(last, len(names) - 1))
+        for x, (first, last) in lifetimes(program, with_ports=options.io_in_workspace).items()
+    )
+    return Executable(code, workspace.size, kernel_infos(program.calls, names), buffers=buffers)
 
 
 def main_name(prefix: str) -> str:

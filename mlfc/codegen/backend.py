@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from mlfc.codegen.program import Call
-from mlfc.mlf import Blob, KernelInfo, Linkage
+from mlfc.mlf import Blob, BufferInfo, KernelInfo, Linkage
 from mlfc.mlf.device import DeviceCode
 from mlfc.tir.dtype import Array
 from mlfc.tir.expr import Buffer, Expr
 from mlfc.tir.passes.manager import Pass
+from mlfc.tir.patterns import points
 from mlfc.tir.stmt import Function
 
 Dump = Callable[[str, str, Callable[[], str]], None]
@@ -58,18 +59,23 @@ class Executable:
     workspace_bytes: int
     kernels: tuple[KernelInfo, ...]
     params: Mapping[str, Array] = field(default_factory=dict)
+    buffers: tuple[BufferInfo, ...] = ()
 
 
 def kernel_infos(calls: Sequence[Call], names: Sequence[str]) -> tuple[KernelInfo, ...]:
     """The operator functions, given the name of the one that makes each call."""
-    groups: dict[str, list[Call]] = {}
-    for step, name in zip(calls, names, strict=True):
-        groups.setdefault(name, []).append(step)
-    return tuple(
-        KernelInfo(
-            name,
-            steps[0].scratch.nbytes if steps[0].scratch else 0,
-            tuple(dict.fromkeys(origin.name for step in steps for origin in step.origins)),
-        )
-        for name, steps in groups.items()
+    places: dict[str, list[int]] = {}
+    for place, name in enumerate(names):
+        places.setdefault(name, []).append(place)
+    return tuple(_kernel_info(name, [calls[n] for n in at], at) for name, at in places.items())
+
+
+def _kernel_info(name: str, steps: Sequence[Call], places: Sequence[int]) -> KernelInfo:
+    scratch, source = steps[0].scratch, steps[0].source
+    return KernelInfo(
+        name,
+        scratch.nbytes if scratch else 0,
+        tuple(dict.fromkeys(origin.name for step in steps for origin in step.origins)),
+        calls=tuple(places),
+        operations=sum(map(points, source.kernel.stages)) if source else None,
     )

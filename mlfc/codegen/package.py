@@ -46,6 +46,7 @@ def package(program: Program, backend: Backend | GPUBackend, options: Options) -
         alignment=options.workspace_alignment,
         threads=options.threads,
         kernels=executable.kernels,
+        buffers=executable.buffers,
         faults=program.faults,
         linkage=code.linkage,
         device=code.device,

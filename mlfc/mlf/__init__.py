@@ -6,6 +6,7 @@ from mlfc.mlf.metadata import Summary
 from mlfc.mlf.module import (
     ALIGNMENT,
     Blob,
+    BufferInfo,
     KernelInfo,
     Linkage,
     Module,
@@ -21,6 +22,7 @@ __all__ = [
     "ALIGNMENT",
     "POOL_NAME",
     "Blob",
+    "BufferInfo",
     "KernelInfo",
     "Linkage",
     "Module",

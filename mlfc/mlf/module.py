@@ -57,6 +57,21 @@ class KernelInfo:
     nodes: tuple[str, ...]
     arguments: tuple[TensorInfo, ...] = ()
     """Given only where the module has no executor, and so its user makes the calls."""
+    calls: tuple[int, ...] = ()
+    """The places of its calls in the run, from 0."""
+    operations: int | None = None
+    """In one call: the terms that it reduces, such as multiply-adds, and the elements that it maps.
+    None where a call does only a part of a kernel."""
+
+
+@dataclass(frozen=True)
+class BufferInfo:
+    """A part of the workspace, with the first and the last call during which it is in use."""
+
+    offset: int
+    size: int
+    first: int
+    last: int
 
 
 @dataclass(frozen=True)
@@ -102,3 +117,5 @@ class Module:
     """The other sizes of outputs, which a run gives."""
     device: DeviceCode | None = None
     """Of a GPU module, whose workspace and constants are device memory."""
+    buffers: tuple[BufferInfo, ...] = ()
+    """The plan of the workspace, where the AOT executor runs on a CPU."""

@@ -73,6 +73,25 @@ def test_inspect(cli, model):
     assert nodes == {"first", "squash\x1b[2J", "second", "last"}
 
 
+def test_the_page_shows_the_plan_and_keeps_names_as_text(cli):
+    net = Net()
+    x = net.MatMul(net.input(normal(3, 16), "<b>x"), normal(16, 32), name="</title><script>")
+    net.MatMul(net.MatMul(x, normal(32, 8)), normal(8, 2))
+    mlfc.build(net.model(), target="c").export("m.tar")
+    (report,) = json.loads(cli("inspect m.tar --json --html m.html").out)["modules"]
+    products = [3 * 16 * 32, 3 * 32 * 8, 3 * 8 * 2]
+    assert [x["calls"] for x in report["kernels"]] == [[0], [1], [2]]
+    assert [x["operations"] for x in report["kernels"]] == pytest.approx(products, rel=0.15)
+    buffers = report["buffers"]
+    assert {(3 * 32 * 4, 0, 1), (3 * 8 * 4, 1, 2)} <= {
+        (x["size"], x["first"], x["last"]) for x in buffers
+    }
+    assert max(x["offset"] + x["size"] for x in buffers) <= report["workspace_bytes"]
+    page = Path("m.html").read_text()
+    assert page.count('class="buffer"') == len(buffers) and "at call 1" in page
+    assert "<script>" not in page and "<b>" not in page and "&lt;script&gt;" in page
+
+
 def test_inspect_needs_no_onnx_and_no_working_code(cli, model):
     mlfc.build("m.onnx", target="llvm -mtriple=aarch64-linux-gnu").export("arm.tar")
     code = "import sys, mlfc.cli; sys.modules['onnx'] = mlfc.Model.__init__ = None; mlfc.cli.main()"
@@ -86,7 +105,7 @@ def test_inspect_reads_the_archives_of_tvm(cli, shared, version):
     document = json.loads(text)
     (entry,) = document.get("modules", {"": document}).values()
     functions = entry["memory"]["functions"]
-    result = cli("inspect .")
+    result = cli("inspect . --html m.html")
     assert f"{functions['main'][0]['workspace_size_bytes']:,} bytes of workspace" in result.out
     assert all(x["function_name"] in result.out for x in functions["operator_functions"])
     assert "not written by mlfc" in result.err
