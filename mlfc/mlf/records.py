@@ -5,13 +5,16 @@ from dataclasses import MISSING, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
+import ml_dtypes
 import numpy as np
 
-from mlfc.tir.dtype import ENCODED_TYPES
-
 # Looked up rather than parsed, so that a file cannot ask NumPy for objects or structures.
-_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhiqBHIQfd"}
-_DTYPES |= {str(dtype): dtype.numpy for dtype in ENCODED_TYPES}
+_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhiqBHIQefd"}
+_NARROW = """
+    bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
+    float6_e2m3fn float6_e3m2fn float4_e2m1fn int4 int2 uint4 uint2
+"""
+_DTYPES |= {name: np.dtype(getattr(ml_dtypes, name)) for name in _NARROW.split()}
 
 
 def encode(value: Any) -> Any:

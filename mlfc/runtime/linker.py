@@ -11,8 +11,11 @@ import numpy as np
 
 from mlfc.errors import ArchiveError
 from mlfc.mlf import Linkage, Module
-from mlfc.runtime.memory import allocate
+from mlfc.runtime.memory import allocate, release
 from mlfc.target import missing_features, runs_here
+
+_COPY_BYTES = 8 << 20
+"""Weights are copied to huge pages a piece at a time, so that they are never resident twice."""
 
 
 class LinkedCode:
@@ -86,5 +89,7 @@ def _copy_constants(module: Module, member: str, offset: int) -> np.ndarray:
     stored = stored[offset:][: constants.size]
     if stored.size != constants.size:
         raise ArchiveError(f"the constants of {module.name!r} are cut short; build it again")
-    constants[:] = stored
+    for start in range(0, stored.size, _COPY_BYTES):
+        constants[start : start + _COPY_BYTES] = stored[start : start + _COPY_BYTES]
+        release(module.files[member])
     return constants

@@ -18,3 +18,12 @@ def allocate(size: int) -> NDArray[np.uint8]:
             block.madvise(mmap.MADV_HUGEPAGE)
     data = np.frombuffer(block, np.uint8)
     return data[-data.ctypes.data % alignment :][:size]
+
+
+def release(data: bytes | memoryview) -> None:
+    """Unmap the pages of a file that `data` is part of. They come back if they are read again."""
+    source = getattr(data, "obj", None)
+    # A mapping that can be written has no file behind it, and would lose its contents.
+    if isinstance(source, mmap.mmap) and memoryview(source).readonly:
+        with contextlib.suppress(OSError):
+            source.madvise(mmap.MADV_DONTNEED)

@@ -34,6 +34,7 @@ _UNROLLED_INSTRUCTIONS = 340
 """A loop body of this length makes the loop's own cost about 1%. More would only take flash."""
 _TAIL_COST = 0.005
 _MAX_UNROLLED_COPY = 16
+_MIN_VECTOR_COPY = 4
 
 
 def instruction_for(task: Task) -> str | None:
@@ -201,7 +202,8 @@ class DotSketch:
                 taps, tap = schedule.split(data, taps, extent)
                 if run * extent <= _MAX_UNROLLED_COPY:
                     schedule.unroll(data, tap)
-        if self._lanes > 1:
+        # A run of a few words is quicker one word at a time than gathered.
+        if self._lanes > 1 and whole >= _MIN_VECTOR_COPY:
             vectorize(schedule, data, loop, self._lanes)
             return
         if whole % instruction.lanes == 0 and whole * instruction.depth == inner:
