@@ -22,7 +22,8 @@ def list_devices(
 
 
 def _list_local() -> None:
-    from mlfc.boards.board import BOARDS, BoardError, require_tools
+    from mlfc.cli.terminal import print_table
+from mlfc.boards.board import BOARDS, BoardError, require_tools
     from mlfc.runtime.gpu import cuda, opencl
     from mlfc.runtime.gpu.device import DriverError
 
@@ -34,7 +35,7 @@ def _list_local() -> None:
                 table.append((f"{kind}:{number}", *(str(x or "-") for x in info)))
         except DriverError as error:
             rows.append((kind, f"missing: {error}"))
-    _print(table)
+    print_table(table)
     print()
     for board in BOARDS:
         try:
@@ -42,7 +43,7 @@ def _list_local() -> None:
             rows.append((board.name, f"{board.target}, on QEMU's {board.machine}"))
         except BoardError as error:
             rows.append((board.name, f"missing: {error}"))
-    _print(rows)
+    print_table(rows)
 
 
 def _cpu_row() -> Sequence[str]:
@@ -76,12 +77,8 @@ def _list_remote(address: str) -> None:
         (x.name, ",".join(x.keys) or "-", "ok" if x.usable else "FAILED", x.description)
         for x in devices
     ]
-    _print([("device", "keys", "check", "details"), *rows])
+    print_table([("device", "keys", "check", "details"), *rows])
     if broken := [x for x in devices if not x.usable]:
         raise DeviceError(f"the device {broken[0].name} cannot measure: {broken[0].description}")
 
 
-def _print(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())

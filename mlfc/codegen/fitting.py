@@ -40,6 +40,8 @@ def fit_in_ram(
     if max_ram is not None:
         if isinstance(max_ram, bool) or not isinstance(max_ram, Integral) or max_ram <= 0:
             raise OptionError(f"max_ram is {max_ram!r}; give a positive whole number of bytes")
+        if options.target.machine.gpu:
+            raise OptionError("max_ram does not apply to a GPU's memory; leave it out")
         if options.executor != "aot":
             raise OptionError("max_ram needs the AOT executor; choose that, or leave max_ram out")
     program = to_program(kernels_for(graph, options.target, max_ram, observe))
