@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
+from mlfc.cli.terminal import print_table
+
 _HEADINGS = ("device", "name", "driver", "kHz", "units", "warp", "threads", "shared", "target")
 
 
@@ -22,8 +24,7 @@ def list_devices(
 
 
 def _list_local() -> None:
-    from mlfc.cli.terminal import print_table
-from mlfc.boards.board import BOARDS, BoardError, require_tools
+    from mlfc.boards.board import BOARDS, BoardError, require_tools
     from mlfc.runtime.gpu import cuda, opencl
     from mlfc.runtime.gpu.device import DriverError
 
@@ -80,5 +81,3 @@ def _list_remote(address: str) -> None:
     print_table([("device", "keys", "check", "details"), *rows])
     if broken := [x for x in devices if not x.usable]:
         raise DeviceError(f"the device {broken[0].name} cannot measure: {broken[0].description}")
-
-
