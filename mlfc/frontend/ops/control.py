@@ -6,7 +6,14 @@ from functools import partial
 from typing import NoReturn
 
 from mlfc.errors import ModelError, UnsupportedError
-from mlfc.frontend.arguments import UnboundedSizeError, UnknownConditionError, axis_in, expect, ints
+from mlfc.frontend.arguments import (
+    UnboundedSizeError,
+    UnknownConditionError,
+    UnknownValueError,
+    axis_in,
+    expect,
+    ints,
+)
 from mlfc.frontend.ops.sequence import item, stack
 from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
@@ -137,7 +144,14 @@ def loop(
     can_repeat = all(isinstance(x, Tensor) for x in state)
     repeated = partial(_open_loop, trip_count, condition, state, body, bound)
     if can_repeat and trip_count and trip_count.value is None and not sizes_in(trip_count):
-        return repeated()
+        try:
+            return repeated()
+        except UnboundedSizeError:
+            raise
+        except UnsupportedError as error:
+            raise UnknownValueError(
+                f"body cannot repeat ({error}), so its trip count", trip_count
+            ) from error
     trips = None if trip_count is None else _trips(trip_count)
     limit = None if trips is None else capacity(trips)
     if can_repeat and condition is None and (limit or 0) > MAX_ITERATIONS:

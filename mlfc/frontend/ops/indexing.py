@@ -182,8 +182,10 @@ def pad(
     before, shape = [0] * x.rank, list(x.shape)
     for axis, low, high in zip(along, widths, widths[len(along) :], strict=False):
         shape[axis] += low + high
-        before[axis] = greatest(low, 0)
-        x = strided(x, axis, before[axis] - low, shape[axis] - before[axis] - greatest(high, 0))
+        # The other modes repeat what is left after a negative pad has cut.
+        before[axis] = low if mode == "constant" else greatest(low, 0)
+        if mode != "constant":
+            x = strided(x, axis, before[axis] - low, shape[axis] - before[axis] - greatest(high, 0))
     expect(mode == "constant" or x.size > 0 or 0 in shape, "an empty tensor has nothing to repeat")
     fill = scalar(value) if isinstance(value, Tensor) else as_expr(value or 0, x.dtype)
 
