@@ -5,7 +5,6 @@ from dataclasses import MISSING, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-import ml_dtypes
 import numpy as np
 
 # Looked up rather than parsed, so that a file cannot ask NumPy for objects or structures.
@@ -14,7 +13,6 @@ _NARROW = """
     bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
     float6_e2m3fn float6_e3m2fn float4_e2m1fn int4 int2 uint4 uint2
 """
-_DTYPES |= {name: np.dtype(getattr(ml_dtypes, name)) for name in _NARROW.split()}
 
 
 def encode(value: Any) -> Any:
@@ -45,6 +43,11 @@ def decode(kind: Any, value: Any, where: str) -> Any:
         return {key(k): decode(item, v, f"{where}.{k}") for k, v in value.items()}
     if origin is np.dtype and isinstance(value, str) and value in _DTYPES:
         return _DTYPES[value]
+    if origin is np.dtype and value in _NARROW.split():
+        # Imported here, because that takes longer than loading most models.
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, value))
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
         hints = get_type_hints(kind)
         wanted = [f.name for f in fields(kind) if f.compare and (f.name in value or _required(f))]

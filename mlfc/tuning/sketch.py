@@ -18,6 +18,7 @@ _MIN_PARALLEL_CYCLES = 4000
 """Less work than this is done before another thread could have fetched its share."""
 _TASKS_PER_THREAD = 8
 """Several, so that a thread which falls behind can be relieved."""
+_SPARE_TASKS = 16
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ def share_out(schedule: Schedule, stage: str, loops: Sequence[str], threads: int
     """Make a few tasks for each thread out of the first of `loops`, and return the new loops."""
     if threads == 1 or not loops:
         return list(loops)
-    wanted = threads * _TASKS_PER_THREAD
+    # Where sizes vary, most tasks may have nothing to do.
+    spare = _SPARE_TASKS if schedule[stage].stage.domain.vars else 1
+    wanted = threads * _TASKS_PER_THREAD * spare
     shared: list[str] = []
     rest = list(loops)
     while rest and wanted > 1:
