@@ -217,3 +217,21 @@ def test_an_optional_that_holds_a_constructed_sequence():
 def test_a_misused_sequence(body, message):
     with pytest.raises(mlfc.Error, match=message):
         mlfc.build(parsed(body))
+
+
+def test_operators_in_a_real_loop_may_be_named_like_keywords_and_functions_of_c():
+    body = """
+        total = ReduceSum <keepdims = 0> (x)
+        trips = Cast <to = 7> (total)
+        wide = Cast <to = 11> (x)
+        y = Loop(trips, "", wide) <body = step (int64 i, bool c, double[4,3] p)
+                                             => (bool d, double[4,3] r) {
+            d = Identity(c)
+            later = Cast <to = 9> (i)
+            r = If(later) <
+                then_branch = a () => (double[4,3] u) { u = Sqrt(p) },
+                else_branch = b () => (double[4,3] v) { v = Exp(p) }
+            >
+        }>
+    """
+    check(parsed(body, outputs="double[4,3] y"), {"x": np.abs(X["x"])}, target="c")

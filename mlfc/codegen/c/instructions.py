@@ -17,7 +17,7 @@ _OPERATORS = {
     "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
 }  # fmt: skip
 _LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
-_MATH = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "nearbyint"}
+MATH = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "nearbyint"}
 _WRAPPING = ("add", "sub", "mul", "raw_shl")
 
 
@@ -96,8 +96,8 @@ def instruction(name: str, dtype: DType, operand: DType, args: Sequence[Text]) -
             return instruction("sub", dtype, operand, [Text("0"), *args])
         case "neg":
             return Text(f"-{codes[0]}", compound=True)
-        case _ if name in _MATH:
-            return Text(f"{_MATH[name]}{'f' if dtype.bits == 32 else ''}({args[0].code})")
+        case _ if name in MATH:
+            return Text(f"{MATH[name]}{'f' if dtype.bits == 32 else ''}({args[0].code})")
         case _ if name in _LOGICAL and operand.kind == "bool":
             if name != "xor":
                 return Text(f" {_LOGICAL[name]} ".join(codes), compound=True)

@@ -12,9 +12,9 @@ import numpy as np
 
 from mlfc.codegen.available import Available, mentioned, passed, written
 from mlfc.codegen.c.arm import WORDS
-from mlfc.codegen.c.instructions import Text, instruction, vector_load, vector_store
+from mlfc.codegen.c.instructions import MATH, Text, instruction, vector_load, vector_store
 from mlfc.codegen.c.literals import bits_of, literal, type_of
-from mlfc.mlf import c_string
+from mlfc.mlf import c_names, c_string
 from mlfc.tir.dtype import INT32, DType
 from mlfc.tir.expr import (
     Address,
@@ -74,6 +74,10 @@ class Printer:
 
     def function(self, function: Function) -> str:
         body = Body(self)
+        roots = (x for stmt in statements(function.body) for x in expressions(stmt))
+        # A variable is named after its operator, and must not hide a function of that name.
+        for name in {*MATH.values(), *(x.name for x in walk(*roots) if isinstance(x, Call))}:
+            body.names.fresh(name)
         changed = written(function.body)
         params = [body.declare(x, writable=x in changed) for x in function.params]
         used = mentioned(function.body)
@@ -87,12 +91,19 @@ class Printer:
         return "\n".join([head, *body.lines, "}\n"])
 
 
+class _Identifiers(Names):
+    """Names that are no keywords, as that of an If node's result would be."""
+
+    def fresh(self, stem: str) -> str:
+        return super().fresh(c_names([stem])[0])
+
+
 class Body:
     """The lines of one function."""
 
     def __init__(self, printer: Printer) -> None:
         self.lines: list[str] = []
-        self.names = Names()
+        self.names = _Identifiers()
         self._printer = printer
         self._depth = 1
         self._temporaries = itertools.count()
