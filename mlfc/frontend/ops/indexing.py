@@ -3,7 +3,16 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from mlfc.frontend.arguments import Ints, axes_in, axis_in, expect, ints, one_of, sizes
+from mlfc.frontend.arguments import (
+    Ints,
+    UnknownValueError,
+    axes_in,
+    axis_in,
+    expect,
+    ints,
+    one_of,
+    sizes,
+)
 from mlfc.frontend.ops.operands import expect_at_most
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.dim import bounded, capacity, greatest, is_dynamic, least, size_of
@@ -122,8 +131,9 @@ def slice_of(
 
 def _positions(given: Ints, what: str, x: Tensor) -> list[int]:
     """Those that the model computes from data are bounded by the size of `x`."""
-    computed = isinstance(given, Tensor) and given.buffer in current_builder().producers
-    if isinstance(given, Tensor) and computed and given.value is None and sizes_in(given) is None:
+    if isinstance(given, Tensor) and given.value is None and sizes_in(given) is None:
+        if given.buffer not in current_builder().producers:
+            raise UnknownValueError(what, given)
         reach = max(x.buffer.shape, default=0) + 1
         return [bounded(given[at], -reach, reach) for at in range(given.size)]
     return [n if is_dynamic(n) else max(-_FAR, min(n, _FAR)) for n in sizes(given, what)]
