@@ -10,10 +10,10 @@ from mlfc.frontend.arguments import Ints, axes_in, axis_in, expect, ints, known,
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.values import Value
 from mlfc.relay_ir import library
-from mlfc.relay_ir.dim import greatest, is_dynamic
+from mlfc.relay_ir.dim import Dim, greatest, is_dynamic
 from mlfc.relay_ir.dynamic import sizes_in
 from mlfc.relay_ir.library import scalar
-from mlfc.relay_ir.tensor import Shape, Tensor, compute, constant, full, primitive
+from mlfc.relay_ir.tensor import Shape, Tensor, compute, constant, full, primitive, require
 from mlfc.tir.dtype import BOOL, FLOAT32, FLOAT64, INT64, Array, DType
 from mlfc.tir.expr import cast
 
@@ -104,6 +104,10 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0, bound: Shape | None
     problem = f"a tensor of shape {x.shape} cannot take the shape {wanted}"
     if not allowzero:
         expect(0 not in wanted[x.rank :], problem)
+        for extent, old in zip(wanted, x.shape, strict=False):
+            if isinstance(extent, Dim) and extent.low <= 0 and extent != old:
+                sound = (constant(extent, INT64) > 0) | (constant(old, INT64) <= 0)
+                require(sound, "a size of 0 that only a run gives cannot copy the input's")
         wanted = [x.shape[axis] if extent == 0 else extent for axis, extent in enumerate(wanted)]
     fixed = [extent for extent in wanted if not is_dynamic(extent)]
     expect(min(fixed, default=0) >= -1 and fixed.count(-1) <= 1, problem)
