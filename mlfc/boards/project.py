@@ -10,7 +10,8 @@ import jinja2
 from mlfc.boards.board import Board, find_board, install_hint
 from mlfc.boards.firmware import STACK_BYTES, Firmware, describe
 from mlfc.errors import OptionError
-from mlfc.mlf import POOL_NAME, Blob, Module, TensorInfo, c_string, io_names
+from mlfc.mlf import POOL_NAME, Blob, Module, TensorInfo, io_names
+from mlfc.mlf.templating import code_templates
 
 
 def write_project(module: Module, board: str, folder: str | os.PathLike[str]) -> None:
@@ -90,11 +91,4 @@ def _c_type(tensor: TensorInfo) -> str | None:
 
 @cache
 def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("mlfc.boards"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters |= {"c_type": _c_type, "hex": "{:#010x}".format, "string": c_string}
-    return environment
+    return code_templates("mlfc.boards", c_type=_c_type, hex="{:#010x}".format)

@@ -8,8 +8,6 @@ from typing import Generic, TypeVar
 from mlfc.tir.expr import Address, Buffer, Call, Expr
 from mlfc.tir.stmt import Stmt, expressions, passed, statements, written
 
-__all__ = ["Available", "mentioned", "passed", "written"]
-
 _Value = TypeVar("_Value")
 
 

@@ -1,16 +1,20 @@
 """Describes a program's inputs and outputs as an archive does."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
-from mlfc.codegen.program import tensor_info
-from mlfc.mlf import SizeInfo, TensorInfo
+from mlfc.mlf import Quantization, SizeInfo, TensorInfo
 from mlfc.relay_ir.graph import Port
 
 
 def tensor_infos(ports: Iterable[Port]) -> tuple[TensorInfo, ...]:
     """The model's own tensors, without the port that carries their sizes."""
-    return tuple(replace(tensor_info(port), dims=port.dims) for port in ports if not port.sizes)
+    return tuple(_tensor_info(port) for port in ports if not port.sizes)
+
+
+def _tensor_info(port: Port) -> TensorInfo:
+    quantization = Quantization(*port.quantization) if port.quantization else None
+    dtype = port.encodes or port.buffer.dtype
+    return TensorInfo(port.name, port.shape, dtype.numpy, quantization, port.dims)
 
 
 def size_infos(ports: Iterable[Port]) -> tuple[SizeInfo, ...]:

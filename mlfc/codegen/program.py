@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from mlfc.mlf import Quantization, TensorInfo
 from mlfc.relay_ir.graph import FusedGraph, KernelCall, Origin, Port
 from mlfc.tir.dtype import Array
 from mlfc.tir.evaluate import evaluate_stage
@@ -125,12 +124,6 @@ class Program:
         functions = {call.function.name: call.function for call in calls}
         kernels = replace(self.kernels, functions=tuple(functions.values()))
         return replace(self, kernels=kernels, calls=tuple(calls))
-
-
-def tensor_info(port: Port) -> TensorInfo:
-    quantization = Quantization(*port.quantization) if port.quantization else None
-    dtype = port.encodes or port.buffer.dtype
-    return TensorInfo(port.name, port.shape, dtype.numpy, quantization)
 
 
 def make_program(

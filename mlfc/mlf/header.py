@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from mlfc.errors import OptionError
 from mlfc.mlf.module import Module
-from mlfc.mlf.names import POOL_NAME, c_comment, c_names, io_names, module_name
+from mlfc.mlf.names import POOL_NAME, c_names, io_names, module_name
+from mlfc.mlf.templating import code_templates
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -32,14 +33,4 @@ def render_header(
 
 @cache
 def _template() -> "Template":
-    # Imported here so that a process which only runs archives does not pay for it.
-    import jinja2
-
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("mlfc.mlf"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters["comment"] = c_comment
-    return environment.get_template("header.h.jinja")
+    return code_templates("mlfc.mlf").get_template("header.h.jinja")

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from mlfc.codegen.available import Available, mentioned, passed, written
+from mlfc.codegen.available import Available, mentioned
 from mlfc.codegen.c.arm import WORDS
 from mlfc.codegen.c.instructions import MATH, Text, instruction, vector_load, vector_store
 from mlfc.codegen.c.literals import bits_of, literal, type_of
@@ -44,7 +44,9 @@ from mlfc.tir.stmt import (
     Stmt,
     Store,
     expressions,
+    passed,
     statements,
+    written,
 )
 from mlfc.tir.text import Names
 from mlfc.tir.visit import walk
