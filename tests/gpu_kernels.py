@@ -12,6 +12,7 @@ from mlfc.tir.lower import lower
 from mlfc.tir.passes import generic_passes
 from mlfc.tir.passes.manager import run_passes
 from mlfc.tir.stmt import Module
+from mlfc.tir.threads import STATUS, can_fail
 from tests.backends import garbage, with_packings
 from tests.external import unavailable
 
@@ -30,6 +31,11 @@ def for_device(functions, target):
     return module.functions, device_source(module.functions, target)
 
 
+def parameters(given, compiled):
+    """The buffers that a launch takes, in the shapes that they had before the passes."""
+    return [*given.params, *compiled.params[len(given.params) :], *[STATUS] * can_fail(compiled)]
+
+
 def require_opencl():
     cl = _imported("pyopencl")
     if not device_enabled("opencl"):
@@ -40,7 +46,8 @@ def require_opencl():
 @functools.cache
 def _queue():
     cl = require_opencl()
-    device = next(x for platform in cl.get_platforms() for x in platform.get_devices())
+    devices = (x for platform in cl.get_platforms() for x in platform.get_devices())
+    device = max(devices, key=lambda x: x.type & cl.device_type.GPU)
     return cl, cl.CommandQueue(cl.Context([device]))
 
 
@@ -57,7 +64,7 @@ def run_on_opencl(functions, arrays, target="opencl"):
     flags, lead = cl.mem_flags.COPY_HOST_PTR, np.zeros(BUFFER_ALIGNMENT, np.uint8)
     results = []
     for given, function in zip(functions, compiled, strict=True):
-        params = [*given.params, *function.params[len(given.params) :]]
+        params = parameters(given, function)
         held = {x: np.array(arrays[x], order="C") if x in arrays else garbage(x) for x in params}
         images = [np.concatenate([lead, held[x].reshape(-1).view(np.uint8)]) for x in params]
         buffers = [cl.Buffer(queue.context, flags, hostbuf=image) for image in images]

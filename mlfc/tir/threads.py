@@ -39,13 +39,17 @@ from mlfc.tir.visit import loads, rewrite_loads
 SHARED_ALIGNMENT = 16
 _MAX_UNROLLED_TURNS = 8
 
+STATUS = Buffer("status", (1,), INT32)
+"""Stands in for a function's result, which a launch lacks. A thread that fails sets it."""
+
+
+def can_fail(function: Function) -> bool:
+    return STATUS in written(function.body)
+
 
 def distribute(function: Function, threads: int, *, checks: bool) -> Function:
-    """The function as one launch of blocks of `threads`. If it `checks`, it gets a status word."""
-    body, params = function.body, function.params
-    if checks:
-        status = Buffer("status", (1,), INT32)
-        body, params = _reporting(body, status), (*params, status)
+    """The function as one launch of blocks of `threads`. If it `checks`, it may set `STATUS`."""
+    body = _reporting(function.body) if checks else function.body
     block, thread = Var("block"), Var("thread")
     grid = _count_blocks(body, threads)
     body = _Block(block, thread, threads, written(body)).stmt(body, _Accesses(), Analyzer())[0]
@@ -56,13 +60,13 @@ def distribute(function: Function, threads: int, *, checks: bool) -> Function:
     )
     body = For(thread, ZERO, const(threads), body, LoopKind.THREAD)
     body = For(block, ZERO, const(grid), body, LoopKind.BLOCK)
-    return replace(function, params=params, body=body, launch=Launch(grid, threads, shared))
+    return replace(function, body=body, launch=Launch(grid, threads, shared))
 
 
-def _reporting(stmt: Stmt, status: Buffer) -> Stmt:
+def _reporting(stmt: Stmt) -> Stmt:
     if isinstance(stmt, Return):
-        return Store(status, (ZERO,), stmt.status)
-    return map_children(stmt, lambda child: _reporting(child, status))
+        return Store(STATUS, (ZERO,), stmt.status)
+    return map_children(stmt, _reporting)
 
 
 def _loops(stmt: Stmt, *kinds: LoopKind) -> list[For]:

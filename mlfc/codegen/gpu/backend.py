@@ -11,37 +11,24 @@ from mlfc.codegen.gpu.source import device_passes, device_source
 from mlfc.codegen.graph import make_graph, with_graph
 from mlfc.codegen.options import Options
 from mlfc.codegen.program import Program
+from mlfc.errors import UnsupportedError
 from mlfc.mlf import Blob
 from mlfc.mlf.device import DeviceCode, DeviceKernel, Plan, constants_member
-from mlfc.tir.dtype import INT32
-from mlfc.tir.expr import Buffer
 from mlfc.tir.passes.manager import FunctionPass, Pass
-from mlfc.tir.stmt import Function, written
-
-_STATUS = Buffer("status", (1,), INT32)
-
-
-def _is_status(x: object) -> bool:
-    return isinstance(x, Buffer) and (x.name, x.shape, x.dtype) == ("status", (1,), INT32)
+from mlfc.tir.passes.packed_calls import packed_callees
+from mlfc.tir.stmt import Function
 
 
-class SetStatusAside(FunctionPass):
-    """A program's calls bind every parameter to a tensor, and the status word is none."""
+class RefusePackedCalls(FunctionPass):
+    """Kernels run where the host's functions cannot be reached."""
 
     def run(self, function: Function) -> Function:
-        return replace(function, params=tuple(x for x in function.params if not _is_status(x)))
-
-
-def _kernels(program: Program) -> list[Function]:
-    """Each check gets its status word back, as its last parameter."""
-    checks = {step.function.name for step in program.calls if step.status}
-    functions = []
-    for function in program.kernels.functions:
-        if function.name in checks:
-            status = next(filter(_is_status, written(function.body)), _STATUS)
-            function = replace(function, params=(*function.params, status))
-        functions.append(function)
-    return functions
+        if names := packed_callees(function.body):
+            raise UnsupportedError(
+                f"{function.name} calls the packed function {names[0]}, which a GPU kernel "
+                "cannot; compile for 'llvm' or 'c'"
+            )
+        return function
 
 
 class GPUBackend:
@@ -51,7 +38,7 @@ class GPUBackend:
         self._options, self.dump = options, dump
 
     def passes(self) -> list[Pass]:
-        return [*device_passes(self._options.target), SetStatusAside()]
+        return [RefusePackedCalls(), *device_passes(self._options.target)]
 
     def executable(self, program: Program) -> Executable:
         options = self._options
@@ -76,7 +63,7 @@ class GPUBackend:
     def _device_files(self, program: Program) -> tuple[Mapping[str, Blob], tuple[str, ...]]:
         """All files, and those that a driver loads. The host code includes the latter."""
         target, name = self._options.target, self._options.name
-        source = device_source(_kernels(program), target)
+        source = device_source(program.kernels.functions, target)
         stem = f"codegen/host/include/{name}_kernels"
         member = f"codegen/cuda/src/{name}_kernels.cu" if target.kind == "cuda" else f"{stem}.cl"
         if self.dump:

@@ -15,12 +15,15 @@ from mlfc.codegen.render import render
 from mlfc.mlf import Blob, io_names
 from mlfc.mlf.device import STATUS_BYTES, DeviceCode, DeviceKernel, Launch, Plan, constants_member
 from mlfc.tir.indexing import round_up
+from mlfc.tir.threads import can_fail
 
 
 def device_kernel(step: Call, name: str) -> DeviceKernel:
     launch = step.function.launch
     assert launch
-    return DeviceKernel(name, step.function.name, launch.grid, launch.block, step.status)
+    # A kernel that the tuner builds on its own has no fault to name.
+    status = (step.status or 1) if can_fail(step.function) else 0
+    return DeviceKernel(name, step.function.name, launch.grid, launch.block, status)
 
 
 def plan_block(program: Program, options: Options) -> tuple[Plan, list[DeviceKernel], Blob]:
@@ -50,9 +53,9 @@ def plan_block(program: Program, options: Options) -> tuple[Plan, list[DeviceKer
     numbers: dict[DeviceKernel, int] = {}
     launches = []
     for step in calls:
-        number = numbers.setdefault(device_kernel(step, step.function.name), len(numbers))
-        args = (*(offsets[buffer] for buffer in step.buffers), *[end] * bool(step.status))
-        launches.append(Launch(number, args))
+        kernel = device_kernel(step, step.function.name)
+        args = (*(offsets[buffer] for buffer in step.buffers), *[end] * bool(kernel.status))
+        launches.append(Launch(numbers.setdefault(kernel, len(numbers)), args))
     return Plan(end + STATUS_BYTES, tuple(ports), end, tuple(launches)), list(numbers), data.data
 
 

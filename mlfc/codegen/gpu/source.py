@@ -8,8 +8,8 @@ It takes its buffers in the order of `Function.params`: what it reads, what it w
 `__global char*` and a `ulong` offset in bytes, since buffers live in a few large allocations.
 Every buffer must start on a multiple of `BUFFER_ALIGNMENT` bytes.
 
-The kernel of a `Check` takes, last, a buffer of one int32. A thread that fails stores a non-zero
-value in it, and nothing else writes it.
+A kernel that `can_fail` takes `STATUS` after them. A thread that fails stores a non-zero value in
+it, and nothing else writes it.
 
 Results need IEEE division and square roots. CUDA has them unless fast math is asked for. OpenCL
 needs `-cl-fp32-correctly-rounded-divide-sqrt`, which a device may not offer.
@@ -27,6 +27,7 @@ from mlfc.tir.passes.device import LaunchOnOneThread, NarrowIndices, PlanDeviceS
 from mlfc.tir.passes.lower_intrinsics import LowerIntrinsics
 from mlfc.tir.passes.manager import Pass
 from mlfc.tir.stmt import Allocate, Barrier, For, Function, Stmt, Store, statements, written
+from mlfc.tir.threads import STATUS, can_fail
 
 BUFFER_ALIGNMENT = 16
 
@@ -64,7 +65,7 @@ class _Kernel(Body):
         function, dialect = self._function, self._dialect
         assert function.launch
         changed, params = written(function.body) | {function.scratch}, []
-        for param in function.params:
+        for param in (*function.params, *[STATUS] * can_fail(function)):
             assert isinstance(param, Buffer)
             parts = {"name": self.names(param), "pointer": self._pointer(param, param in changed)}
             params.append(dialect.param.format(**parts))
