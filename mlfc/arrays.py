@@ -27,12 +27,16 @@ def named(given: Mapping[str, _T], names: Collection[str]) -> dict[str, _T]:
     return dict.fromkeys(names, given[UNNAMED])
 
 
-def converted(value: ArrayLike, dtype: np.dtype[Any], name: str) -> NDArray[Any]:
-    """`value` as `dtype`. A float may be rounded to a narrower one; no other value may change."""
+def as_array(value: ArrayLike, name: str) -> NDArray[Any]:
     try:
-        array = np.asarray(value)
+        return np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InputError(f"the input {name!r} is not an array: {error}") from error
+
+
+def converted(value: ArrayLike, dtype: np.dtype[Any], name: str) -> NDArray[Any]:
+    """`value` as `dtype`. A float may be rounded to a narrower one; no other value may change."""
+    array = as_array(value, name)
     if array.dtype == dtype:
         return array
     problem = f"the input {name!r} has dtype {array.dtype}, but the model takes {dtype}"

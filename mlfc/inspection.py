@@ -1,17 +1,17 @@
 """What an archive says about its modules, in JSON's types. None of its code is run."""
 
 import os
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
-from mlfc.errors import ArchiveError
+from mlfc.errors import ArchiveError, OptionError
 from mlfc.mlf import KernelInfo, Module, Summary, TensorInfo, read_archive, read_summaries
 from mlfc.mlf.records import encode
+from mlfc.profiling.record import TIME_FIGURES, Profile
 
 Report = dict[str, Any]
 """docs/cli.md lists the keys. What only mlfc records is None for an archive of TVM's."""
-
-KERNEL_FIGURES = ("calls", "operations", "workspace")
 
 
 def describe(path: str | os.PathLike[str]) -> list[Report]:
@@ -60,7 +60,25 @@ def _tensor(info: TensorInfo) -> Report:
     return {**encode(info), "bytes": info.nbytes}
 
 
-def overview(report: Report) -> list[tuple[str, str]]:
+def match_profile(reports: Sequence[Report], profile: Profile | None) -> list[Profile | None]:
+    """For each module, the profile if it is that module's."""
+    matches = [
+        profile
+        if profile
+        and profile.module == report["name"]
+        and profile.kernels.keys() == {kernel["name"] for kernel in report["kernels"]}
+        else None
+        for report in reports
+    ]
+    if profile and not any(matches):
+        raise OptionError(
+            "the profile has other kernels than the archive; take a new one with "
+            "`mlfc run --save-profile`"
+        )
+    return matches
+
+
+def overview(report: Report, profile: Profile | None) -> list[tuple[str, str]]:
     """The facts about a whole module, each with its label."""
     ram = "{workspace_bytes:,} bytes of workspace; inputs and outputs take {io_bytes:,}"
     return [
@@ -71,13 +89,19 @@ def overview(report: Report) -> list[tuple[str, str]]:
         ("flash", f"{report['constants_bytes']:,} bytes of constants, and the code"),
         *((role, _tensor_text(x)) for role in ("input", "output") for x in report[f"{role}s"]),
         *(("size", "{name}: {low} to {high}".format(**x)) for x in report["sizes"]),
+        *([("time", profile.summary())] if profile else []),
     ]
 
 
-def kernel_figures(kernel: Report) -> list[str]:
-    """In the order of `KERNEL_FIGURES`. One that is not known is blank."""
+def figure_titles(profile: Profile | None) -> list[str]:
+    return ["calls", "operations", "workspace", *(TIME_FIGURES if profile else ())]
+
+
+def kernel_figures(kernel: Report, profile: Profile | None) -> list[str]:
+    """In the order of `figure_titles`. One that is not known is blank."""
     figures = (len(kernel["calls"] or ()) or None, kernel["operations"], kernel["workspace_bytes"])
-    return ["" if x is None else f"{x:,}" for x in figures]
+    times = profile.figures(kernel["name"]) if profile else []
+    return ["" if x is None else f"{x:,}" for x in figures] + times
 
 
 def _tensor_text(tensor: Report) -> str:

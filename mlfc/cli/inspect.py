@@ -10,7 +10,9 @@ from typer import Argument, Option
 from mlfc.cli.files import check_destination
 from mlfc.cli.terminal import node_list, print_table
 from mlfc.files import replacing, writing
-from mlfc.inspection import KERNEL_FIGURES, Report, describe, kernel_figures, overview
+from mlfc.inspection import Report, describe, figure_titles, kernel_figures, match_profile, overview
+from mlfc.mlf.records import encode
+from mlfc.profiling.record import Profile, read_profile
 
 log = logging.getLogger("mlfc")
 
@@ -21,32 +23,43 @@ def inspect_archive(
     html: Annotated[
         Path | None, Option(metavar="REPORT.html", help="Also write a page with a memory map.")
     ] = None,
+    profile: Annotated[
+        Path | None, Option(metavar="PROFILE.json", help="Add the times that `mlfc run` saved.")
+    ] = None,
 ) -> None:
     """Show an archive's inputs, outputs, memory and kernels. It may be one of TVM's.
 
     \b
     mlfc inspect model.tar --json
+    mlfc inspect model.tar --profile profile.json --html report.html
     """
     reports = describe(archive)
+    profiles = match_profile(reports, read_profile(profile) if profile else None)
+    modules = list(zip(reports, profiles, strict=True))
     if html:
         # Imported here so that the other commands do not pay for the templates.
         from mlfc.page import render_page
 
-        check_destination(html, archive)
+        check_destination(html, archive, profile)
         with writing(html), replacing(html) as file:
-            file.write(render_page(archive.name, reports).encode(errors="replace"))
+            file.write(render_page(archive.name, modules).encode(errors="replace"))
     if as_json:
-        print(json.dumps({"modules": reports}, indent=2))
+        described = [{**report, "profile": encode(times)} for report, times in modules]
+        print(json.dumps({"modules": described}, indent=2))
         return
     if problem := reports[0]["problem"]:
         log.warning("this is only what the metadata says, since `mlfc run` %s", problem)
-    for number, report in enumerate(reports):
+    for number, (report, times) in enumerate(modules):
         print(end="\n" if number else "")
-        _print_report(report)
+        _print_report(report, times)
 
 
-def _print_report(report: Report) -> None:
-    print_table(overview(report))
-    rows = [(x["name"], *kernel_figures(x), node_list(x["nodes"] or ())) for x in report["kernels"]]
+def _print_report(report: Report, profile: Profile | None) -> None:
+    print_table(overview(report, profile))
+    titles = figure_titles(profile)
+    rows = [
+        (x["name"], *kernel_figures(x, profile), node_list(x["nodes"] or ()))
+        for x in report["kernels"]
+    ]
     print()
-    print_table([("kernel", *KERNEL_FIGURES, "nodes"), *rows], [1, 2, 3])
+    print_table([("kernel", *titles, "nodes"), *rows], range(1, len(titles) + 1))

@@ -4,6 +4,7 @@ import logging
 import statistics
 import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,7 +18,10 @@ from mlfc.cli.files import check_destination, read_arrays, write_arrays
 from mlfc.cli.project import BOARD_HELP
 from mlfc.cli.terminal import node_list, plain, print_table
 from mlfc.errors import OptionError
+from mlfc.mlf import Module
+from mlfc.profiling.record import TIME_FIGURES, Profile, write_profile
 from mlfc.runtime.model import read_module
+from mlfc.target import thread_count
 
 if TYPE_CHECKING:
     from mlfc.boards import BoardRun
@@ -46,8 +50,11 @@ def run_model(
         str | None, Option("--board", metavar="BOARD", help=f"Run under QEMU on {BOARD_HELP}")
     ] = None,
     profile: Annotated[
-        bool, Option("--profile", help="On a board, count the instructions of each kernel call.")
+        bool, Option("--profile", help="Print each kernel's time, or on a board its instructions.")
     ] = False,
+    save_profile: Annotated[
+        Path | None, Option(metavar="PROFILE.json", help="Save the kernels' times, for inspect.")
+    ] = None,
     device: Annotated[str, Option(hidden=True)] = "cpu",
     end_to_end: Annotated[bool, Option("--end-to-end", hidden=True)] = False,
 ) -> None:
@@ -55,19 +62,18 @@ def run_model(
 
     \b
     mlfc run model.tar --inputs image.npy --print-top 5 --print-time
+    mlfc run model.tar --profile --threads 1
     mlfc run model.tar --board cortex-m4 --profile
     """
     if device != "cpu":
         raise OptionError(f"--device {device} is not supported: archives run on the CPU; drop it")
     if end_to_end:
         log.warning("--end-to-end has no effect: times always include passing inputs and outputs")
-    if board is not None and (print_time or threads):
-        flag = "--print-time" if print_time else "--threads"
+    timing = {"--print-time": print_time, "--threads": threads, "--save-profile": save_profile}
+    if board is not None and (flag := next(filter(timing.get, timing), None)):
         raise OptionError(f"a board has one core and counts instructions, not time; drop {flag}")
-    if profile and board is None:
-        raise OptionError("--profile counts instructions on a board; add --board, or drop it")
-    if outputs:
-        check_destination(outputs, archive, inputs)
+    for destination in filter(None, (outputs, save_profile)):
+        check_destination(destination, archive, inputs)
     arrays = read_arrays(inputs) if inputs else {}
     if board is not None:
         # Imported here so that a run on this machine does not pay for the templates.
@@ -88,13 +94,26 @@ def run_model(
         first = next(iter(results))
         _print_top(plain(first), results[first], print_top)
     if print_time:
-        _print_time(lambda: model.run(arrays), repeat, number)
-    if not (outputs or print_top or print_time):
+        _print_time(partial(model.run, arrays), repeat, number)
+    times_kernels = board is None and (profile or save_profile)
+    if not (outputs or print_top or print_time or times_kernels):
         for name, array in results.items():
             print(f"{plain(name)}: {array.dtype.name} {list(array.shape)}")
             print(np.array2string(array, threshold=32))
     if board is not None:
         _print_measurements(measured)
+    elif times_kernels:
+        # Imported here so that other runs do not pay for the compiler.
+        from mlfc.profiling.kernels import profile_kernels
+
+        # The module is loaded again with a clock, and need not be in memory twice.
+        del model
+        module = read_module(archive, module_name)
+        times = profile_kernels(module, arrays, thread_count(threads), repeat * number)
+        if save_profile:
+            write_profile(save_profile, times)
+        if profile:
+            _print_profile(module, times)
 
 
 def _print_top(name: str, array: NDArray[Any], count: int) -> None:
@@ -119,6 +138,19 @@ def _print_time(run: Callable[[], object], repeat: int, number: int) -> None:
     print(", ".join(f"{name} {value:.4f} ms" for name, value in figures.items()))
 
 
+def _print_profile(module: Module, profile: Profile) -> None:
+    rows = [
+        (*profile.figures(x.name), str(len(x.calls)), _label(x.name), node_list(x.nodes))
+        for x in sorted(module.kernels, key=lambda x: -profile.kernels[x.name].milliseconds)
+    ]
+    print_table([(*TIME_FIGURES, "calls", "kernel", "nodes"), *rows], range(4))
+    print(profile.summary())
+
+
+def _label(kernel: str) -> str:
+    return kernel.rpartition("_fused_")[2]
+
+
 def _print_measurements(run: "BoardRun") -> None:
     if run.calls:
         rows = [
@@ -126,7 +158,7 @@ def _print_measurements(run: "BoardRun") -> None:
                 str(number),
                 f"{call.instructions:,}",
                 f"{call.instructions / run.instructions:.1%}",
-                call.kernel.rpartition("_fused_")[2],
+                _label(call.kernel),
                 node_list(call.nodes),
             )
             for number, call in enumerate(run.calls)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from mlfc.codegen.c import literals as c
 from mlfc.codegen.llvm import instructions as llvm
+from mlfc.mlf import AFTER_CALL
 from mlfc.tir.dtype import POINTER
 from mlfc.tir.expr import Call, call
 from mlfc.tir.passes.packed_abi import FIELDS, Field
@@ -86,9 +87,11 @@ def c_accessors(functions: Iterable[Function]) -> list[str]:
 
 
 def with_llvm_accessors(text: str) -> str:
-    """A printed module, with the definition of each accessor in place of its declaration."""
+    """A printed module, with definitions in place of the declarations of accessors and hooks."""
 
     def define(declaration: re.Match[str]) -> str:
+        if declaration[1] == AFTER_CALL:
+            return f"define weak i32 @{AFTER_CALL}(i64 %number) #0 {{\n  ret i32 0\n}}"
         accessor = _ACCESSORS.get(declaration[1])
         if accessor is None:
             return declaration[0]

@@ -10,7 +10,7 @@ from mlfc.codegen.options import Options
 from mlfc.codegen.packed import as_tensor, call_kernel, make_packed, parameters, port_tensors
 from mlfc.codegen.ports import size_infos, tensor_infos
 from mlfc.codegen.program import Program
-from mlfc.mlf import POOL_NAME, BufferInfo, io_names
+from mlfc.mlf import AFTER_CALL, POOL_NAME, BufferInfo, io_names
 from mlfc.tir.dtype import INT32, UINT8
 from mlfc.tir.expr import Buffer, Expr, address, call, const
 from mlfc.tir.passes.packed_abi import dtype_fields
@@ -20,7 +20,7 @@ from mlfc.tir.stmt import Evaluate, Function, Return, Stmt, seq
 def aot_executable(program: Program, backend: Backend, options: Options) -> Executable:
     workspace = plan_memory(program, options)
     constants = backend.addresses(program.constants)
-    main = aot_main(program, options.prefix, workspace, constants, backend.after_call)
+    main = aot_main(program, options.prefix, workspace, constants)
     values = _interface_values(program, main, workspace, options)
     if options.interface == "packed":
         glue = _packed_interface(program, main, values, backend, options)
@@ -40,13 +40,9 @@ def main_name(prefix: str) -> str:
 
 
 def aot_main(
-    program: Program,
-    prefix: str,
-    workspace: Pool,
-    constants: Mapping[Buffer, Expr],
-    after_call: str | None = None,
+    program: Program, prefix: str, workspace: Pool, constants: Mapping[Buffer, Expr]
 ) -> Function:
-    """It takes the inputs, the outputs, and then the workspace. `after_call` names a hook."""
+    """It takes the inputs, the outputs, and then the workspace."""
     ports = {
         port.buffer: replace(port.buffer, name=f"{role}{number}", shape=(port.buffer.size,))
         for role, group in (("input", program.inputs), ("output", program.outputs))
@@ -58,8 +54,7 @@ def aot_main(
     body: list[Stmt] = []
     for number, step in enumerate(program.calls):
         body.append(call_kernel(step, (places[buffer] for buffer in step.buffers)))
-        if after_call:
-            body.append(Evaluate(call(after_call, INT32, const(number))))
+        body.append(Evaluate(call(AFTER_CALL, INT32, const(number))))
     return Function(main_name(prefix), (*ports.values(), pool), seq(*body))
 
 

@@ -10,6 +10,7 @@ from mlfc.codegen.graph import graph_executable
 from mlfc.codegen.operators import operator_executable
 from mlfc.codegen.options import Options
 from mlfc.codegen.ports import size_infos, tensor_infos
+from mlfc.codegen.products import products_of
 from mlfc.codegen.program import Program
 from mlfc.errors import UnsupportedError
 from mlfc.mlf import Blob, Module, relay_signature, render_header, write_params
@@ -35,6 +36,10 @@ def package(program: Program, backend: Backend | GPUBackend, options: Options) -
     else:
         executable = _EXECUTORS[options.executor](program, backend, options)
     code = executable.code
+    kernels = tuple(
+        replace(x, products=products_of(program.calls[x.calls[0]], program))
+        for x in executable.kernels
+    )
     module = Module(
         name=options.name,
         target=str(options.target),
@@ -45,7 +50,7 @@ def package(program: Program, backend: Backend | GPUBackend, options: Options) -
         constants_bytes=code.constants_bytes,
         alignment=options.workspace_alignment,
         threads=options.threads,
-        kernels=executable.kernels,
+        kernels=kernels,
         buffers=executable.buffers,
         faults=program.faults,
         linkage=code.linkage,

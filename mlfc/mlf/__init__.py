@@ -10,15 +10,25 @@ from mlfc.mlf.module import (
     KernelInfo,
     Linkage,
     Module,
+    Products,
     Quantization,
     SizeInfo,
     TensorInfo,
 )
-from mlfc.mlf.names import POOL_NAME, c_comment, c_names, c_string, io_names, module_name
+from mlfc.mlf.names import (
+    AFTER_CALL,
+    POOL_NAME,
+    c_comment,
+    c_names,
+    c_string,
+    io_names,
+    module_name,
+)
 from mlfc.mlf.params import read_params, write_params
 from mlfc.mlf.relay import relay_signature
 
 __all__ = [
+    "AFTER_CALL",
     "ALIGNMENT",
     "POOL_NAME",
     "Blob",
@@ -26,6 +36,7 @@ __all__ = [
     "KernelInfo",
     "Linkage",
     "Module",
+    "Products",
     "Quantization",
     "SizeInfo",
     "Summary",

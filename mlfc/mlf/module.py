@@ -49,6 +49,19 @@ class SizeInfo:
 
 
 @dataclass(frozen=True)
+class Products:
+    """The multiply-adds of a matmul or a convolution, with every size at its greatest."""
+
+    count: int
+    integer: bool
+    factors: tuple[str, ...] = ()
+    """The sizes to which the count is proportional. One that is named twice counts squared."""
+
+    def at(self, sizes: Mapping[str, int], greatest: Mapping[str, int]) -> float:
+        return self.count * math.prod(sizes[name] / greatest[name] for name in self.factors)
+
+
+@dataclass(frozen=True)
 class KernelInfo:
     """An operator function, with the ONNX nodes that its calls compute."""
 
@@ -62,6 +75,8 @@ class KernelInfo:
     operations: int | None = None
     """In one call: the terms that it reduces, such as multiply-adds, and the elements that it maps.
     None where a call does only a part of a kernel."""
+    products: tuple[Products, ...] | None = None
+    """Those of one call, without padding. None where the sizes of the inputs do not tell."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ from mlfc.mlf.module import TensorInfo
 
 POOL_NAME = "global_workspace"
 """The one member of `struct tvmgen_<mod>_workspace_pools`."""
+AFTER_CALL = "MLFC_AFTER_CALL"
+"""What the AOT executor calls after each kernel, with the number of the call. It does nothing,
+unless a profiler defines it: in C it is a macro, and in an object a weak function."""
 
 # The tar format and file systems both limit the names of the members that carry it.
 _MAX_MODULE_NAME = 64

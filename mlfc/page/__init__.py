@@ -5,11 +5,12 @@ from functools import cache
 
 import jinja2
 
-from mlfc.inspection import KERNEL_FIGURES, Report, kernel_figures, overview
+from mlfc.inspection import Report, figure_titles, kernel_figures, overview
+from mlfc.profiling.record import Profile
 
 
-def render_page(title: str, reports: Sequence[Report]) -> str:
-    return _template().render(title=title, reports=reports)
+def render_page(title: str, modules: Sequence[tuple[Report, Profile | None]]) -> str:
+    return _template().render(title=title, modules=modules)
 
 
 @cache
@@ -22,7 +23,7 @@ def _template() -> jinja2.Template:
     )
     environment.filters["grouped"] = "{:,}".format
     helpers = {"overview": overview, "kernel_figures": kernel_figures, "memory_map": _memory_map}
-    return environment.get_template("page.html.jinja", globals=helpers | {"titles": KERNEL_FIGURES})
+    return environment.get_template("page.html.jinja", globals=helpers | {"titles": figure_titles})
 
 
 def _memory_map(report: Report) -> Report | None:

@@ -9,9 +9,9 @@ from mlfc.runtime.memory import allocate
 
 
 class AotExecutor:
-    def __init__(self, module: Module, threads: int) -> None:
+    def __init__(self, module: Module, threads: int, after_call: int | None = None) -> None:
         main = f"tvmgen_{module.name}___tvm_main__"
-        self._code = load_code(module, [main], threads)
+        self._code = load_code(module, [main], threads, after_call)
         self._workspace = allocate(module.workspace_bytes)
         self._pool = self._workspace.ctypes.data
         carriers = bool(module.input_sizes) + bool(module.output_sizes)

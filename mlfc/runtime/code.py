@@ -1,11 +1,19 @@
 """Brings a module's functions into this process, whichever back end wrote them."""
 
+import ctypes
 from collections.abc import Sequence
 
 from mlfc.mlf import Module
 from mlfc.runtime.compiler import CompiledCode
 from mlfc.runtime.linker import LinkedCode
 
+Hook = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)
 
-def load_code(module: Module, symbols: Sequence[str], threads: int) -> LinkedCode | CompiledCode:
-    return LinkedCode(module, symbols, threads) if module.linkage else CompiledCode(module, symbols)
+
+def load_code(
+    module: Module, symbols: Sequence[str], threads: int, after_call: int | None = None
+) -> LinkedCode | CompiledCode:
+    """`after_call` is the address of a `Hook` to run after each kernel of the AOT executor."""
+    if module.linkage:
+        return LinkedCode(module, symbols, threads, after_call)
+    return CompiledCode(module, symbols, after_call)

@@ -10,21 +10,24 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from mlfc.errors import ArchiveError
-from mlfc.mlf import Module
+from mlfc.mlf import AFTER_CALL, Module
 
 _FLAGS = ["-std=c99", "-O2", "-shared", "-fPIC", "-Icodegen/host/include", "-Iruntime/include"]
 _SOURCES = ("codegen/host/src/", "runtime/src/mlfc_error.c")
 
 
 class CompiledCode:
-    def __init__(self, module: Module, symbols: Sequence[str] = ()) -> None:
+    def __init__(
+        self, module: Module, symbols: Sequence[str] = (), after_call: int | None = None
+    ) -> None:
+        hook = [f"-D{AFTER_CALL}=((int32_t (*)(int64_t)){after_call}ull)"] if after_call else []
         sources = [name for name in module.files if name.startswith(_SOURCES)]
         with tempfile.TemporaryDirectory(prefix="mlfc-") as folder:
             for name, data in module.files.items():
                 if PurePosixPath(name).suffix in (".c", ".h"):
                     Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                     Path(folder, name).write_bytes(data)
-            command = [*_compiler(), *_FLAGS, *sources, "-o", "module.so", "-lm"]
+            command = [*_compiler(), *_FLAGS, *hook, *sources, "-o", "module.so", "-lm"]
             done = subprocess.run(command, cwd=folder, capture_output=True, check=False)
             if done.returncode:
                 raise ArchiveError(

@@ -1,8 +1,10 @@
 """Runs a module that has the graph executor: reads its JSON, and calls a kernel for each node."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 from mlfc.errors import ArchiveError
 from mlfc.mlf import Blob, Module, TensorInfo, read_params
 from mlfc.mlf.graph import Graph, graph_member, read_graph
-from mlfc.runtime.code import load_code
+from mlfc.runtime.code import Hook, load_code
 from mlfc.runtime.memory import allocate
 
 PackedFunction = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int32, *[c_void_p] * 3)
@@ -40,8 +42,14 @@ def _tensor(info: TensorInfo, data: int | None) -> Tensor:
     return Tensor(data, 1, 0, rank, code, info.dtype.itemsize * 8, 1, shape, None, 0)
 
 
+def _hooked(function: Callable[..., int], hook: Callable[..., int], number: int, *args: Any) -> int:
+    status = function(*args)
+    hook(number)
+    return status
+
+
 class GraphExecutor:
-    def __init__(self, module: Module, threads: int) -> None:
+    def __init__(self, module: Module, threads: int, after_call: int | None = None) -> None:
         graph = read_graph(member(module, graph_member(module.name)))
         functions = dict.fromkeys(node.function for node in graph.nodes if node.function)
         self._code = load_code(module, list(functions), threads)
@@ -65,7 +73,10 @@ class GraphExecutor:
                 count = len(numbers)
                 args = (c_void_p * count)(*(ctypes.addressof(self._tensors[n]) for n in numbers))
                 codes = (c_int32 * count)(*[_TENSOR_CODE] * count)
-                self._calls.append((PackedFunction(self._code[node.function]), args, codes, count))
+                function: Callable[..., int] = PackedFunction(self._code[node.function])
+                if after_call:
+                    function = partial(_hooked, function, Hook(after_call), len(self._calls))
+                self._calls.append((function, args, codes, count))
 
     def _load_params(self, graph: Graph, module: Module) -> dict[int, int]:
         """Copy the weights to whole cache lines, and give the address of each storage."""

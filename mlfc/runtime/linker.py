@@ -4,13 +4,14 @@ import ctypes
 import os
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
 
 from mlfc.errors import ArchiveError
-from mlfc.mlf import Linkage, Module
+from mlfc.mlf import AFTER_CALL, Linkage, Module
 from mlfc.runtime.memory import allocate, release
 from mlfc.target import missing_features, runs_here
 
@@ -21,28 +22,22 @@ _COPY_BYTES = 8 << 20
 class LinkedCode:
     """The module's functions, with a thread pool of their own."""
 
-    def __init__(self, module: Module, symbols: Sequence[str], threads: int) -> None:
+    def __init__(
+        self, module: Module, symbols: Sequence[str], threads: int, after_call: int | None = None
+    ) -> None:
         linkage = module.linkage
         assert linkage is not None
         _check_machine(linkage)
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        builder = llvm.JITLibraryBuilder().add_current_process()
-        for member in linkage.objects:
-            builder.add_object_img(bytes(module.files[member]))
+        imports = {AFTER_CALL: after_call} if after_call else {}
         if holder := linkage.constants_member:
             self._constants = _copy_constants(module, holder, linkage.constants_offset)
-            builder.import_symbol(f"tvmgen_{module.name}_constants", self._constants.ctypes.data)
+            imports[f"tvmgen_{module.name}_constants"] = self._constants.ctypes.data
         self._errors = deque([b""], maxlen=1)
         self._report = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._errors.append)
-        builder.import_symbol(
-            "TVMAPISetLastError", ctypes.cast(self._report, ctypes.c_void_p).value
-        )
-        for symbol in (*symbols, "mlfc_pool_start", "mlfc_pool_stop"):
-            builder.export_symbol(symbol)
-        jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        imports["TVMAPISetLastError"] = ctypes.cast(self._report, ctypes.c_void_p).value or 0
+        objects = (bytes(module.files[member]) for member in linkage.objects)
         try:
-            self._library = builder.link(jit, module.name)
+            self._library = link(objects, imports, (*symbols, "mlfc_pool_start", "mlfc_pool_stop"))
         except RuntimeError as error:
             raise ArchiveError(
                 f"the code of {module.name!r} does not link: {error}; load any packed function "
@@ -54,7 +49,7 @@ class LinkedCode:
         stop = ctypes.CFUNCTYPE(None)(self["mlfc_pool_stop"])
         # The callback holds the code, so that it is freed only after the workers have left it.
         # At exit another thread may still be running the model, so then nothing is done.
-        weakref.finalize(self, lambda *_code: stop(), self._library, jit).atexit = False
+        weakref.finalize(self, lambda *_code: stop(), self._library).atexit = False
 
     def __getitem__(self, symbol: str) -> int:
         return int(self._library[symbol])
@@ -68,6 +63,23 @@ class LinkedCode:
         if self._process != os.getpid():
             self._process = os.getpid()
             self._start(self._threads)
+
+
+def link(objects: Iterable[bytes], imports: Mapping[str, int], exports: Iterable[str]) -> Any:
+    """The addresses of `exports` by name. The code is freed with what is returned."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for image in objects:
+        builder.add_object_img(image)
+    for symbol, place in imports.items():
+        builder.import_symbol(symbol, place)
+    for symbol in exports:
+        builder.export_symbol(symbol)
+    jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    library = builder.link(jit, "module")
+    library.linker = jit
+    return library
 
 
 def _check_machine(linkage: Linkage) -> None:

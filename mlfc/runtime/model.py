@@ -4,11 +4,12 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from mlfc.arrays import as_array, converted
 from mlfc.errors import ArchiveError, InputError, OptionError
 from mlfc.library import Library
 from mlfc.mlf import Module, TensorInfo, module_name, read_archive
@@ -19,14 +20,21 @@ from mlfc.runtime.graph import GraphExecutor
 from mlfc.runtime.sizes import fits, input_sizes, trimmed
 from mlfc.target import thread_count
 
+_UNTYPED = frozenset([list, tuple, bool, int, float])
+"""Python's own values have no dtype, so they take the model's. An array's may be a mistake."""
+
+
+class Executor(Protocol):
+    def run(self, places: Sequence[Any], /) -> int:
+        """Takes the addresses of the inputs and then of the outputs, and returns the status."""
+
 
 class Model:
     """What `mlfc.load` returns. `inputs` and `outputs` give each tensor's name, shape and dtype."""
 
-    def __init__(self, module: Module, threads: int) -> None:
+    def __init__(self, module: Module, executor: Executor) -> None:
         self.inputs, self.outputs = module.inputs, module.outputs
-        self._module = module
-        self._executor = _executor(module, threads)
+        self._module, self._executor = module, executor
         # There is one workspace, and the threads of one run already fill the cores.
         self._lock = threading.Lock()
 
@@ -106,14 +114,14 @@ def _check_names(inputs: object, infos: Sequence[TensorInfo]) -> None:
     raise InputError(f"{problem}; the model takes {expected or 'no inputs'}")
 
 
-def _executor(module: Module, threads: int) -> AotExecutor | GraphExecutor | GpuExecutor:
+def executor_for(module: Module, threads: int, after_call: int | None = None) -> Executor:
     if module.device:
         return GpuExecutor(module, module.device)
     match module.executor:
         case "aot":
-            return AotExecutor(module, threads)
+            return AotExecutor(module, threads, after_call)
         case "graph":
-            return GraphExecutor(module, threads)
+            return GraphExecutor(module, threads, after_call)
     raise ArchiveError(
         f"the module {module.name!r} holds bare kernels, and nothing that runs them in order; "
         "compile it again with the executor 'aot' or 'graph'"
@@ -125,14 +133,13 @@ def _shape_text(info: TensorInfo) -> str:
 
 
 def _checked(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"the input {info.name!r} is not an array: {error}") from error
+    if type(value) in _UNTYPED:
+        value = converted(value, info.dtype, info.name)
+    array = as_array(value, info.name)
     if array.dtype != info.dtype and array.dtype != info.dtype.newbyteorder():
         raise InputError(
             f"the input {info.name!r} has dtype {array.dtype}, but the model takes {info.dtype}; "
-            f"convert it with .astype({info.dtype.name!r})"
+            f"convert it with .astype({info.dtype.name!r}), since run changes no array's type"
         )
     if not fits(array.shape, info):
         raise InputError(
@@ -148,8 +155,8 @@ def load(
     source: str | os.PathLike[str] | Library, *, threads: int | None = None, name: str | None = None
 ) -> Model:
     """Load an archive or a library. `name` picks one of an archive's several modules."""
-    count = thread_count(threads)
-    return Model(read_module(source, name), count)
+    count, module = thread_count(threads), read_module(source, name)
+    return Model(module, executor_for(module, count))
 
 
 def read_module(source: str | os.PathLike[str] | Library, name: str | None) -> Module:

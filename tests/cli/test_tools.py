@@ -92,6 +92,28 @@ def test_the_page_shows_the_plan_and_keeps_names_as_text(cli):
     assert "<script>" not in page and "<b>" not in page and "&lt;script&gt;" in page
 
 
+def test_a_profile_reaches_the_terminal_and_the_page(cli, model):
+    cli("compile m.onnx -o m.tar --threads 2")
+    titles, *rows, summary = cli(
+        "run m.tar --profile --save-profile p.json --threads 2"
+    ).out.splitlines()
+    assert titles.split()[:4] == ["ms", "share", "of", "peak"] and "on 2 threads" in summary
+    assert sum(float(row.split()[1].rstrip("%")) for row in rows) == pytest.approx(100, abs=0.5)
+    (report,) = json.loads(cli("inspect m.tar --profile p.json --json --html m.html").out)[
+        "modules"
+    ]
+    times, page = report["profile"]["kernels"], Path("m.html").read_text()
+    assert list(times) == [kernel["name"] for kernel in report["kernels"]]
+    assert page.count("<meter") == len(rows) and summary in page
+    assert all(f">{x['milliseconds']:.4f}" in page for x in times.values())
+    assert summary in cli("inspect m.tar --profile p.json").out
+
+    cli("compile m.onnx -o other.tar --module-name other")
+    assert "take a new one" in cli("inspect other.tar --profile p.json", status=1).err
+    assert "is not a profile" in cli("inspect m.tar --profile m.onnx", status=1).err
+    assert "drop --save" in cli("run m.tar --board rv32 --save-profile p.json", status=1).err
+
+
 def test_inspect_needs_no_onnx_and_no_working_code(cli, model):
     mlfc.build("m.onnx", target="llvm -mtriple=aarch64-linux-gnu").export("arm.tar")
     code = "import sys, mlfc.cli; sys.modules['onnx'] = mlfc.Model.__init__ = None; mlfc.cli.main()"

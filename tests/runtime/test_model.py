@@ -58,6 +58,24 @@ def test_wrong_inputs(model, inputs, message):
         model.run(inputs)
 
 
+def test_lists_take_the_dtype_of_the_model(model):
+    doubles = X * np.float64(1.1)
+    expected = model.run({"in:0": np.float32(doubles)})
+    assert_same(model.run({"in:0": doubles.tolist()}), expected, tolerance=0)
+    with pytest.raises(mlfc.InputError, match=r"cannot hold its value 1e\+300"):
+        model.run({"in:0": [[1e300] * 64] * 48})
+
+
+def test_numbers_serve_as_integers_only_if_they_are_whole():
+    net = Net()
+    net.Neg(net.input(np.int32(0), "n"))
+    model = mlfc.load(mlfc.build(net.model()))
+    assert [model.run({"n": n})["t0"] for n in (3, 4.0)] == [-3, -4]
+    for wrong in (0.5, 2**31, np.float64(3), np.int64(3)):
+        with pytest.raises(mlfc.InputError, match="the model takes int32"):
+            model.run({"n": wrong})
+
+
 def shifted(offset):
     return np.frombuffer(bytes(offset) + X.tobytes(), np.float32, offset=offset).reshape(X.shape)
 

@@ -1,0 +1,1 @@
+"""Times each kernel of a module on this machine, and sets it against the machine's peak."""
