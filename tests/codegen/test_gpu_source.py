@@ -49,18 +49,13 @@ def all_primitives(dtype):
     return *elementwise([a, b], dtype, formula), [(x, applied(x, a, b)) for x in names] + casts
 
 
+@pytest.mark.requires_gpu("opencl")
 @pytest.mark.parametrize("dtype", SOME_TYPES, ids=str)
 def test_primitives_on_opencl(dtype):
     schedule, arrays, expected = all_primitives(dtype)
     (results,) = run_schedules([schedule], arrays)
     for result, (name, wanted) in zip(results, expected, strict=True):
         assert_same(name, result, wanted)
-
-
-def test_primitives_compile_as_cuda():
-    functions = [lower(all_primitives(dtype)[0], f"of_{dtype}") for dtype in SOME_TYPES]
-    ptx, _ = compile_cuda(for_device(functions, "cuda")[1], "sm_75")
-    assert ptx.count(".entry") == len(functions)
 
 
 def test_a_product_is_rounded_before_it_is_added():

@@ -44,6 +44,9 @@ class Double:
     def new_context(self):
         return self._library.fake_context()
 
+    def move_to_pool(self, array, device):
+        self._library.fake_pool(ctypes.c_uint64(array.address), device)
+
 
 class CudaArray:
     """A copy of an array in the current context, made through whichever driver is in use."""

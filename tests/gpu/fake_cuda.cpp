@@ -77,6 +77,7 @@ struct Allocation {
   char* mapping;
   size_t mapped;
   CUcontext context;
+  int device;
 };
 
 std::mutex lock;
@@ -192,6 +193,10 @@ int copy(void* to, const void* from, CUdeviceptr device, size_t size, CUstream s
 
 extern "C" long fake_calls(const char* name) { return calls[name]; }
 extern "C" CUcontext fake_context() { return new CUctx_st; }
+extern "C" void fake_pool(CUdeviceptr address, int device) {
+  allocations[address].context = nullptr;
+  allocations[address].device = device;
+}
 
 extern "C" CUresult cuGetErrorName(CUresult error, const char** name) {
   *name = (int)error == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : nullptr;
@@ -201,7 +206,7 @@ extern "C" CUresult cuGetErrorName(CUresult error, const char** name) {
 ENTRY(cuInit, (unsigned flags), { return flags ? INVALID_VALUE : give(&initialized, true); })
 ENTRY(cuDriverGetVersion, (int* version), { return give(version, 12040); })
 ENTRY(cuDeviceGetCount, (int* count), { return give(count, 1); })
-ENTRY(cuDeviceGet, (CUdevice * device, int n), { return n ? INVALID_VALUE : give(device, 0); })
+ENTRY(cuDeviceGet, (CUdevice * device, int n), { return give(device, n); })
 ENTRY(cuDeviceGetName, (char* name, int size, CUdevice), {
   return snprintf(name, size, "Double") < 0;
 })
@@ -214,6 +219,7 @@ ENTRY(cuDeviceGetAttribute, (int* value, CUdevice_attribute key, CUdevice), {
 ENTRY(cuDevicePrimaryCtxRetain, (CUcontext * context, CUdevice), { return give(context, &primary); })
 ENTRY(cuDevicePrimaryCtxRelease_v2, (CUdevice), { return OK; })
 ENTRY(cuCtxGetCurrent, (CUcontext * context), { return give(context, current()); })
+ENTRY(cuCtxGetDevice, (CUdevice * device), { return current() ? give(device, 0) : INVALID_CONTEXT; })
 ENTRY(cuCtxPushCurrent_v2, (CUcontext context), {
   REQUIRE(context, INVALID_CONTEXT);
   contexts.push_back(context);
@@ -251,7 +257,7 @@ ENTRY(cuMemAlloc_v2, (CUdeviceptr * address, size_t size), {
   char* mapping = (char*)mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   REQUIRE(!mprotect(mapping + PAGE, room, PROT_READ | PROT_WRITE), OUT_OF_MEMORY);
   *address = (CUdeviceptr)memset(mapping + PAGE, 0xFF, room) + (room - size) / 256 * 256;
-  return give(&allocations[*address], Allocation{size, mapping, mapped, current()});
+  return give(&allocations[*address], Allocation{size, mapping, mapped, current(), 0});
 })
 ENTRY(cuMemFree_v2, (CUdeviceptr address), {
   REQUIRE(allocations.count(address), INVALID_VALUE);
@@ -263,8 +269,9 @@ ENTRY(cuMemcpyHtoDAsync_v2, (CUdeviceptr to, const void* from, size_t size, CUst
 ENTRY(cuMemcpyDtoHAsync_v2, (void* to, CUdeviceptr from, size_t size, CUstream stream),
       { return copy(to, (void*)from, from, size, stream); })
 ENTRY(cuPointerGetAttribute, (void* value, CUpointer_attribute key, CUdeviceptr address), {
-  REQUIRE((int)key == 1 && holding(address, 1), INVALID_VALUE);
-  return give((CUcontext*)value, holding(address, 1)->context);
+  REQUIRE(holding(address, 1), INVALID_VALUE);
+  if ((int)key == 9) return give((int*)value, holding(address, 1)->device);
+  return (int)key == 1 ? give((CUcontext*)value, holding(address, 1)->context) : INVALID_VALUE;
 })
 
 ENTRY(cuStreamCreate, (CUstream * stream, unsigned), {

@@ -13,10 +13,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 import mlfc
 from mlfc.errors import ArchiveError, InputError, OptionError, UnsupportedError
 from mlfc.runtime.gpu import cuda, opencl
+from mlfc.tuning.gpu_measure import OnDevice
 from tests.c_programs import SANITIZED, Driver, link, unpack
 from tests.gpu.double import CudaArray
 from tests.models import Net, assert_same, i64, normal, reference
@@ -131,6 +133,19 @@ def test_each_failure_of_the_driver_is_reported(double, monkeypatch, tmp_path):
         assert cuda.driver().handle("cuCtxGetCurrent") == 0
 
 
+def test_the_tuner_times_launches_without_copies(double):
+    module = mlfc.build(MODEL, target="cuda").module
+    result = np.zeros_like(EXPECTED[OUTPUT])
+    loaded = OnDevice(module, [*FEEDS.values(), result])
+    loaded.call()
+    assert_same({OUTPUT: result}, EXPECTED)
+    loaded.turn(0)
+    names = "cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuLaunchKernel", "cuGraphLaunch"
+    before = [double.calls(name) for name in names]
+    assert loaded.turn(0) > 0
+    assert [double.calls(name) - n for name, n in zip(names, before, strict=True)] == [0, 0, 0, 1]
+
+
 def test_a_model_outlives_a_failed_capture(double, monkeypatch):
     model = mlfc.load(mlfc.build(MODEL, target="cuda"))
     with monkeypatch.context() as patch, pytest.raises(ArchiveError):
@@ -171,11 +186,47 @@ def test_device_arrays_are_not_copied_and_stay_in_the_callers_context(double):
         model.run({"x": x})
 
 
+def test_memory_from_a_pool_must_be_on_the_current_device(double):
+    net, driver = Net(), cuda.driver()
+    y = net.Neg(net.input(normal(8), "x"))
+    model = mlfc.load(mlfc.build(net.model(), target="cuda"))
+    with driver.within(driver.primary_context):
+        double.move_to_pool(x := CudaArray(normal(8)), device=0)
+        np.testing.assert_array_equal(model.run({"x": x})[y], -normal(8))
+        double.move_to_pool(x, device=1)
+        with pytest.raises(InputError, match="another CUDA context"):
+            model.run({"x": x})
+
+
+@EXECUTORS
+def test_every_output_is_filled_whatever_its_origin(cuda_target, context, executor):
+    """An input, a constant, a value that is given twice, one that is read again, and bfloat16."""
+    net = Net()
+    x = net.input(normal(4, 8), "x")
+    y = net.Softmax(x)
+    outputs = net.Identity(x), net.Identity(normal(5)), y, net.Identity(y), net.Softmax(y, axis=0)
+    half = net.Cast(y, to=TensorProto.BFLOAT16)
+    model = mlfc.load(mlfc.build(net.model(*outputs, half), target=cuda_target, executor=executor))
+    arrays = {info.name: CudaArray(np.zeros(info.shape, info.dtype)) for info in model.outputs}
+    model.run({"x": (given := CudaArray(net.feeds["x"]))}, outputs=arrays)
+    assert_same({x: arrays[x].get() for x in outputs}, reference(net.model(*outputs), net.feeds))
+    rounded = arrays[half].get()
+    assert rounded.tobytes() == arrays[y].get().astype(rounded.dtype).tobytes()
+    np.testing.assert_array_equal(given.get(), net.feeds["x"])
+
+
 def test_unfit_device_arrays_are_refused(cuda_target, context):
     net = Net()
     y = net.Relu(net.input(value := normal(4, 4), "x"))
     model, x = mlfc.load(mlfc.build(net.model(), target=cuda_target)), CudaArray(value)
+
+    class Tracked:
+        @property
+        def __cuda_array_interface__(self):
+            raise RuntimeError("use detach()")
+
     for message, output in {
+        "detach": Tracked(),
         "float64": CudaArray(value.astype(float)),
         r"\(16,\)": CudaArray(value.ravel()),
         "row-major": CudaArray(value, strides=(4, 16)),
@@ -244,7 +295,9 @@ def test_the_command_lists_devices(double):
 def test_the_pycuda_example(cuda_target, context, monkeypatch, capsys):
     """PyCUDA needs the whole toolkit in order to install, so its two functions are stood in for."""
     arrays = SimpleNamespace(to_gpu=CudaArray, empty=lambda *like: CudaArray(np.empty(*like)))
-    device = SimpleNamespace(compute_capability=lambda: (7, 5))
+    device = SimpleNamespace(
+        compute_capability=lambda: divmod(int(cuda_target.partition("_")[2]), 10)
+    )
     package = SimpleNamespace(gpuarray=arrays, autoinit=SimpleNamespace(device=device))
     monkeypatch.setitem(sys.modules, "pycuda", package)
     runpy.run_module("apps.pycuda_digits.demo", run_name="__main__")

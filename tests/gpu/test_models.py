@@ -54,8 +54,7 @@ def test_the_tiny_models(shared, target, name, dtype):
         # Correct engines differ in rounding, so the CPU's result, which is exact, is the oracle.
         assert_same({output: actual[:1]}, run(model, feeds[0]))
         assert np.abs(actual.astype(int) - expected).mean() < 1
-    if FULL or name == "kws":
-        assert_compiles_for_sm_90(library)
+    assert_compiles_for_sm_90(library)
 
 
 @pytest.mark.parametrize("name", sample(case_names(), 24))

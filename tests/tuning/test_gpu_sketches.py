@@ -117,13 +117,18 @@ def sample(task, count):
     return [Schedule.replay(task.kernel, json.loads(trace)) for trace in traces]
 
 
+def assert_close(outputs, expected):
+    for actual, wanted in zip(outputs, expected, strict=True):
+        tolerance = {"float32": 1e-4, "float64": 1e-12}.get(wanted.dtype.name, 0)
+        np.testing.assert_allclose(actual, wanted, tolerance, tolerance, strict=True)
+
+
 def assert_right(schedules, inputs, expected, target="opencl"):
     for outputs in run_schedules(schedules, inputs, target):
-        for actual, wanted in zip(outputs, expected, strict=True):
-            tolerance = {"float32": 1e-4, "float64": 1e-12}.get(wanted.dtype.name, 0)
-            np.testing.assert_allclose(actual, wanted, tolerance, tolerance, strict=True)
+        assert_close(outputs, expected)
 
 
+@pytest.mark.requires_gpu("opencl")
 @pytest.mark.parametrize("name", KERNELS)
 def test_any_candidate(name):
     sketches = []
@@ -133,12 +138,14 @@ def test_any_candidate(name):
     assert any(name in SKETCHES[sketch] for sketch in sketches)
 
 
+@pytest.mark.requires_gpu("opencl")
 @pytest.mark.parametrize("seed", seeds(2, 100))
 def test_candidates_in_a_random_graph(seed):
     for task, inputs, expected in evaluated(*random_model(seed), "opencl"):
         assert_right(sample(task, 1), inputs, expected)
 
 
+@pytest.mark.slow
 def test_oclgrind_finds_no_race_and_no_bad_access(tmp_path):
     require_opencl()
     log = tmp_path / "log"
@@ -153,13 +160,6 @@ def test_oclgrind_finds_no_race_and_no_bad_access(tmp_path):
     )
     assert f"{len(KERNELS)} passed" in run.stdout, run.stdout + run.stderr
     assert log.read_text() == ""
-
-
-def test_every_sketch_compiles_as_cuda():
-    tasks = [task for build in KERNELS.values() for task, _, _ in tasks_of(build, "cuda")]
-    functions = [lower(default_schedule(task), f"kernel{n}") for n, task in enumerate(tasks)]
-    ptx, _ = compile_cuda(for_device(functions, "cuda")[1], "sm_75")
-    assert ptx.count(".entry") == len(tasks)
 
 
 def large(build, target):

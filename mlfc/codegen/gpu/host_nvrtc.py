@@ -1,14 +1,18 @@
 """Compiles CUDA source with NVRTC, which needs neither a GPU nor a driver."""
 
+import re
 from typing import Any
 
 from mlfc.errors import OptionError, UnsupportedError
 
 _MISSING = "compiling for 'cuda' needs NVRTC; install it with: pip install 'mlfc[cuda]'"
+_OLDEST_PTX = b".version 8.0"
+_IN_OLDEST_PTX = ("sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_90a")
+"""The architectures that CUDA 12.0 knows."""
 
 
 def compile_cuda(source: str, arch: str) -> tuple[bytes, bytes]:
-    """The machine code and the PTX. A driver older than NVRTC can load only the first."""
+    """The machine code and the PTX."""
     try:
         from cuda.bindings import nvrtc
 
@@ -22,8 +26,9 @@ def compile_cuda(source: str, arch: str) -> tuple[bytes, bytes]:
         return bytes(data)
 
     try:
-        # Kernels ask for each fused multiply-add that they may have.
-        flags = [f"--gpu-architecture={arch}".encode(), b"--fmad=false", b"-w"]
+        # Kernels ask for each fused multiply-add that they may have. NVRTC's cache would start the
+        # driver, after which no child of a fork could use it.
+        flags = [f"--gpu-architecture={arch}".encode(), b"--fmad=false", b"--no-cache", b"-w"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         if status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION:
             raise OptionError(f"NVRTC does not know -arch={arch}; give one that it does")
@@ -32,9 +37,19 @@ def compile_cuda(source: str, arch: str) -> tuple[bytes, bytes]:
             raise UnsupportedError(
                 f"NVRTC cannot compile the kernels; use another target\n{log[:2000]}"
             )
-        return fetch("CUBIN"), fetch("PTX").rstrip(b"\0")
+        return fetch("CUBIN"), _for_older_drivers(fetch("PTX").rstrip(b"\0"), arch)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _for_older_drivers(ptx: bytes, arch: str) -> bytes:
+    """NVRTC states its own version of PTX, which any older driver refuses unread.
+
+    Kernels use no instruction that is newer than their architecture, and a driver checks that.
+    """
+    if arch not in _IN_OLDEST_PTX:
+        return ptx
+    return re.sub(rb"(?m)^\.version \S+", _OLDEST_PTX, ptx, count=1)
 
 
 def _checked(answer: tuple[Any, ...]) -> tuple[Any, ...]:

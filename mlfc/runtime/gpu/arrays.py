@@ -23,7 +23,11 @@ class DeviceArray(NamedTuple):
 
 
 def is_on_device(value: object) -> bool:
-    return not isinstance(value, np.ndarray) and hasattr(value, "__cuda_array_interface__")
+    try:
+        return not isinstance(value, np.ndarray) and hasattr(value, "__cuda_array_interface__")
+    except RuntimeError as error:
+        # PyTorch's does this for a tensor that requires a gradient, and gives the remedy.
+        raise InputError(f"a device array will not give its address: {error}") from error
 
 
 def device_array(value: Any, info: TensorInfo, role: str) -> DeviceArray:
@@ -32,7 +36,9 @@ def device_array(value: Any, info: TensorInfo, role: str) -> DeviceArray:
     if not is_on_device(value):
         raise InputError(f"{label} has no __cuda_array_interface__; give a CUDA array, or none")
     interface = value.__cuda_array_interface__
-    shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+    shape, code = tuple(interface["shape"]), interface["typestr"]
+    # The interface can say only how wide a type such as bfloat16 is.
+    dtype = info.dtype if code == info.dtype.str else np.dtype(code)
     address, read_only = interface["data"]
     if (shape, dtype) != (info.shape, info.dtype):
         raise InputError(

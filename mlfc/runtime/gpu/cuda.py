@@ -25,6 +25,7 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
     "cuDeviceGetAttribute": (_P, c_int, c_int),
     "cuDevicePrimaryCtxRetain": (_P, c_int),
     "cuCtxGetCurrent": (_P,),
+    "cuCtxGetDevice": (_P,),
     "cuCtxPushCurrent_v2": (_P,),
     "cuCtxPopCurrent_v2": (_P,),
     "cuModuleLoadData": (_P, _P),
@@ -46,14 +47,16 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
     "cuGraphDestroy": (_P,),
     "cuGraphExecDestroy": (_P,),
 }
+_OTHER_TARGET = "compile it again with the target that `mlfc devices` gives, or update the driver"
 _REMEDIES = {
     2: "free some of the GPU's memory, or compile for a smaller batch",
+    3: "if this process is a fork of one that had used CUDA, start it with spawn",
+    34: "take the toolkit's stubs folder out of LD_LIBRARY_PATH",
     100: "check that nvidia-smi lists a GPU, and that CUDA_VISIBLE_DEVICES does not hide it",
-    209: "compile it again with the target that `mlfc devices` gives",
-    218: "compile it again with the target that `mlfc devices` gives",
-    222: "compile it again with the target that `mlfc devices` gives, or update the driver",
+    **dict.fromkeys((200, 209, 218, 221, 222), _OTHER_TARGET),
 }
-_NON_BLOCKING = _POINTER_CONTEXT = 1
+_NON_BLOCKING = 1
+_POINTER_CONTEXT, _POINTER_DEVICE = 1, 9
 _RELAXED = 2
 """In a stricter mode, a capture would fail if the garbage collector freed device memory in it."""
 _ATTRIBUTES = {
@@ -82,7 +85,7 @@ class Driver:
         self._entries = {}
         for name, parameters in _SIGNATURES.items():
             if not hasattr(library, name):
-                raise DriverError(f"the NVIDIA driver lacks {name}; install one for CUDA 11.4 on")
+                raise DriverError(f"the NVIDIA driver lacks {name}; install one for CUDA 12 on")
             self._entries[name] = ctypes.CFUNCTYPE(c_int, *parameters)((name, library))
         self("cuInit", 0)
 
@@ -116,9 +119,12 @@ class Driver:
         finally:
             self.handle("cuCtxPopCurrent_v2")
 
-    def context_of(self, address: int) -> int:
-        """Zero for memory from a pool, which belongs to a device rather than to a context."""
-        return self.handle("cuPointerGetAttribute", _POINTER_CONTEXT, address)
+    def is_reachable(self, address: int, context: int) -> bool:
+        """From the current `context`. A pool's memory belongs to a device, and to no context."""
+        if owner := self.handle("cuPointerGetAttribute", _POINTER_CONTEXT, address):
+            return owner == context
+        ordinal = self.number("cuPointerGetAttribute", _POINTER_DEVICE, address)
+        return self.number("cuDeviceGet", ordinal) == self.number("cuCtxGetDevice")
 
 
 _open = functools.cache(Driver)

@@ -94,11 +94,25 @@ class GpuExecutor:
             session.finish()
         return 0
 
+    def fill(self, addresses: Sequence[int]) -> None:
+        """Copy from the host to every port, the outputs included."""
+        with self._session([]) as session:
+            for offset, address, size in zip(self._plan.ports, addresses, self._sizes, strict=True):
+                if size:
+                    session.write(offset, address, size)
+
+    def replay(self, times: int) -> None:
+        """Repeat the launches of a run from host memory that succeeded, with no copy or verdict."""
+        with self._session([]) as session:
+            if self._plan.launches:
+                session.launch(len(self._stretches) + times, self._plan.launches * times, {})
+            session.finish()
+
 
 def _check_context(driver: cuda.Driver, context: int, array: DeviceArray) -> None:
     try:
-        owner = driver.context_of(array.address)
+        reachable = driver.is_reachable(array.address, context)
     except DriverError:
         raise InputError(f"{array.label} is not in CUDA memory; pass a live array") from None
-    if owner not in (0, context):
+    if not reachable:
         raise InputError(f"{array.label} belongs to another CUDA context; make that one current")

@@ -1,6 +1,8 @@
 /* The CUDA driver. A model stays in the context that was current when it opened, or else in the
  * primary context of the first device. */
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "mlfc_gpu.h"
 
@@ -74,7 +76,12 @@ static int load(mlfc_gpu_model* model, session* s) {
     if (!s->api.cuModuleLoadData(&s->module, *image)) return 0;
     s->module = NULL;
   }
-  return CALL(cuModuleLoadData, &s->module, *image);
+  if (!CALL(cuModuleLoadData, &s->module, *image)) return 0;
+  s->module = NULL;
+  size_t used = strlen(model->error);
+  snprintf(model->error + used, sizeof model->error - used,
+           "; compile for this GPU's architecture, or update the driver");
+  return -1;
 }
 
 static int cuda_open(mlfc_gpu_model* model) {
