@@ -11,16 +11,13 @@ from numpy.typing import ArrayLike
 from mlfc.codegen.backend import Dump
 from mlfc.codegen.backends import backend_for
 from mlfc.codegen.fitting import fit_in_ram
-from mlfc.codegen.gpu.backend import GPUBackend
+from mlfc.codegen.lowering import to_program
 from mlfc.codegen.options import settle_options
 from mlfc.codegen.package import package
-from mlfc.codegen.program import Program, make_program
 from mlfc.frontend import ModelSource, import_model
 from mlfc.library import Library
-from mlfc.relay_ir.external import refuse_external_calls
-from mlfc.relay_ir.graph import FusedGraph
 from mlfc.relay_ir.quantization import fuse_quantization
-from mlfc.tir.passes import generic_passes
+from mlfc.tuning.database import Database
 from mlfc.tuning.records import record_scheduler
 
 
@@ -44,7 +41,7 @@ def build(
     shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int | range] | None = None,
     name: str = "default",
-    records: str | os.PathLike[str] | None = None,
+    records: str | os.PathLike[str] | Database | None = None,
     threads: int | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
     bounds: Mapping[str, Sequence[int]] | None = None,
@@ -62,16 +59,10 @@ def build(
     options = settle_options(target, name, threads, executor, interface, workspace, io_in_workspace)
     backend = backend_for(options, dump)
     scheduler = record_scheduler(records, options.target, options.threads)
-    show_graph, show_loops = (dump and partial(dump, kind) for kind in ("relay", "tir"))
-
-    def to_program(kernels: FusedGraph) -> Program:
-        passes = [*generic_passes(options.target.machine.word_lanes), *backend.passes()]
-        return make_program(kernels, scheduler, passes, options.prefix, show_loops)
-
+    scheduled = partial(to_program, scheduler=scheduler, options=options, dump=dump)
+    show_graph = dump and partial(dump, "relay")
     graph = fuse_quantization(import_model(model, shapes, dims, constants, bounds), rounding)
-    if isinstance(backend, GPUBackend):
-        refuse_external_calls(graph)
-    program = fit_in_ram(graph, to_program, options, max_ram, show_graph)
+    program = fit_in_ram(graph, scheduled, options, max_ram, show_graph)
     scheduler.report()
     module = package(program, backend, options)
     if show_graph:

@@ -14,21 +14,22 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from mlfc.codegen.fitting import fit_in_ram, kernels_for
+from mlfc.codegen.lowering import to_program
 from mlfc.codegen.options import Options, settle_options
 from mlfc.errors import OptionError
 from mlfc.frontend import ModelSource, import_model
 from mlfc.mlf import Module
 from mlfc.relay_ir.graph import Graph
 from mlfc.relay_ir.quantization import fuse_quantization
-from mlfc.target import missing_features, parse_target, runs_here
-from mlfc.tuning.builder import Builder, LocalBuilder, build_kernel, to_module, to_program
+from mlfc.target import parse_target
+from mlfc.tuning.builder import Builder, LocalBuilder, build_kernel, to_module
 from mlfc.tuning.context import SearchStrategy, SpaceGenerator, TuneContext
-from mlfc.tuning.database import Database, JSONDatabase, Record
+from mlfc.tuning.database import Database, Record, as_database
 from mlfc.tuning.default import sketch_for
 from mlfc.tuning.measure import Job, Measurement
 from mlfc.tuning.progress import live_table
 from mlfc.tuning.records import RecordScheduler
-from mlfc.tuning.runner import BoardRunner, LocalRunner, Runner, board_for
+from mlfc.tuning.runner import BoardRunner, LocalRunner, Runner, board_for, obstacle
 from mlfc.tuning.scheduler import GradientBased, TaskScheduler, TaskState, default_verdict
 from mlfc.tuning.search import GuidedSearch
 from mlfc.tuning.trials import DeviceError, finished, reason
@@ -103,6 +104,7 @@ def tune(
     threads: int | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
     bounds: Mapping[str, Sequence[int]] | None = None,
+    io_in_workspace: bool = False,
     max_ram: int | None = None,
     rounding: str = "onnx",
     tasks: Collection[int] | None = None,
@@ -123,8 +125,9 @@ def tune(
     _check_positive("seconds", seconds)
     _check_positive("trials", trials, Integral)
     _check_positive("timeout", timeout)
+    _check_parts(scheduler, strategy=strategy, builder=builder, runner=runner)
     start, budget = time.monotonic(), seconds or (math.inf if trials else _DEFAULT_SECONDS)
-    options = settle_options(target, "default", threads, "aot", "c", "static", False)
+    options = settle_options(target, "default", threads, "aot", "c", "static", io_in_workspace)
     graph = fuse_quantization(import_model(model, shapes, dims, constants, bounds), rounding)
     subject, kernels = _Model(graph, options, max_ram), kernels_for(graph, options.target, max_ram)
     strategy = strategy or GuidedSearch()
@@ -138,7 +141,7 @@ def tune(
     with ExitStack() as stack:
         runner = runner or stack.enter_context(closing(_runner_here(subject, timeout)))
         builder = builder or stack.enter_context(closing(LocalBuilder()))
-        database = records if isinstance(records, Database) else JSONDatabase(records)
+        database = as_database(records, create=True)
         counted = isinstance(runner, BoardRunner)
         observe = stack.enter_context(live_table(counted)) if progress else None
         driver = scheduler(builder, runner, database, observe=observe)
@@ -170,13 +173,26 @@ def tune(
             runs = 0 if counted else _CONFIRMATION_RUNS * sum(x.weight for x in states)
             job = _model_job(tuned, untuned, max(timing, runs))
             keep, confirmation = _confirm(job, runner, start + budget * (1 + _OVERTIME))
-            verdicts = verdicts if keep else {x: default_verdict(x) for x in contexts}
+            verdicts |= {} if keep else {x: default_verdict(x) for x in wanted}
         elif won:
             log.warning(_UNCONFIRMED, "the budget is too short to compile it twice")
-    for verdict in verdicts.values():
-        database.commit(replace(verdict, time=time.time()))
+    _commit_verdicts(verdicts, {x.context for x in states if x.records}, driver)
     improved = sum(not verdict.default for verdict in verdicts.values())
     return TuneResult(len(made), len(errors), len(contexts), improved, confirmation, counted)
+
+
+def _commit_verdicts(
+    verdicts: Mapping[TuneContext, Record], tried: Collection[TuneContext], driver: TaskScheduler
+) -> None:
+    """Another tuner may be at work on the tasks that were not tried here, and its word must stand.
+
+    They still need some verdict, or they would borrow schedules that the confirmation never saw.
+    """
+    for context, verdict in verdicts.items():
+        if context in tried or verdict.trace != driver.standing(context).trace:
+            driver.database.commit(replace(verdict, time=time.time()))
+        elif not any(x.verdict for x in driver.database.records(context.key)):
+            driver.database.commit(replace(verdict, time=0))
 
 
 def _untuned(
@@ -199,9 +215,19 @@ def _check_positive(name: str, value: Any, kind: type = Real) -> None:
         raise OptionError(f"{name} is {value!r}; give a positive {noun}")
 
 
+def _check_parts(scheduler: object, **parts: object) -> None:
+    if not (isinstance(scheduler, type) and issubclass(scheduler, TaskScheduler)):
+        raise OptionError(f"scheduler is {scheduler!r}; give a class, such as RoundRobin")
+    for name, part in parts.items():
+        if isinstance(part, type | str):
+            raise OptionError(f"{name} is {part!r}; give an instance of a class of mlfc.tuning")
+
+
 def _select(contexts: list[TuneContext], tasks: Collection[int] | None) -> list[TuneContext]:
     if tasks is None:
         return contexts
+    if not isinstance(tasks, Collection):
+        raise OptionError(f"tasks is {tasks!r}; give a list of numbers")
     if unknown := [x for x in tasks if x not in range(len(contexts))]:
         raise OptionError(
             f"there is no task {unknown[0]!r}; the model has {len(contexts)}, numbered from 0, "
@@ -214,13 +240,8 @@ def _runner_here(subject: _Model, timeout: float | None) -> LocalRunner | BoardR
     target = subject.options.target
     if board := board_for(target):
         return BoardRunner(board, subject.max_ram, timeout)
-    if target.kind == "llvm" and (
-        not runs_here(target.triple) or missing_features(target.features)
-    ):
-        raise OptionError(
-            f"this machine cannot run code for {target}; tune on one that can, or reach one with "
-            "--cluster and --device-key"
-        )
+    if problem := obstacle(target):
+        raise OptionError(f"this machine {problem}. --cluster and --device-key reach another")
     return LocalRunner(timeout)
 
 

@@ -1,22 +1,23 @@
 """Tuning a whole model, from Python and from the command line."""
 
-import platform
 import signal
 import subprocess
 import sys
 from concurrent.futures import Future
 
+import numpy as np
 import psutil
 import pytest
 
 import mlfc
 from mlfc.boards import run_on_board
+from mlfc.cli import main
 from mlfc.tune import extract_tasks, tune
-from mlfc.tuning import JSONDatabase, Measurement, ScheduleFunction
+from mlfc.tuning import JSONDatabase, Measurement, ReplayTrace, ScheduleFunction
 from mlfc.tuning.measure import TrialError
 from tests.external import tool
 from tests.models import Net, normal
-from tests.tuning.support import done, eventually, is_gone, listening, matmuls
+from tests.tuning.support import FOREIGN, contexts_of, done, eventually, is_gone, listening, matmuls
 
 NET = matmuls(32, 48, 16)
 
@@ -73,6 +74,20 @@ def test_the_whole_model_has_the_last_word(tmp_path, whole, improved):
     assert (result.trials, result.tasks, result.improved) == (12, 2, improved)
     assert (code(path) != code()) == bool(improved)
     NET.check(records=path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cost", "winners"), [(1.0, [True, True]), (3.0, [True, False])])
+@pytest.mark.parametrize("together", [True, False])
+def test_a_tuner_leaves_the_tasks_of_another_alone(tmp_path, together, cost, winners):
+    def share(task, database, cost):
+        runner = Scripted(lambda job: Measurement(cost, 2.0))
+        tune(NET.model(), records=database, trials=3, threads=1, tasks=[task], runner=runner)
+
+    opened_early = JSONDatabase(tmp_path)
+    share(0, tmp_path, 1.0)
+    share(1, opened_early if together else tmp_path, cost)
+    assert [not JSONDatabase(tmp_path).chosen(x.key).default for x in contexts_of(NET)] == winners
 
 
 @pytest.mark.slow
@@ -134,6 +149,20 @@ def test_tasks_are_listed(tmp_path):
     assert [x.split()[:2] for x in lines[1:]] == [["0_matmul_relu", "1"], ["1_matmul_relu", "1"]]
 
 
+def test_the_command_takes_bounds(tmp_path, capsys):
+    net, path = Net(), tmp_path / "model.onnx"
+    net.Expand(net.input(normal(1)), net.input(np.array([3])))
+    path.write_bytes(net.model().SerializeToString())
+    bounds = f"{net.model().graph.output[0].name}:[77]"
+    for extra, status in (([], 1), (["--bounds", bounds], 0)):
+        with pytest.raises(SystemExit) as ending:
+            main(["tune", str(path), "--tasks", "list", *extra])
+        assert ending.value.code == status
+    printed = capsys.readouterr()
+    assert "--bounds" in printed.err
+    assert "0_expand" in printed.out
+
+
 @pytest.mark.slow
 def test_a_microcontroller_is_tuned_by_counting_instructions(tmp_path):
     tool("arm-none-eabi-gcc"), tool("qemu-system-arm")
@@ -149,9 +178,6 @@ def test_a_microcontroller_is_tuned_by_counting_instructions(tmp_path):
     assert tuned.instructions <= untuned.instructions
 
 
-FOREIGN = "x86_64-linux-gnu" if platform.machine() == "aarch64" else "aarch64-linux-gnu"
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -160,7 +186,10 @@ FOREIGN = "x86_64-linux-gnu" if platform.machine() == "aarch64" else "aarch64-li
         ({"trials": 1.5}, "trials is 1.5"),
         ({"timeout": -1}, "timeout is -1"),
         ({"tasks": [2]}, "there is no task 2"),
-        ({"target": f"llvm -mtriple={FOREIGN}"}, "cannot run code for"),
+        ({"tasks": 1}, "tasks is 1"),
+        ({"strategy": ReplayTrace}, "give an instance"),
+        ({"scheduler": "round-robin"}, "give a class"),
+        ({"target": FOREIGN}, "cannot run code for"),
     ],
 )
 def test_bad_options_are_refused_before_anything_is_written(tmp_path, options, message):

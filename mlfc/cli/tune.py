@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from mlfc.cli.files import read_arrays
-from mlfc.cli.shapes import Dims, InputShapes, parse_dims, parse_shapes
+from mlfc.cli.shapes import Bounds, Constants, Dims, InputShapes, parse_dims, parse_shapes
 from mlfc.cli.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -42,9 +42,11 @@ def tune_model(
     ] = None,
     input_shapes: InputShapes = None,
     dim: Dims = None,
-    constants: Annotated[
-        Path | None, Option(metavar="FILE.npz", help="Inputs to fix at compile time.")
-    ] = None,
+    constants: Constants = None,
+    bounds: Bounds = None,
+    io_in_workspace: Annotated[
+        bool, Option("--io-in-workspace", help="As for `mlfc compile`.")
+    ] = False,
     max_ram: Annotated[
         str | None, Option(metavar="SIZE", help="The RAM that the tuned model must fit in.")
     ] = None,
@@ -82,15 +84,23 @@ def tune_model(
         "target": target,
         "max_ram": parse_size(max_ram),
         "constants": read_arrays(constants) if constants else None,
+        "bounds": parse_shapes(bounds, "--bounds"),
         "rounding": rounding,
     }
     if tasks == "list":
         return _list_tasks(model, settings)
     if output is None:
         raise typer.BadParameter("name the file for the records", param_hint="--output")
-    settings |= {"threads": threads}
-    settings |= {"seconds": seconds, "trials": trials, "tasks": _parse_tasks(tasks)}
-    settings |= {"flush": flush, "seed": seed, "timeout": timeout}
+    settings |= {
+        "threads": threads,
+        "io_in_workspace": io_in_workspace,
+        "seconds": seconds,
+        "trials": trials,
+        "tasks": _parse_tasks(tasks),
+        "flush": flush,
+        "seed": seed,
+        "timeout": timeout,
+    }
 
     from mlfc.tune import tune
     from mlfc.tuning.cluster import ClusterRunner

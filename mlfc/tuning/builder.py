@@ -1,19 +1,19 @@
 """Compiles a candidate as a model of one kernel, in another process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, Protocol
 
 from mlfc.codegen.backends import backend_for
+from mlfc.codegen.lowering import to_program
 from mlfc.codegen.options import Options
 from mlfc.codegen.package import package
-from mlfc.codegen.program import Program, make_program
+from mlfc.codegen.program import Program
 from mlfc.mlf import Module
 from mlfc.relay_ir.graph import FusedGraph, KernelCall, Origin, Port
 from mlfc.tir.dtype import Array
 from mlfc.tir.expr import Buffer
-from mlfc.tir.passes import generic_passes
 from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import Kernel
 from mlfc.tuning.context import TuneContext
@@ -64,13 +64,6 @@ def build_kernel(
     call = KernelCall(kernel, kernel.inputs, kernel.outputs, (Origin("trial", ""),), None)
     graph = FusedGraph(ports(kernel.inputs), ports(kernel.outputs), constants, (call,))
     return to_module(to_program(graph, lambda x: Schedule.replay(x, trace), options), options)
-
-
-def to_program(
-    graph: FusedGraph, scheduler: Callable[[Kernel], Schedule], options: Options
-) -> Program:
-    passes = [*generic_passes(options.target.machine.word_lanes), *backend_for(options).passes()]
-    return make_program(graph, scheduler, passes, options.prefix)
 
 
 def to_module(program: Program, options: Options) -> Module:

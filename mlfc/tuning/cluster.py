@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from mlfc.target import available_cores, parse_target
 from mlfc.tuning.measure import Job, Measurement, TrialError, time_job
 from mlfc.tuning.pool import PopenPoolExecutor, settle
-from mlfc.tuning.runner import TIMEOUT
+from mlfc.tuning.runner import TIMEOUT, obstacle
 from mlfc.tuning.trials import DeviceError, reason
 
 _DEFAULT_PORT = 8786
@@ -72,7 +72,7 @@ class Cluster:
         devices = []
         for address, worker in workers.items():
             try:
-                _, description, error = checks[address].result(_CHECK_SECONDS)
+                _, description, error, _ = checks[address].result(_CHECK_SECONDS)
             except Exception as failure:
                 description, error = "", f"no answer ({reason(failure)})"
             keys = tuple(worker["resources"])
@@ -82,20 +82,19 @@ class Cluster:
         return sorted(devices)
 
     def submit(self, job: Callable[[], Any], timeout: float, **placement: Any) -> Any:
-        """A Dask future of the device's name, the job's result, and the reason if it failed."""
+        """A Dask future of the device's name, and of what `serve` returns."""
 
         # A local function travels by value, so the scheduler needs no mlfc, and a device that
         # lacks it can say so.
-        def measure(payload: bytes) -> tuple[str, Any, str | None]:
+        def measure(payload: bytes) -> tuple[Any, ...]:
             import importlib
 
             name = str(importlib.import_module("distributed").get_worker().name)
             try:
                 serve = importlib.import_module("mlfc.tuning.cluster").serve
             except ImportError as error:
-                return name, None, f"{error}; install mlfc there"
-            result, failure = serve(payload, timeout)
-            return name, result, failure
+                return name, None, f"{error}; install mlfc there", True
+            return name, *serve(payload, timeout)
 
         with warnings.catch_warnings():
             # Scattered data would be lost with its worker, so the code goes in the task itself.
@@ -136,7 +135,7 @@ class ClusterRunner:
     def run(self, job: Job) -> Future[Measurement]:
         self._cluster.workers()
         remote = self._cluster.submit(
-            partial(time_job, job),
+            partial(_time_on_device, job),
             self._timeout + job.seconds,
             resources={self._key: 1},
             priority=self._priority,
@@ -151,7 +150,7 @@ class ClusterRunner:
         deserted = 0
         while not future.cancelled():
             try:
-                device, measurement, error = remote.result(1)
+                device, measurement, error, fatal = remote.result(1)
             except TimeoutError:
                 deserted = 0 if self._key in self._keys() else deserted + 1
                 if deserted >= _GRACE_POLLS:
@@ -164,7 +163,7 @@ class ClusterRunner:
                 raise
             else:
                 if error:
-                    raise TrialError(f"device {device}: {error}")
+                    raise (DeviceError if fatal else TrialError)(f"device {device}: {error}")
                 return Measurement(*measurement)
         raise CancelledError
 
@@ -176,17 +175,28 @@ def describe_machine() -> str:
     return f"{parse_target('llvm')}, {available_cores()} cores"
 
 
+def _time_on_device(job: Job) -> Measurement:
+    if problem := obstacle(parse_target(job.default.target)):
+        raise DeviceError(problem)
+    return time_job(job)
+
+
 @cache
 def _device_pool() -> PopenPoolExecutor:
     return PopenPoolExecutor(1)
 
 
-def serve(payload: bytes, timeout: float) -> tuple[Any, str | None]:
-    """Runs on a device. The job gets a process of its own, so that a crash spares the worker."""
+def serve(payload: bytes, timeout: float) -> tuple[Any, str | None, bool]:
+    """The job's result, the reason if it failed, and whether the device itself is at fault.
+
+    Runs on a device. The job gets a process of its own, so that a crash spares the worker.
+    """
     try:
-        return _device_pool().submit_within(timeout, pickle.loads(payload)).result(), None
+        return _device_pool().submit_within(timeout, pickle.loads(payload)).result(), None, False
+    except DeviceError as error:
+        return None, str(error), True
     except Exception as error:
-        return None, reason(error)
+        return None, reason(error), False
 
 
 def _reachable(address: str) -> str:

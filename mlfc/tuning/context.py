@@ -11,7 +11,7 @@ from typing import Protocol
 from mlfc.target import Target
 from mlfc.tir.schedule import Schedule
 from mlfc.tuning.database import Key, Record
-from mlfc.tuning.default import default_schedule, sketch_for
+from mlfc.tuning.default import SKETCH_NAMES, default_schedule, sketch_for
 from mlfc.tuning.sketch import Candidate, Choices, Sketch, Task
 from mlfc.tuning.workload import Workload, target_key
 
@@ -61,7 +61,7 @@ class TuneContext:
     def sketch_name(self) -> str | None:
         """None for a user's space. Compiling cannot call that, and so replays the trace."""
         own = type(self.sketch) is type(sketch_for(self.task))
-        return type(self.sketch).__name__ if own else None
+        return SKETCH_NAMES[type(self.sketch)] if own else None
 
     @cached_property
     def candidates(self) -> list[Candidate]:

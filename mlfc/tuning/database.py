@@ -1,5 +1,6 @@
 """Tuning records, and the JSON Lines files that keep them."""
 
+import codecs
 import fcntl
 import json
 import math
@@ -109,7 +110,8 @@ class JSONDatabase(Database):
                 self._file.parent.mkdir(parents=True, exist_ok=True)
             if create and not folder:
                 self._file.open("ab").close()
-            files = sorted(self.path.glob("*.jsonl")) if folder else [self.path]
+            # Editors and file servers keep hidden files of their own beside those of the user.
+            files = sorted(self.path.glob("[!.]*.jsonl")) if folder else [self.path]
             lines = [line for file in files for line in _lines(file)]
         except OSError as error:
             raise self._failure("open", error) from error
@@ -138,9 +140,15 @@ class JSONDatabase(Database):
         )
 
 
+def as_database(records: str | os.PathLike[str] | Database, *, create: bool) -> Database:
+    return records if isinstance(records, Database) else JSONDatabase(records, create=create)
+
+
 def _lines(file: Path) -> list[str]:
-    text = file.read_bytes().decode("utf-8", errors="replace")
-    stripped = (line.strip("\ufeff\0\r\t ") for line in text.split("\n"))
+    data = file.read_bytes()
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise OptionError(f"{file} is in UTF-16, and tuning records are not; save it as UTF-8")
+    stripped = (x.decode(errors="replace").strip("\ufeff\0\t ") for x in data.splitlines())
     lines = [line for line in stripped if line and not line.startswith(("#", "//"))]
     if lines and not lines[0].startswith(("{", "[")) and not any(map(_parse, lines)):
         raise OptionError(f"{file} does not hold tuning records; name a file of `mlfc tune`")
@@ -164,6 +172,7 @@ def _is_sound(record: Record) -> bool:
         all(isinstance(x, str) for x in (record.kernel, record.target, record.family))
         and all(isinstance(x, str | None) for x in (record.sketch, record.error))
         and all(isinstance(x, list) for x in (record.sizes, record.trace))
+        and all(isinstance(x, bool) for x in (record.default, record.verdict))
         and isinstance(record.choices, dict)
         and all(type(x) is int for x in (record.threads, *record.sizes, *record.choices.values()))
         and all(isinstance(x, int | float) and 0 <= x < 1e300 for x in (record.time, *costs))

@@ -13,6 +13,17 @@ from mlfc.tuning.sketch import Sketch, Task
 from mlfc.tuning.streaming import StreamingSketch
 from mlfc.tuning.tiled import TiledSketch
 
+SKETCH_NAMES: dict[type, str] = {
+    BlockedSketch: "blocked",
+    DotSketch: "dot",
+    StreamingSketch: "streaming",
+    TiledSketch: "tiled",
+    BlockTileSketch: "gpu-tiled",
+    RowSketch: "gpu-rows",
+    ThreadSketch: "gpu-threads",
+}
+"""As records have them. A name changes only if its sketch's choices take another meaning."""
+
 
 def sketch_for(task: Task) -> Sketch:
     if task.machine.gpu:

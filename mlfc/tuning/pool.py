@@ -20,6 +20,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
 
+from mlfc.errors import OptionError
 from mlfc.target import available_cores
 from mlfc.tuning import worker
 
@@ -40,6 +41,8 @@ class PopenPoolExecutor(Executor):
     """
 
     def __init__(self, max_workers: int | None = None, timeout: float | None = None) -> None:
+        if max_workers is not None and max_workers < 1:
+            raise OptionError(f"max_workers is {max_workers!r}; give a whole number from 1 up")
         self._timeout = math.inf if timeout is None else timeout
         self._jobs: _Jobs = queue.SimpleQueue()
         self._pending: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
@@ -133,8 +136,10 @@ class _Worker:
         if self._process is None or self._process.poll() is not None:
             self.kill()
             self._connection, theirs = Pipe()
+            # As importing does, this ignores any other entry, such as a `Path`.
+            path = os.pathsep.join(x for x in sys.path if isinstance(x, str))
             # The threads of NumPy's BLAS spin, and would compete with what is being timed.
-            settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+            settings = {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
             with theirs:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", worker.__file__, str(theirs.fileno()), str(os.getpid())],

@@ -9,8 +9,8 @@ from mlfc.target import Target
 from mlfc.tir.lower import lower
 from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import Kernel
-from mlfc.tuning.database import Database, JSONDatabase, Key, Record
-from mlfc.tuning.default import default_schedule, sketch_for
+from mlfc.tuning.database import Database, JSONDatabase, Key, Record, as_database
+from mlfc.tuning.default import SKETCH_NAMES, default_schedule, sketch_for
 from mlfc.tuning.sketch import Task
 from mlfc.tuning.workload import Workload, distance, target_key
 
@@ -93,22 +93,21 @@ class RecordScheduler:
 
 
 def record_scheduler(
-    records: str | os.PathLike[str] | None, target: Target, threads: int
+    records: str | os.PathLike[str] | Database | None, target: Target, threads: int
 ) -> RecordScheduler:
-    database = None if records is None else JSONDatabase(records, create=False)
+    database = None if records is None else as_database(records, create=False)
     return RecordScheduler(database, target, threads)
 
 
 def _recorded(record: Record, task: Task) -> Schedule | None:
     """Choices come before the trace, because they carry over to another thread count."""
-    if record.sketch is not None:
-        sketch = sketch_for(task)
-        if record.sketch != type(sketch).__name__:
-            return None
-        if record.default:
-            return default_schedule(task)
-        if any(candidate.choices == record.choices for candidate in sketch.candidates()):
-            return sketch.schedule(record.choices)
+    sketch = sketch_for(task)
+    if record.sketch not in (None, SKETCH_NAMES[type(sketch)]):
+        return None
+    if record.default:
+        return default_schedule(task)
+    if record.sketch and any(x.choices == record.choices for x in sketch.candidates()):
+        return sketch.schedule(record.choices)
     try:
         schedule = Schedule.replay(task.kernel, record.trace)
         lower(schedule, "replayed")
@@ -120,7 +119,7 @@ def _recorded(record: Record, task: Task) -> Schedule | None:
 def _borrowed(record: Record, task: Task) -> Schedule | None:
     """The candidate whose choices are nearest to the record's."""
     sketch = sketch_for(task)
-    if record.sketch != type(sketch).__name__:
+    if record.sketch != SKETCH_NAMES[type(sketch)]:
         return None
     if record.default:
         return default_schedule(task)

@@ -7,7 +7,9 @@ from typing import Protocol
 
 from mlfc.boards import BoardRun, run_on_board
 from mlfc.boards.board import find_board, require_tools
-from mlfc.target import Target, parse_target
+from mlfc.errors import Error
+from mlfc.runtime.gpu import cuda, opencl
+from mlfc.target import Target, missing_features, parse_target, runs_here
 from mlfc.tuning.measure import Job, Measurement, TrialError, check_answer, time_job
 from mlfc.tuning.pool import PopenPoolExecutor
 
@@ -62,6 +64,23 @@ def board_for(target: Target) -> str | None:
         return None
     helium = parse_target(find_board("cortex-m55").target).machine.dot_products
     return "cortex-m55" if target.machine.dot_products == helium else "cortex-m4"
+
+
+def obstacle(target: Target) -> str | None:
+    """What keeps this machine from timing any code at all for the target, if anything does."""
+    cannot = f"cannot run code for '{target}'"
+    if board_for(target):
+        return f"{cannot} at its true speed; leave --cluster out, and QEMU counts instructions"
+    if target.kind == "llvm" and (
+        not runs_here(target.triple) or missing_features(target.features)
+    ):
+        return f"{cannot}; its own target is '{parse_target('llvm')}'"
+    try:
+        if target.machine.gpu:
+            (cuda if target.kind == "cuda" else opencl).devices()
+    except Error as error:
+        return f"{cannot}: {error}"
+    return None
 
 
 _default_runs: dict[bytes, BoardRun] = {}

@@ -4,7 +4,9 @@ import contextlib
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
+from mlfc.errors import OptionError
 from mlfc.tir.schedule import Schedule
 from mlfc.tuning.sketch import Candidate, Choices, Sketch, Task
 
@@ -39,7 +41,7 @@ class _FunctionSketch:
 
         def choose(name: str, options: Sequence[int]) -> int:
             if name not in made:
-                distinct = list(dict.fromkeys(map(int, options)))
+                distinct = _distinct(name, options)
                 first, *others = generator.sample(distinct, len(distinct))
                 unexplored.extend({**made, name: other} for other in others)
                 made[name] = first
@@ -55,6 +57,17 @@ class _FunctionSketch:
             yield Candidate(1, made)
 
     def schedule(self, choices: Choices) -> Schedule:
+        def choose(name: str, options: Sequence[int]) -> int:
+            if choices.get(name) not in _distinct(name, options):
+                raise OptionError(f"the choice {name!r} is not among {options}; choose one that is")
+            return choices[name]
+
         schedule = Schedule(self.task.kernel)
-        self.space.function(schedule, lambda name, _: choices[name])
+        self.space.function(schedule, choose)
         return schedule
+
+
+def _distinct(name: str, options: Sequence[int]) -> list[int]:
+    if not len(options) or not all(isinstance(x, Integral) for x in options):
+        raise OptionError(f"the options of {name!r} are {options!r}; give some whole numbers")
+    return list(dict.fromkeys(map(int, options)))

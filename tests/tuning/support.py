@@ -1,5 +1,6 @@
 """Small tasks for the tuner's tests, and stand-ins for the parts that a test is not about."""
 
+import platform
 import time
 from concurrent.futures import Future
 from dataclasses import replace
@@ -11,6 +12,8 @@ from mlfc.target import parse_target
 from mlfc.tune import extract_tasks
 from mlfc.tuning import LocalBuilder, Measurement, ReplayTrace, TuneContext
 from tests.models import Net, normal
+
+FOREIGN = f"llvm -mtriple={'x86_64' if platform.machine() == 'aarch64' else 'aarch64'}-linux-gnu"
 
 
 def matmuls(*sizes, rows=24):

@@ -15,7 +15,15 @@ from mlfc.cli.devices import list_devices
 from mlfc.tuning import ClusterRunner, Job, JSONDatabase, LocalBuilder, RoundRobin
 from mlfc.tuning.cluster import Cluster
 from tests.external import tool
-from tests.tuning.support import contexts_of, eventually, is_gone, listening, matmuls, sabotage
+from tests.tuning.support import (
+    FOREIGN,
+    contexts_of,
+    eventually,
+    is_gone,
+    listening,
+    matmuls,
+    sabotage,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -84,6 +92,14 @@ def test_an_error_names_the_device_which_then_goes_on(address):
         with pytest.raises(mlfc.Error, match="device steady: crashed: Segmentation fault"):
             runner.run(Job(sabotage(module, "segfault"), module)).result()
         assert runner.run(Job(module, module)).result().cost > 0
+
+
+@pytest.mark.parametrize("target", [FOREIGN, "c -mcpu=cortex-m4"])
+def test_a_device_that_cannot_run_the_target_ends_tuning_at_once(address, tmp_path, target):
+    path, message = tmp_path / "r.jsonl", "device steady: cannot run code for"
+    with closing(ClusterRunner(address, "pi")) as runner, pytest.raises(mlfc.Error, match=message):
+        mlfc.tune(matmuls(8, 16).model(), records=path, trials=9, target=target, runner=runner)
+    assert not JSONDatabase(path).records()
 
 
 def test_a_killed_workers_candidates_run_elsewhere(address, tmp_path):

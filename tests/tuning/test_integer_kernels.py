@@ -1,6 +1,5 @@
 """Integer contractions give the same bits on every dot-product instruction, at every tile."""
 
-import importlib
 import random
 
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 
 import mlfc
 from mlfc.boards import run_on_board
-from mlfc.tuning.default import sketch_for
 from tests.external import tool
 from tests.models import TARGETS, Net, reference, run
 from tests.sampling import seeds
@@ -46,19 +44,6 @@ def random_layer(seed):
     )
     net.QuantizeLinear(y, np.float32(64), integers())
     return net.model(), net.feeds
-
-
-@pytest.fixture
-def any_candidate(monkeypatch, seed):
-    choose = random.Random(seed)
-
-    def schedule(task):
-        sketch = sketch_for(task)
-        return sketch.schedule(choose.choice(list(sketch.candidates())).choices)
-
-    monkeypatch.setattr(
-        importlib.import_module("mlfc.tuning.records"), "default_schedule", schedule
-    )
 
 
 @pytest.mark.parametrize("seed", seeds(12, 300))

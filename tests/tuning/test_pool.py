@@ -27,6 +27,11 @@ def test_a_worker_is_reused_even_after_an_exception(pool):
     assert pool.submit(os.getpid).result() == first != os.getpid()
 
 
+def test_a_path_object_on_the_search_path_is_no_obstacle(pool, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
+    assert pool.submit(abs, -1).result() == 1
+
+
 @pytest.mark.parametrize(
     ("job", "message"), [((ctypes.string_at, 0), "Segmentation"), ((os._exit, 3), "exit status 3")]
 )

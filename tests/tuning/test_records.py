@@ -10,13 +10,14 @@ import pytest
 
 import mlfc
 from mlfc.tuning import Database, JSONDatabase, Record
+from mlfc.tuning.default import SKETCH_NAMES
 from mlfc.tuning.records import record_scheduler
 from mlfc.tuning.workload import distance
 from tests.tuning.support import contexts_of, matmuls
 
 VERSION_1 = (
     '{"version":1,"kernel":"k","target":"c -keys=cpu","threads":1,"family":"f","sizes":[2,3],'
-    '"sketch":"TiledSketch","choices":{"rows":2},"trace":[["unroll",["out","i0"]]],'
+    '"sketch":"tiled","choices":{"rows":2},"trace":[["unroll",["out","i0"]]],'
     '"default":false,"cost":1.0,"default_cost":2.0,"error":null,"verdict":true,"time":5.0}'
 )
 PLAIN = Record("k", "t", 1, "f", [2], None, {}, [], cost=1.0, default_cost=1.0)
@@ -49,7 +50,23 @@ def test_an_untidy_file_of_version_1_loads_and_is_only_appended_to(tmp_path):
     assert path.read_bytes().startswith(text)
 
 
+def test_the_sketches_keep_the_names_that_records_know():
+    released = {"blocked", "dot", "streaming", "tiled", "gpu-tiled", "gpu-rows", "gpu-threads"}
+    assert released <= set(SKETCH_NAMES.values())
+    assert len(set(SKETCH_NAMES.values())) == len(SKETCH_NAMES)
+    assert [x.sketch_name for x in contexts_of(matmuls(32, 48))] == ["tiled"]
+
+
+def test_a_folder_may_hold_hidden_files_and_any_ends_of_lines(tmp_path):
+    (tmp_path / "._ours.jsonl").write_bytes(b"\0\5\26\7Mac OS X")
+    (tmp_path / "ours.jsonl").write_bytes(f"{VERSION_1}\r{VERSION_1}\r".encode())
+    assert len(JSONDatabase(tmp_path).records()) == 2
+
+
 def test_another_kind_of_file_is_left_alone(tmp_path):
+    (tmp_path / "wide.jsonl").write_text(VERSION_1, "utf-16")
+    with pytest.raises(mlfc.OptionError, match="save it as UTF-8"):
+        JSONDatabase(tmp_path / "wide.jsonl")
     path = tmp_path / "model.onnx"
     path.write_bytes(matmuls(4, 4).model().SerializeToString())
     with pytest.raises(mlfc.OptionError, match="does not hold tuning records"):
@@ -101,7 +118,7 @@ def test_records_apply_and_the_unusable_make_one_warning(tmp_path, caplog):
     good = verdict(first)
     gone = replace(good, kernel="gone", family="gone")
     path = write(tmp_path / "r.jsonl", good, gone, replace(good, target="c"))
-    write(path, replace(verdict(second), sketch="Forgotten"))
+    write(path, replace(verdict(second), sketch="forgotten"))
     before = path.read_bytes()
     scheduler = record_scheduler(path, first.target, 1)
     assert scheduler(first.workload.kernel).trace == good.trace
@@ -112,6 +129,22 @@ def test_records_apply_and_the_unusable_make_one_warning(tmp_path, caplog):
     assert warning.levelname == "WARNING"
     assert "not applied: 3" in warning.message
     assert path.read_bytes() == before
+
+
+def test_a_database_serves_as_its_file_does(tmp_path):
+    net = matmuls(32, 48)
+    record = verdict(*contexts_of(net), rank=-1)
+    sources = Database([record]), write(tmp_path / "r.jsonl", record), None
+    kept, filed, untuned = (mlfc.build(net.model(), threads=1, records=x) for x in sources)
+    assert kept.module.files == filed.module.files != untuned.module.files
+
+
+def test_a_verdict_for_the_default_follows_the_thread_count_in_any_space():
+    net = matmuls(64, 96, rows=64)
+    (one,), (four,) = (contexts_of(net, threads=n) for n in (1, 4))
+    database = Database([replace(one.record({}, one.default), sketch=None, verdict=True)])
+    schedule = record_scheduler(database, four.target, 4)(four.workload.kernel)
+    assert schedule.trace == four.default.trace != one.default.trace
 
 
 def test_a_broken_trace_is_not_applied(tmp_path):

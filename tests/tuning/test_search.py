@@ -114,6 +114,13 @@ def test_a_schedule_function_is_a_space_and_its_exceptions_are_failures():
     assert [x.choices for x in records if "cannot split" in (x.error or "")] == [{"factor": 0}]
 
 
+@pytest.mark.parametrize("options", [["ij", "ji"], [0.5], []])
+def test_a_choice_among_anything_but_whole_numbers_says_so(options):
+    space = ScheduleFunction(lambda schedule, choose: choose("order", options))
+    _, database = simulate(RoundRobin, contexts_of(matmuls(8, 16), space=space), trials=1)
+    assert "give some whole numbers" in database.records()[0].error
+
+
 def test_compiling_does_not_import_the_tuner():
     script = "import sys, mlfc.tuning.records; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

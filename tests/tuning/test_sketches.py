@@ -1,11 +1,7 @@
 """Whichever candidate of a sketch is chosen, the result is the same."""
 
-import importlib
-import random
-
 import pytest
 
-from mlfc.tuning.default import sketch_for
 from tests.models import TARGETS, Net, check, i64, normal
 from tests.random_models import random_model
 from tests.sampling import seeds
@@ -24,17 +20,7 @@ KERNELS = {
 
 
 @pytest.fixture
-def options(seed, monkeypatch):
-    """Makes `build` take a random candidate for each kernel."""
-    chooser = random.Random(seed)
-
-    def schedule(task):
-        sketch = sketch_for(task)
-        return sketch.schedule(chooser.choice(list(sketch.candidates())).choices)
-
-    monkeypatch.setattr(
-        importlib.import_module("mlfc.tuning.records"), "default_schedule", schedule
-    )
+def options(seed, any_candidate):
     return {"target": TARGETS[seed % len(TARGETS)], "threads": 1 + seed % 2}
 
 

@@ -1,0 +1,20 @@
+"""Fixtures of the tests of sketches."""
+
+import random
+
+import pytest
+
+from mlfc.tuning import records
+from mlfc.tuning.default import sketch_for
+
+
+@pytest.fixture
+def any_candidate(monkeypatch, seed):
+    """Makes `build` take a random candidate for each kernel."""
+    chooser = random.Random(seed)
+
+    def schedule(task):
+        sketch = sketch_for(task)
+        return sketch.schedule(chooser.choice(list(sketch.candidates())).choices)
+
+    monkeypatch.setattr(records, "default_schedule", schedule)
