@@ -10,7 +10,8 @@ BIN := $(VENV)/bin
 ZOO_VENV := build/zoo-venv
 PYTEST := $(BIN)/python -m pytest -n auto -ra
 
-.PHONY: demo test test-quick test-full test-gpu lint benchmark benchmark-gpu benchmark-boards zoo
+.PHONY: demo test test-quick test-full test-gpu lint zoo
+.PHONY: benchmark benchmark-general benchmark-pairs benchmark-gpu benchmark-boards
 
 demo: $(VENV)/.has-mlfc
 	$(BIN)/python -m apps.digits.demo
@@ -35,6 +36,14 @@ lint: $(VENV)/.has-dev
 
 benchmark: $(VENV)/.has-benchmark zoo
 	$(BIN)/python -m apps.benchmarks --folder $(ZOO) $(ARGS)
+
+# networks.py prints the names of the models that it writes.
+benchmark-general: $(VENV)/.has-benchmark
+	names=$$($(BIN)/python -m apps.benchmarks.networks $(ZOO)) && \
+	$(BIN)/python -m apps.benchmarks $$names --folder $(ZOO) $(ARGS)
+
+benchmark-pairs: $(VENV)/.has-benchmark zoo
+	$(BIN)/python -m apps.benchmarks.pairs --folder $(ZOO) $(ARGS)
 
 # It runs PyTorch and mlfc in one process, and so in the environment that has PyTorch.
 benchmark-gpu:

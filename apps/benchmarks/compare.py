@@ -12,6 +12,7 @@ from apps.benchmarks.engines import (
     Round,
     compile_archive,
     in_new_process,
+    ms_at_peak,
     time_round,
 )
 
@@ -25,6 +26,8 @@ class Measurement:
     compile_s: float | None
     """None for a peer, which compiles as it loads."""
     load_s: float
+    first_s: float
+    memory_mb: float
     error: float
 
 
@@ -36,6 +39,7 @@ class Comparison:
     threads: int
     engines: dict[str, Measurement]
     failures: dict[str, str]
+    ms_at_peak: float | None = None
 
     @property
     def speed(self) -> float | None:
@@ -52,6 +56,7 @@ def compare(
     measured: dict[str, list[Round]] = {engine: [] for engine in engines}
     compile_s: dict[str, float] = {}
     failures: dict[str, str] = {}
+    least_ms = None
     with tempfile.TemporaryDirectory() as folder:
         archive = Path(folder) / "model.tar"
         for engine in list(engines) * rounds:
@@ -60,6 +65,7 @@ def compare(
             try:
                 if engine == "mlfc" and engine not in compile_s:
                     compile_s[engine] = in_new_process(compile_archive, case, threads, archive)
+                    least_ms = in_new_process(ms_at_peak, case, threads)
                 file = archive if engine == "mlfc" else case.path
                 result = in_new_process(time_round, engine, file, case, threads, seconds)
                 measured[engine].append(result)
@@ -71,12 +77,14 @@ def compare(
             medians_ms=tuple(result.median_ms for result in results),
             compile_s=compile_s.get(engine),
             load_s=min(result.load_s for result in results),
+            first_s=min(result.first_s for result in results),
+            memory_mb=max(result.memory_mb for result in results),
             error=max(result.error for result in results),
         )
         for engine, results in measured.items()
         if engine not in failures
     }
-    return Comparison(case.path.stem, threads, measurements, failures)
+    return Comparison(case.path.stem, threads, measurements, failures, least_ms)
 
 
 def mean_speeds(comparisons: Sequence[Comparison]) -> dict[int, float]:

@@ -2,10 +2,11 @@
 
 import json
 import multiprocessing
-import os
+import resource
 import statistics
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -46,7 +47,9 @@ class Round:
     """What one process measured."""
 
     load_s: float
+    first_s: float
     median_ms: float
+    memory_mb: float
     error: float
 
 
@@ -60,9 +63,6 @@ def in_new_process(job: Callable[..., T], *arguments: Any) -> T:
 
 
 def _guarded(job: Callable[..., T], *arguments: Any) -> T:
-    # Neither peer may report its use. OpenVINO falls back on a stub where this import fails.
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     try:
         return job(*arguments)
     except Exception as error:
@@ -94,6 +94,29 @@ def compile_archive(case: Case, threads: int, archive: Path) -> float:
     start = time.perf_counter()
     mlfc.build(case.path, threads=threads, **_build_options(case)).export(archive)
     return time.perf_counter() - start
+
+
+def direct_arithmetic(case: Case) -> Counter[bool]:
+    """The multiply-adds of matmuls and convolutions as written, by whether they are integers'."""
+    from mlfc.frontend import import_model
+    from mlfc.relay_ir.quantization import fuse_quantization
+    from mlfc.tir.patterns import as_contraction, points
+
+    graph = fuse_quantization(import_model(case.path, case.shapes, None, None), "onnx")
+    counts: Counter[bool] = Counter()
+    for stage in filter(as_contraction, (node.stage for node in graph.nodes)):
+        counts[not stage.value.dtype.is_float] += points(stage)
+    return counts
+
+
+def ms_at_peak(case: Case, threads: int) -> float | None:
+    """The time of the direct arithmetic at the measured peak. None if data decides on sizes."""
+    from mlfc.profiling.peak import measure_peak
+
+    if _build_options(case).get("bounds"):
+        return None
+    counts = direct_arithmetic(case).items()
+    return 1e3 * sum(count / measure_peak(threads, integer=kind) for kind, count in counts)
 
 
 def _build_options(case: Case) -> dict[str, Any]:
@@ -146,17 +169,30 @@ LOADERS = {"mlfc": _load_mlfc, "onnxruntime": _load_onnxruntime, "openvino": _lo
 
 
 def time_round(engine: str, file: Path, case: Case, threads: int, seconds: float) -> Round:
-    """Loads the file, warms up for a quarter of `seconds`, then times calls for all of them."""
     import_module(engine)
     start = time.perf_counter()
     infer = LOADERS[engine](file, case, threads)
     load_s = time.perf_counter() - start
+    infer()
+    first_s = time.perf_counter() - start
+    median, memory = median_ms(infer, seconds), _peak_resident_bytes()
+    return Round(load_s, first_s, median, memory / 1e6, relative_error(infer(), case.expected))
+
+
+def _peak_resident_bytes() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux that figure would start from the parent's.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+def median_ms(infer: Callable[[], object], seconds: float) -> float:
+    """Warms up for a quarter of `seconds`, then times calls for all of them."""
     _durations(infer, seconds / 4, min_runs=2)
-    median = statistics.median(_durations(infer, seconds, MIN_RUNS))
-    return Round(load_s, median * 1e3, relative_error(infer(), case.expected))
+    return 1e3 * statistics.median(_durations(infer, seconds, MIN_RUNS))
 
 
-def _durations(infer: Infer, seconds: float, min_runs: int) -> list[float]:
+def _durations(infer: Callable[[], object], seconds: float, min_runs: int) -> list[float]:
     durations: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(durations) < min_runs or time.perf_counter() < deadline:

@@ -9,6 +9,11 @@ import llvmlite.binding as llvm
 
 from apps.benchmarks.compare import Comparison, mean_speeds
 
+_TITLES = [
+    *("model", "threads", "engine", "latency ms", "of peak", "compile s", "first result s"),
+    *("memory MB", "error", "speed"),
+]
+
 
 def as_json(comparisons: Sequence[Comparison], engines: Sequence[str]) -> str:
     report = {
@@ -22,7 +27,7 @@ def as_json(comparisons: Sequence[Comparison], engines: Sequence[str]) -> str:
 
 def as_markdown(comparisons: Sequence[Comparison], engines: Sequence[str]) -> str:
     versions = ", ".join(f"{engine} {metadata.version(engine)}" for engine in engines)
-    rows = [["model", "threads", "engine", "latency ms", "compile s", "load s", "error", "speed"]]
+    rows = [_TITLES]
     for comparison in comparisons:
         rows += [_row(comparison, engine) for engine in engines]
     lines = [f"{versions} on {llvm.get_host_cpu_name()}", "", *table(rows)]
@@ -35,13 +40,15 @@ def as_markdown(comparisons: Sequence[Comparison], engines: Sequence[str]) -> st
 def _row(comparison: Comparison, engine: str) -> list[str]:
     labels = [comparison.model, str(comparison.threads), engine]
     if engine in comparison.failures:
-        return [*labels, "failed", "", "", "", ""]
+        return [*labels, "failed", *[""] * (len(_TITLES) - 4)]
     measured = comparison.engines[engine]
     return [
         *labels,
         f"{measured.latency_ms:.{2 if measured.latency_ms >= 1 else 4}f}",
+        f"{comparison.ms_at_peak / measured.latency_ms:.0%}" if comparison.ms_at_peak else "",
         "" if measured.compile_s is None else f"{measured.compile_s:.1f}",
-        f"{measured.load_s:.2f}",
+        f"{measured.first_s:.3f}",
+        f"{measured.memory_mb:.0f}",
         f"{measured.error:.1e}",
         f"{comparison.speed:.2f}x" if engine == "mlfc" and comparison.speed else "",
     ]

@@ -8,17 +8,27 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
+from apps.benchmarks import networks, pairs
 from apps.benchmarks.compare import Comparison, Measurement, mean_speeds
-from apps.benchmarks.engines import JobError, in_new_process, relative_error
+from apps.benchmarks.engines import (
+    JobError,
+    direct_arithmetic,
+    in_new_process,
+    read_case,
+    relative_error,
+)
 from apps.benchmarks.report import as_markdown
+from tests.models import Net, normal, run
+from tests.sampling import sample
 
 ROOT = Path(__file__).parents[2]
 
 
 def comparison(threads, failures=None, **latencies):
-    engines = {name: Measurement(ms, (ms,), None, 0.0, 0.0) for name, ms in latencies.items()}
+    engines = {name: Measurement(ms, (ms,), None, 0, 0, 0, 0) for name, ms in latencies.items()}
     return Comparison("model", threads, engines, failures or {})
 
 
@@ -81,3 +91,45 @@ def test_the_command(tmp_path):
     assert len(row["engines"]["onnxruntime"]["medians_ms"]) == 2
     assert report["mean_speed"] == {"2": pytest.approx(row["speed"])}
     assert f"{row['speed']:.2f}x" in result.stdout
+    ours = row["engines"]["mlfc"]
+    assert f" {row['ms_at_peak'] / ours['latency_ms']:.0%} |" in result.stdout
+    assert ours["first_s"] >= ours["load_s"] and 10 < ours["memory_mb"] < 1000
+
+
+def saved(net, folder):
+    onnx.save(net.model(), folder / "model.onnx")
+    np.savez(folder / "model.npz", **net.feeds)
+    return folder / "model.onnx"
+
+
+def test_direct_arithmetic_is_the_textbook_count(tmp_path):
+    net = Net()
+    x = net.Conv(net.input(normal(1, 8, 6, 6)), normal(4, 4, 3, 3), pads=[1] * 4, group=2)
+    net.MatMulInteger(net.Cast(x, to=onnx.TensorProto.UINT8), np.ones((6, 5), np.uint8))
+    counts = direct_arithmetic(read_case(saved(net, tmp_path)))
+    assert counts == {False: 4 * 6 * 6 * 4 * 3 * 3, True: 4 * 6 * 6 * 5}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", networks.NETWORKS)
+def test_a_network_is_valid_and_gives_varied_results(tmp_path, name):
+    networks.write(name, tmp_path, 2 if name == "transposed_conv" else 32)
+    case = read_case(tmp_path / f"{name}.onnx")
+    onnx.checker.check_model(case.path, full_check=True)
+    assert 0.1 < case.expected[0].std() < 100
+    if name in sample(list(networks.NETWORKS), 2):
+        assert relative_error(list(run(case.path, case.inputs).values()), case.expected) < 1e-4
+
+
+@pytest.mark.slow
+def test_the_pairs(tmp_path, capsys):
+    net = Net()
+    net.MatMul(net.input(normal(1, 5, 8), declared=[*pairs.DIMS, 8]), normal(8, 4))
+    for pair in (
+        *pairs.dynamic(1, saved(net, tmp_path)),
+        *pairs.sparse(1, (64, 128), [2], [(1, 16)]),
+    ):
+        label, *figures, speed = pairs.measure(pair, rounds=2, seconds=0)
+        assert "against" in label and len(figures) == 3 and speed.endswith("x")
+    pairs.main(["--only", "overhead", "--threads", "1", "--rounds", "1", "--seconds", "0"])
+    assert "against the native call" in capsys.readouterr().out
