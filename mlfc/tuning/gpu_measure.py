@@ -5,18 +5,11 @@ from collections.abc import Sequence
 
 from mlfc.errors import InputError
 from mlfc.mlf import Module
-from mlfc.runtime.gpu import cuda, opencl
 from mlfc.runtime.gpu.executor import GpuExecutor
-from mlfc.target import Target
 from mlfc.tir.dtype import Array
 
 _TURN_SECONDS = 0.004
 _MAX_LAUNCHES = 256
-
-
-def require_device(target: Target) -> None:
-    """Raises an error that says what is missing, which every trial would otherwise repeat."""
-    {"cuda": cuda, "opencl": opencl}[target.kind].devices()
 
 
 class OnDevice:
