@@ -48,7 +48,7 @@ def sparse(threads: int, shape=(768, 3072), rows=(1, 128), blocks=BLOCKS) -> Ite
         for block in blocks:
             kept = np.random.default_rng(0).random(np.array(shape) // block) < 0.1
             pruned = layer(x, weights * np.kron(kept, np.ones(block, np.float32)))
-            yield f"{block[0]}x{block[1]} blocks, {count} rows, against dense", pruned, dense
+            yield f"{block[0]}x{block[1]} blocks, batch {count}, against dense", pruned, dense
 
 
 def overhead(threads: int) -> Iterator[Pair]:

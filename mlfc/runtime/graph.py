@@ -66,7 +66,8 @@ class GraphExecutor:
             for port in port_storages(graph, module)
         ]
 
-        self._calls, first = [], 0
+        self._calls: list[tuple[Callable[..., int], object, object, int]] = []
+        first = 0
         for node in graph.nodes:
             numbers = (*node.inputs, *range(first, first := first + len(node.outputs)))
             if node.function:
