@@ -162,6 +162,8 @@ def tune(
         errors = [x.error for x in made if x.error]
         if errors and len(errors) == len(made):
             log.warning("every trial failed; the first: %s", errors[0])
+        elif not made and not all(x.exhausted for x in states):
+            log.warning("the time ran out before the first trial; give more seconds (--seconds)")
 
         # The last batch may have added finalists, so the finals get some of the overtime.
         left = start + budget * (1 + _OVERTIME / 2) - confirming - time.monotonic()

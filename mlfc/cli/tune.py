@@ -75,7 +75,8 @@ def tune_model(
 
     Give the records to `mlfc compile --tuning-records`. Running again resumes.
     """
-    start = time.monotonic()
+    # Starting Python, importing the compiler and connecting count against the budget too.
+    start = time.monotonic() - time.thread_time()
     if (cluster is None) != (device_key is None):
         raise typer.BadParameter("give both or neither", param_hint="--cluster, --device-key")
     settings: dict[str, Any] = {
@@ -111,7 +112,6 @@ def tune_model(
                 farm = ClusterRunner(cluster, device_key, priority=priority, timeout=timeout)
                 settings["runner"] = stack.enter_context(closing(farm))
             if seconds is not None and seconds > 0:
-                # Importing the compiler and connecting count against the budget too.
                 settings["seconds"] = max(seconds - (time.monotonic() - start), seconds / 2)
             result = tune(model, records=output, progress=True, **settings)
     except KeyboardInterrupt:

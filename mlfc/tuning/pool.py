@@ -9,6 +9,7 @@ import queue
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import weakref
@@ -38,6 +39,7 @@ class PopenPoolExecutor(Executor):
     A job that takes over `timeout` seconds fails with `TimeoutError`, and one whose process dies
     with `ChildProcessError`. Unlike in other executors, a job can be cancelled while it runs.
     In all three cases the worker is killed, with all that it started, and replaced.
+    Each worker has a temporary folder of its own, which is deleted with it.
     """
 
     def __init__(self, max_workers: int | None = None, timeout: float | None = None) -> None:
@@ -138,8 +140,9 @@ class _Worker:
             self._connection, theirs = Pipe()
             # As importing does, this ignores any other entry, such as a `Path`.
             path = os.pathsep.join(x for x in sys.path if isinstance(x, str))
+            self._scratch = tempfile.mkdtemp(prefix="mlfc-")
             # The threads of NumPy's BLAS spin, and would compete with what is being timed.
-            settings = {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
+            settings = {"PYTHONPATH": path, "TMPDIR": self._scratch, "OPENBLAS_NUM_THREADS": "1"}
             with theirs:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", worker.__file__, str(theirs.fileno()), str(os.getpid())],
@@ -165,7 +168,7 @@ class _Worker:
 
     def kill(self) -> None:
         if self._process is not None:
-            worker.kill_tree(self._process.pid)
+            worker.kill_tree(self._process.pid, self._scratch)
             self._process.communicate()
             self._connection.close()
             self._process = None

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import select
+import shutil
 import signal
 import sys
 from multiprocessing.connection import Connection
@@ -12,15 +13,18 @@ import cloudpickle
 import psutil
 
 
-def kill_tree(leader: int) -> None:
-    """Kill a process group, and those descendants of its leader that have left it."""
-    descendants = []
+def kill_tree(leader: int, scratch: str) -> None:
+    """Kill a process with its descendants and its group, and delete their temporary files."""
+    tree = []
     with contextlib.suppress(psutil.Error):
-        descendants = psutil.Process(leader).children(recursive=True)
-    for process in descendants:
+        root = psutil.Process(leader)
+        tree = [root, *root.children(recursive=True)]
+    for process in tree:
         if process.pid != os.getpid():
             with contextlib.suppress(psutil.Error):
                 process.kill()
+    shutil.rmtree(scratch, ignore_errors=True)
+    # This comes last, because the watcher is in the group.
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
 
@@ -32,7 +36,7 @@ def _watch(lifeline: int, worker: int, owner: int) -> None:
         while psutil.Process(worker).ppid() == owner:
             if select.select([lifeline], [], [], 1)[0]:
                 break
-    kill_tree(worker)
+    kill_tree(worker, os.environ["TMPDIR"])
 
 
 def _serve(connection: Connection) -> None:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import tempfile
 import time
 
 import psutil
@@ -46,6 +47,7 @@ def test_a_hung_worker_is_killed_with_its_tree(pool, tmp_path, ending):
     worker = psutil.Process(pool.submit(os.getpid).result())
     start = pool.submit(lambda: subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
     child, mark = psutil.Process(start.result()), tmp_path / "running"
+    litter = pool.submit(tempfile.mkdtemp).result()
     hang = pool.submit_within(
         0.2 if ending == "timeout" else 600, lambda: (mark.touch(), time.sleep(600))
     )
@@ -57,6 +59,7 @@ def test_a_hung_worker_is_killed_with_its_tree(pool, tmp_path, ending):
         assert hang.cancel()
     eventually(lambda: is_gone(worker) and is_gone(child))
     assert pool.submit(abs, -1).result() == 1
+    assert not os.path.exists(litter)
 
 
 def test_a_script_needs_no_guard_and_sigkill_leaves_no_process(tmp_path):
@@ -70,7 +73,8 @@ def test_a_script_needs_no_guard_and_sigkill_leaves_no_process(tmp_path):
         "    ctypes.PyDLL(None).sleep(600)  # holds the GIL\n"
         "PopenPoolExecutor(1).submit(job).result()\n"
     )
-    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE) as owner:
+    settings = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, env=settings) as owner:
         try:
             assert owner.stdout.readline() == b"running\n"
             descendants = psutil.Process(owner.pid).children(recursive=True)
@@ -78,3 +82,4 @@ def test_a_script_needs_no_guard_and_sigkill_leaves_no_process(tmp_path):
             owner.kill()
     assert len(descendants) == 3
     eventually(lambda: all(map(is_gone, descendants)))
+    assert list(tmp_path.iterdir()) == [script]
