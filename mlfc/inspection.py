@@ -93,6 +93,11 @@ def overview(report: Report, profile: Profile | None) -> list[tuple[str, str]]:
     ]
 
 
+def kernel_label(name: str) -> str:
+    """Without the prefix that all of a module's kernels share."""
+    return name.rpartition("_fused_")[2]
+
+
 def figure_titles(profile: Profile | None) -> list[str]:
     return ["calls", "operations", "workspace", *(TIME_FIGURES if profile else ())]
 

@@ -18,6 +18,7 @@ from mlfc.cli.files import check_destination, read_arrays, write_arrays
 from mlfc.cli.project import BOARD_HELP
 from mlfc.cli.terminal import node_list, plain, print_table
 from mlfc.errors import OptionError
+from mlfc.inspection import kernel_label
 from mlfc.mlf import Module
 from mlfc.profiling.record import TIME_FIGURES, Profile, write_profile
 from mlfc.runtime.model import read_module
@@ -140,15 +141,11 @@ def _print_time(run: Callable[[], object], repeat: int, number: int) -> None:
 
 def _print_profile(module: Module, profile: Profile) -> None:
     rows = [
-        (*profile.figures(x.name), str(len(x.calls)), _label(x.name), node_list(x.nodes))
+        (*profile.figures(x.name), str(len(x.calls)), kernel_label(x.name), node_list(x.nodes))
         for x in sorted(module.kernels, key=lambda x: -profile.kernels[x.name].milliseconds)
     ]
     print_table([(*TIME_FIGURES, "calls", "kernel", "nodes"), *rows], range(4))
     print(profile.summary())
-
-
-def _label(kernel: str) -> str:
-    return kernel.rpartition("_fused_")[2]
 
 
 def _print_measurements(run: "BoardRun") -> None:
@@ -158,7 +155,7 @@ def _print_measurements(run: "BoardRun") -> None:
                 str(number),
                 f"{call.instructions:,}",
                 f"{call.instructions / run.instructions:.1%}",
-                _label(call.kernel),
+                kernel_label(call.kernel),
                 node_list(call.nodes),
             )
             for number, call in enumerate(run.calls)

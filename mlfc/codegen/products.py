@@ -56,7 +56,8 @@ def _products(stage: Reduce, args: Mapping[Buffer, Buffer], program: Program) ->
     smaller = {size.name: max(size.low, -(-size.high // 2)) for size in sizes}
     factors: list[str] = []
     for name in (name for name in greatest if smaller[name] < greatest[name]):
-        if not (fewer := count(greatest | {name: smaller[name]})):
+        fewer = count(greatest | {name: smaller[name]})
+        if not (fewer and most):
             return None
         factors += [name] * round(math.log(fewer / most, smaller[name] / greatest[name]))
     products = Products(round(most), not stage.value.dtype.is_float, tuple(factors))

@@ -5,7 +5,7 @@ from functools import cache
 
 import jinja2
 
-from mlfc.inspection import Report, figure_titles, kernel_figures, overview
+from mlfc.inspection import Report, figure_titles, kernel_figures, kernel_label, overview
 from mlfc.profiling.record import Profile
 
 
@@ -22,6 +22,7 @@ def _template() -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["grouped"] = "{:,}".format
+    environment.filters["label"] = kernel_label
     helpers = {"overview": overview, "kernel_figures": kernel_figures, "memory_map": _memory_map}
     return environment.get_template("page.html.jinja", globals=helpers | {"titles": figure_titles})
 
