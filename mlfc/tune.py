@@ -1,5 +1,6 @@
 """Tunes a whole model: searches its kernels, re-times the finalists, and confirms the result."""
 
+import inspect
 import logging
 import math
 import os
@@ -125,7 +126,7 @@ def tune(
     _check_positive("seconds", seconds)
     _check_positive("trials", trials, Integral)
     _check_positive("timeout", timeout)
-    _check_parts(scheduler, strategy=strategy, builder=builder, runner=runner)
+    _check_parts(space, scheduler, strategy=strategy, builder=builder, runner=runner)
     start, budget = time.monotonic(), seconds or (math.inf if trials else _DEFAULT_SECONDS)
     options = settle_options(target, "default", threads, "aot", "c", "static", io_in_workspace)
     graph = fuse_quantization(import_model(model, shapes, dims, constants, bounds), rounding)
@@ -217,7 +218,11 @@ def _check_positive(name: str, value: Any, kind: type = Real) -> None:
         raise OptionError(f"{name} is {value!r}; give a positive {noun}")
 
 
-def _check_parts(scheduler: object, **parts: object) -> None:
+def _check_parts(space: SpaceGenerator, scheduler: object, **parts: object) -> None:
+    try:
+        inspect.signature(space).bind("task")
+    except TypeError:
+        raise OptionError(f"space is {space!r}; give ScheduleFunction(your_function)") from None
     if not (isinstance(scheduler, type) and issubclass(scheduler, TaskScheduler)):
         raise OptionError(f"scheduler is {scheduler!r}; give a class, such as RoundRobin")
     for name, part in parts.items():

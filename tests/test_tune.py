@@ -132,6 +132,7 @@ def test_a_killed_tuner_loses_no_record_leaves_no_process_and_resumes(tmp_path, 
     eventually(lambda: all(map(is_gone, descendants)))
     if ending == signal.SIGINT:
         assert (tuner.returncode, b"Traceback" in errors) == (130, False)
+        assert b"\nstopped; " in errors
     kept = JSONDatabase(path).records()
     assert all(record in kept for record in committed)
 
@@ -187,6 +188,7 @@ def test_a_microcontroller_is_tuned_by_counting_instructions(tmp_path):
         ({"timeout": -1}, "timeout is -1"),
         ({"tasks": [2]}, "there is no task 2"),
         ({"tasks": 1}, "tasks is 1"),
+        ({"space": lambda schedule, choose: None}, "give ScheduleFunction"),
         ({"strategy": ReplayTrace}, "give an instance"),
         ({"scheduler": "round-robin"}, "give a class"),
         ({"target": FOREIGN}, "cannot run code for"),

@@ -1,6 +1,7 @@
 """Measures on a farm of devices, each a Dask worker with a resource for its key."""
 
 import contextlib
+import logging
 import pickle
 import socket
 import threading
@@ -102,8 +103,14 @@ class Cluster:
             return self.client.submit(measure, pickle.dumps(job), pure=False, **placement)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self.client.close()
+        # Dask logs a traceback when this interrupts its attempts to reach a lost scheduler.
+        log = logging.getLogger("distributed.client")
+        log.addFilter(quiet := lambda entry: not entry.exc_info)
+        try:
+            with contextlib.suppress(OSError):
+                self.client.close()
+        finally:
+            log.removeFilter(quiet)
 
 
 class ClusterRunner:

@@ -150,8 +150,12 @@ def _lines(file: Path) -> list[str]:
         raise OptionError(f"{file} is in UTF-16, and tuning records are not; save it as UTF-8")
     stripped = (x.decode(errors="replace").strip("\ufeff\0\t ") for x in data.splitlines())
     lines = [line for line in stripped if line and not line.startswith(("#", "//"))]
-    if lines and not lines[0].startswith(("{", "[")) and not any(map(_parse, lines)):
-        raise OptionError(f"{file} does not hold tuning records; name a file of `mlfc tune`")
+    # Even a torn or foreign record starts as JSON. A bracket alone starts an indented document.
+    alien = lines and (not lines[0].startswith(("{", "[")) or (lines[1:] and len(lines[0]) == 1))
+    if alien and not any(map(_parse, lines)):
+        raise OptionError(
+            f"{file} does not hold tuning records, one on each line; name a file of `mlfc tune`"
+        )
     return lines
 
 

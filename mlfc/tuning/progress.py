@@ -36,7 +36,10 @@ def _table(tasks: Sequence[TaskState], counted: bool) -> Table:
 def live_table(counted: bool) -> Iterator[Callable[[Sequence[TaskState]], None]]:
     """An observer that redraws only when it is called, and so never while a kernel is timed."""
     console = Console(stderr=True)
-    with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
-        yield lambda tasks: live.update(_table(tasks, counted), refresh=True)
-    if not console.is_terminal:
-        console.line()
+    live = Live(console=console, auto_refresh=False, redirect_stdout=False)
+    try:
+        with live:
+            yield lambda tasks: live.update(_table(tasks, counted), refresh=True)
+    finally:
+        if not console.is_terminal:
+            console.line()

@@ -1,6 +1,7 @@
 """A real Dask scheduler and workers, which these tests start on loopback."""
 
 import json
+import logging
 import os
 import socket
 import subprocess
@@ -135,6 +136,16 @@ def test_losing_the_last_device_is_an_error(address, tmp_path, monkeypatch):
         scheduler = RoundRobin(builder, runner, JSONDatabase(tmp_path / "r.jsonl"))
         with pytest.raises(mlfc.Error, match="every device with the key 'rare' has left"):
             scheduler.tune(contexts_of(matmuls(8, 16)), trials=1)
+
+
+def test_losing_the_scheduler_is_an_error_without_a_traceback(tmp_path, caplog, monkeypatch):
+    with node(tmp_path, "Scheduler") as (_, address):
+        cluster = Cluster(address)
+    monkeypatch.setattr(logging.getLogger("distributed"), "propagate", True)
+    eventually(lambda: cluster.client.status != "running")
+    with closing(cluster), pytest.raises(mlfc.Error, match="lost the scheduler"):
+        cluster.workers()
+    assert "Traceback" not in caplog.text
 
 
 def test_localhost_reaches_a_scheduler_on_ipv6(tmp_path):

@@ -64,6 +64,9 @@ def test_a_folder_may_hold_hidden_files_and_any_ends_of_lines(tmp_path):
 
 
 def test_another_kind_of_file_is_left_alone(tmp_path):
+    (tmp_path / "indented.json").write_text(json.dumps([json.loads(VERSION_1)], indent=2))
+    with pytest.raises(mlfc.OptionError, match="one on each line"):
+        JSONDatabase(tmp_path / "indented.json")
     (tmp_path / "wide.jsonl").write_text(VERSION_1, "utf-16")
     with pytest.raises(mlfc.OptionError, match="save it as UTF-8"):
         JSONDatabase(tmp_path / "wide.jsonl")
