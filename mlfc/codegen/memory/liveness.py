@@ -66,7 +66,7 @@ def demands(program: Program, spans: Mapping[Buffer, Lifetime]) -> list[int]:
         ending = {
             x: span
             for x, span in footprint.reads.items()
-            if program.locate(x).base in spans.keys() - live.keys()
+            if (base := program.locate(x).base) in spans and base not in live
         }
         found.append(max(before, after + extra_bytes(footprint, ending)))
         before = after

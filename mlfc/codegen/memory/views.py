@@ -1,6 +1,6 @@
 """Drops the calls that only slice or concatenate, by placing each part inside the whole."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from mlfc.codegen.program import Program, View
@@ -17,13 +17,24 @@ def elide_copies(program: Program, alignment: int) -> Program:
     views, calls = dict(program.views), []
     for call in program.calls:
         parts = _parts(call.source) if call.source and fixed.isdisjoint(call.buffers) else {}
-        if not parts or parts.keys() & views or any(x.offset % alignment for x in parts.values()):
+        if parts and not any(x in views or view.offset % alignment for x, view in parts.items()):
+            views |= parts
+        else:
             calls.append(call)
-            continue
-        views = {x: view.within(parts) for x, view in views.items()} | {
-            x: view.within(views) for x, view in parts.items()
-        }
-    return replace(program, views=views).with_calls(calls)
+    return replace(program, views=_flattened(views)).with_calls(calls)
+
+
+def _flattened(views: Mapping[Buffer, View]) -> dict[Buffer, View]:
+    """The same places, in bases that are not views themselves."""
+    flat: dict[Buffer, View] = {}
+    for buffer in views:
+        chain = []
+        while buffer in views and buffer not in flat:
+            chain.append(buffer)
+            buffer = views[buffer].base
+        for link in reversed(chain):
+            flat[link] = views[link].within(flat)
+    return flat
 
 
 def _parts(call: KernelCall) -> dict[Buffer, View]:
