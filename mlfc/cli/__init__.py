@@ -56,7 +56,13 @@ def _options(
         ),
     ] = False,
 ) -> None:
-    """Compile ONNX models to Model Library Format archives, and run them."""
+    """Compile ONNX models to Model Library Format archives, and run them.
+
+    \b
+    mlfc compile model.onnx -o model.tar
+    mlfc run model.tar --inputs in.npz --print-top 5
+    mlfc compile --help
+    """
 
 
 class _Notes(logging.Handler):

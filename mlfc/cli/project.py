@@ -18,7 +18,11 @@ def project_model(
         str | None, Option(metavar="NAME", help="The module to use, if there are several.")
     ] = None,
 ) -> None:
-    """Write a bare-metal project, and the model as a CMake library."""
+    """Write a bare-metal project, and the model as a CMake library.
+
+    \b
+    mlfc project model.tar --board cortex-m4 -o firmware
+    """
     # Imported here so that the other commands do not pay for the templates.
     from mlfc.boards import write_project
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 import mlfc.frontend.ops  # noqa: F401  (registers the definitions)
 from mlfc.frontend.arguments import UnknownValueError
 from mlfc.frontend.boundary import tensor_outputs
+from mlfc.frontend.extent import check_extent
 from mlfc.frontend.inputs import (
     check_names,
     checked_bounds,
@@ -41,8 +42,9 @@ def import_model(
     constants = {} if constants is None else constants
     file = read_model(source)
     graph = file.model.graph
-    limits = {} if bounds is None else checked_bounds(bounds, graph)
     opsets, functions = opsets_of(file.model), functions_of(file.model)
+    check_extent("the model", graph, functions)
+    limits = {} if bounds is None else checked_bounds(bounds, graph)
     refuse_unsupported(file.model)
 
     # An input with an initializer is a weight, unless the user gives it another value.

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from mlfc.errors import ModelError, OptionError, UnsupportedError
-from mlfc.limits import MAX_NODES, check_tensor_size
+from mlfc.limits import MAX_NESTING, check_folded, check_nesting, check_tensor_size
 from mlfc.tir.dtype import Array, DType
 
 _MAX_FILE_BYTES = 1 << 31
@@ -61,11 +61,6 @@ def read_model(source: ModelSource) -> ModelFile:
         )
     if not file.model.graph.output:
         raise ModelError(f"{label} has no graph with outputs; give a model exported to ONNX")
-    if (count := sum(len(body.node) for body in _bodies(file.model))) > MAX_NODES:
-        raise UnsupportedError(
-            f"{label} has {count:,} nodes, past the limit of {MAX_NODES:,}; export it in parts, or "
-            "with its loops not unrolled"
-        )
     return file
 
 
@@ -116,8 +111,9 @@ def _parse(data: bytes, label: str) -> onnx.ModelProto:
     try:
         if (model := onnx.load_model_from_string(data)).HasField("graph"):
             return model
-    except DecodeError:
-        pass
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            check_nesting(MAX_NESTING + 1)
     _refuse_lookalike(data[:_HEAD_BYTES], label)
     raise ModelError(f"{label} is not ONNX, or is cut short; export or download the model again")
 
@@ -194,7 +190,9 @@ def _external_bytes(tensor: TensorProto, size: int, folder: Path | None) -> Arra
 
 def _dense(sparse: SparseTensorProto, folder: Path | None) -> Array:
     values, indices = array_of(sparse.values, folder), array_of(sparse.indices, folder)
-    check_tensor_size(f"the tensor {sparse.values.name!r}", sparse.dims, values.itemsize)
+    what = f"the tensor {sparse.values.name!r}"
+    check_tensor_size(what, sparse.dims, values.itemsize)
+    check_folded(what, math.prod(sparse.dims) * values.itemsize, values.nbytes + indices.nbytes)
     try:
         dense = np.zeros(sparse.dims, values.dtype)
         if values.shape != indices.shape[:1]:
@@ -202,7 +200,7 @@ def _dense(sparse: SparseTensorProto, folder: Path | None) -> Array:
         at = np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)
         dense.flat[np.ravel_multi_index(at, dense.shape)] = values
     except (ValueError, TypeError) as error:
-        raise ModelError(f"the tensor {sparse.values.name!r} is damaged: {error}") from error
+        raise ModelError(f"{what} is damaged: {error}") from error
     return dense
 
 

@@ -8,8 +8,9 @@ import onnx
 from onnx import numpy_helper
 
 from mlfc.errors import Error, OptionError, UnsupportedError
+from mlfc.frontend.extent import check_extent
 from mlfc.frontend.reader import ModelSource, array_of, external_tensors, initializers, read_model
-from mlfc.frontend.structure import needed_nodes, output_names
+from mlfc.frontend.structure import functions_of, needed_nodes, output_names
 
 Model = onnx.ModelProto
 
@@ -34,6 +35,7 @@ def using_onnxruntime(action: str) -> Iterator[Any]:
 def self_contained(source: ModelSource) -> Model:
     """A copy that holds its weights, and whose nodes are in order and named as messages do."""
     file, model = read_model(source), Model()
+    check_extent("the model", file.model.graph, functions_of(file.model))
     model.CopyFrom(file.model)
     for tensor in external_tensors(model):
         tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, file.folder), tensor.name))

@@ -28,13 +28,13 @@ def called_function(node: onnx.NodeProto, functions: Functions) -> onnx.Function
     return None if is_defined else functions.get((domain, node.op_type, node.overload))
 
 
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
 def names_read(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and what its subgraphs read from around them."""
-    return [*filter(None, node.input), *(x for g in _subgraphs(node) for x in outer_names(g))]
+    return [*filter(None, node.input), *(x for g in subgraphs(node) for x in outer_names(g))]
 
 
 def outer_names(graph: onnx.GraphProto) -> list[str]:
@@ -67,33 +67,36 @@ def needed_nodes(
     if any(source >= position for position in order for source in reads[position]):
         try:
             order = list(graphlib.TopologicalSorter(reads).static_order())
-        except graphlib.CycleError:
-            raise ModelError("the graph has a cycle; export the model again") from None
+        except graphlib.CycleError as error:
+            where = _name_of(nodes[error.args[1][0]])
+            raise ModelError(
+                f"the graph has a cycle, through the node {where!r}; export the model again"
+            ) from None
     named: dict[str, onnx.NodeProto] = {}
     for position in order:
-        node = nodes[position]
-        name = node.name or next(filter(None, node.output))
-        named[f"{name} #{position}" if name in named else name] = node
+        name = _name_of(nodes[position])
+        named[f"{name} #{position}" if name in named else name] = nodes[position]
     return named
+
+
+def _name_of(node: onnx.NodeProto) -> str:
+    return node.name or next(filter(None, node.output))
 
 
 def refuse_unsupported(model: onnx.ModelProto) -> None:
     """Name every operator that is missing at once, those in subgraphs and functions too."""
     functions = functions_of(model)
     missing: dict[str, list[str]] = defaultdict(list)
-    finished: dict[int, bool] = {}
+    visited: set[int] = set()
 
     def visit(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], path: str) -> None:
         for name, node in needed_nodes(nodes, outputs).items():
-            for graph in _subgraphs(node):
+            for graph in subgraphs(node):
                 visit(graph.node, output_names(graph), f"{path}{name}/")
             if (function := called_function(node, functions)) is not None:
-                if id(function) not in finished:
-                    finished[id(function)] = False
+                if id(function) not in visited:
+                    visited.add(id(function))
                     visit(function.node, function.output, f"{path}{name}/")
-                    finished[id(function)] = True
-                elif not finished[id(function)]:
-                    raise ModelError(f"the function {function.name} calls itself, as none may")
             elif not definition_of(domain_of(node), node.op_type) and not has_function_body(node):
                 missing[f"{domain_of(node)}.{node.op_type}".lstrip(".")].append(repr(path + name))
 

@@ -8,6 +8,7 @@ from mlfc.target.target import Machine
 _DSP = ("cortex-m4", "cortex-m7", "cortex-m33", "cortex-m35p")
 _HELIUM = ("cortex-m52", "cortex-m55", "cortex-m85")
 _THUMB_1 = ("cortex-m0", "cortex-m0plus", "cortex-m1", "cortex-m23")
+CORES = (*_THUMB_1, "cortex-m3", *_DSP, *_HELIUM)
 
 
 def scalar_machine(options: Mapping[str, str]) -> Machine:

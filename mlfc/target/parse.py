@@ -5,12 +5,12 @@ import json
 import logging
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from mlfc.errors import OptionError
 from mlfc.target import cpus, gpus, host
 from mlfc.target.cpus import BASE_CPUS, BASE_FEATURES, CPUS, FEATURES, UNUSED_FEATURES
-from mlfc.target.microcontrollers import scalar_machine
+from mlfc.target.microcontrollers import CORES, scalar_machine
 from mlfc.target.target import Machine, Target
 from mlfc.target.triples import arch_of, normalize
 
@@ -32,6 +32,12 @@ _OPTIONS = {
 }
 # TVM's options that would change nothing in what mlfc writes.
 _IGNORED = ("libs", "opt-level", "mfloat-abi", "mabi", "system-lib", "link-params", "jit")
+# What a word in place of the kind may stand for.
+_TARGETS = {
+    **{name: f"llvm -mcpu={name}" for name in CPUS},
+    **{name: f"c -mcpu={name}" for name in CORES},
+    **{kind: kind for kind in _OPTIONS},
+}
 
 
 def parse_target(text: str | Target) -> Target:
@@ -54,16 +60,25 @@ def parse_target(text: str | Target) -> Target:
     if kind != "c":
         options.setdefault("keys", f"{kind},gpu")
         return Target(kind, _canonical(options), (), gpus.gpu_machine(kind, options))
+    _note_misspelled_core(options.get("mcpu", ""))
     return Target(kind, _canonical(options), (), scalar_machine(options))
+
+
+def _note_misspelled_core(name: str) -> None:
+    """C serves any core, so no name is an error. But a slip would silently halve the speed."""
+    core = name.lower().partition("+")[0]
+    if core not in CORES and core not in CPUS and (hint := _suggest(core, CORES)):
+        log.warning("mlfc does not know the core %r; %sit gets plain C", name, hint)
 
 
 def split_target(text: str) -> tuple[str, dict[str, str]]:
     """The kind of a target and its options as written, which are not checked."""
     kind, options = _from_json(text) if text.lstrip().startswith("{") else _from_words(text)
     if kind not in _OPTIONS:
+        hint = _suggest(kind, _TARGETS, _TARGETS.__getitem__)
         raise OptionError(
-            f"mlfc has no target kind {kind!r}; use 'llvm' for object code on x86-64 and AArch64, "
-            "'c' for C source, or 'cuda' or 'opencl' for a GPU"
+            f"mlfc has no target kind {kind!r}; {hint}use 'llvm' for object code on x86-64 and "
+            "AArch64, 'c' for C source, or 'cuda' or 'opencl' for a GPU"
         )
     return kind, options
 
@@ -202,9 +217,9 @@ def _change_features(arch: str, features: frozenset[str], change: str) -> frozen
     return cpus.without(arch, features, feature)
 
 
-def _suggest(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, known, n=1)
-    return f"write {close[0]!r} if you meant that, or else " if close else ""
+def _suggest(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"write {spell(close[0])!r} if you meant that, or else " if close else ""
 
 
 def _machine(triple: str, name: str, features: frozenset[str]) -> Machine:

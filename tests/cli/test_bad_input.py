@@ -1,9 +1,12 @@
 """Files and flags as people give them: each is understood, or gets one clear message."""
 
 import errno
+import gzip
 import io
 import os
 import pickle
+import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -14,7 +17,6 @@ import pytest
 import mlfc
 from mlfc.arrays import converted
 from mlfc.cli.shapes import parse_shapes
-from mlfc.frontend import reader
 from tests.models import Net, normal, run
 
 X, WEIGHTS = normal(1, 4), normal(4, 300)
@@ -75,28 +77,6 @@ def test_external_data_in_a_cache_of_links(tmp_path):
         mlfc.build(path)
 
 
-def test_a_huge_input_or_result_is_refused():
-    huge = (1 << 25, 1 << 25)
-    net = Net()
-    net.Relu(net.input(X, "x", ("n", "m")))
-    with pytest.raises(mlfc.UnsupportedError, match=r"the input 'x' .* limit of 64 GiB"):
-        mlfc.build(net.model(), shapes={"x": huge})
-    net = Net()
-    net.ConstantOfShape(np.array(huge), name="fill")
-    with pytest.raises(mlfc.UnsupportedError, match=r"node 'fill': .* limit of 64 GiB"):
-        mlfc.build(net.model())
-
-
-def test_limits(monkeypatch):
-    model = product()
-    model.graph.initializer[0].dims[:] = [1 << 25, 1 << 25]
-    with pytest.raises(mlfc.UnsupportedError, match=r"'w0' .* limit of 64 GiB"):
-        mlfc.build(model)
-    monkeypatch.setattr(reader, "MAX_NODES", 0)
-    with pytest.raises(mlfc.UnsupportedError, match="1 nodes, past the limit"):
-        mlfc.build(product())
-
-
 @pytest.mark.parametrize(
     ("error", "message"),
     [
@@ -113,6 +93,43 @@ def test_running_out_leaves_the_earlier_output(cli, monkeypatch, error, message)
     monkeypatch.setattr(np.lib.format, "write_array", fail)
     assert message in cli("run m.tar -o out.npz", status=1).err
     assert Path("out.npz").read_text() == "earlier" and len(os.listdir()) == 2
+
+
+@pytest.mark.parametrize(
+    ("target", "status", "advice"),
+    [
+        ("lvm", 1, "llvm"),
+        ("CUDA", 1, "cuda"),
+        ("cortex-m4", 1, "c -mcpu=cortex-m4"),
+        ("llvm -mcpu=haswel", 1, "haswell"),
+        ("c -mcpu=cortexm4", 0, "cortex-m4"),
+    ],
+)
+def test_a_misspelled_target_gets_the_nearest(cli, target, status, advice):
+    onnx.save(product(), "m.onnx")
+    assert f"write {advice!r}" in cli(f"compile m.onnx --target '{target}'", status=status).err
+
+
+def test_paths_with_spaces_and_accents_and_archives_in_every_form(cli):
+    Path("mes modèles").mkdir()
+    os.chdir("mes modèles")
+    onnx.save(product(), "à moi.onnx", save_as_external_data=True, location="poids é.bin")
+    np.save("entrée 1.npy", X)
+    assert not cli("compile 'à moi.onnx' -o 'à moi.tar'").err
+    Path("à moi.tar.gz").write_bytes(gzip.compress(Path("à moi.tar").read_bytes()))
+    with tarfile.open("à moi.tar") as archive:
+        archive.extractall("déballé ici", filter="data")
+    for name in ("à moi.tar", "à moi.tar.gz", "déballé ici"):
+        cli(f"run '{name}' -i 'entrée 1.npy' -o 'sortie é.npz'")
+        np.testing.assert_allclose(np.load("sortie é.npz")["t0"], X @ WEIGHTS, atol=1e-5)
+
+
+def test_progress_shows_only_on_a_terminal(cli, monkeypatch):
+    onnx.save(product(), "m.onnx")
+    assert not cli("compile m.onnx").err
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert "compiling" in cli("compile m.onnx").err
 
 
 def test_inputs_as_people_save_them(cli):

@@ -14,6 +14,7 @@ from mlfc.frontend.arguments import (
     expect,
     ints,
 )
+from mlfc.frontend.extent import check_extent
 from mlfc.frontend.ops.sequence import item, stack
 from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
@@ -66,6 +67,11 @@ def _chosen(condition: Value, taken: Sequence[Value], others: Sequence[Value]) -
 def _tensors(values: Sequence[Value]) -> list[Tensor]:
     expect(all(isinstance(x, Tensor) for x in values), "it can scan only tensors")
     return [x for x in values if isinstance(x, Tensor)]
+
+
+def _check_unrolled(body: Subgraph, trips: int | None) -> None:
+    if trips is not None and trips <= MAX_ITERATIONS:
+        check_extent(f"its body, {trips} times over,", body.graph, body.scope.functions, trips)
 
 
 def _iterate(body: Subgraph, *inputs: Value) -> list[Value]:
@@ -156,6 +162,7 @@ def loop(
     limit = None if trips is None else capacity(trips)
     if can_repeat and condition is None and (limit or 0) > MAX_ITERATIONS:
         return repeated()
+    _check_unrolled(body, limit)
     going: Value = condition or constant(True, BOOL)
     stacks, count = [_Stack() for _ in body.graph.output[1 + len(state) :]], 0
     reached = constant(0, INT64)
@@ -237,6 +244,7 @@ def scan(
     sources = list(zip(scanned, axes, backward, strict=True))
     length, *others = {x.shape[axis] for x, axis, _ in sources}
     expect(not others, "its scanned inputs differ in length")
+    _check_unrolled(body, capacity(length))
 
     stacks = [_Stack(axis) for axis in out_axes]
     for at in range(length):

@@ -8,6 +8,8 @@ from mlfc.frontend.arguments import axis_in, expect, ints
 from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.values import Absent, TensorSequence, Value
+from mlfc.limits import check_node_count
+from mlfc.relay_ir.dim import capacity
 from mlfc.relay_ir.library import concatenate, reshape, take, with_item
 from mlfc.relay_ir.tensor import Tensor, constant
 from mlfc.tir.dtype import BOOL, INT64
@@ -81,12 +83,13 @@ def split_to_sequence(
 ) -> TensorSequence:
     axis = axis_in(axis, x.rank)
     extent = x.shape[axis]
-    if split is None and not keepdims:
-        return TensorSequence(x.dtype, tuple(item(x, axis, at) for at in range(extent)))
     sizes = [1] if split is None else ints(split, "split")
     if split is None or split.rank == 0:
         expect(sizes[0] > 0, "its split must be positive")
+        check_node_count("a slice for each of its parts", capacity(extent) // sizes[0])
         sizes = [min(sizes[0], extent - start) for start in range(0, extent, sizes[0])]
+    if split is None and not keepdims:
+        return TensorSequence(x.dtype, tuple(item(x, axis, at) for at in range(extent)))
     expect(sum(sizes) == extent and min(sizes, default=0) >= 0, f"{sizes} do not split {extent}")
     spans = pairwise(accumulate(sizes, initial=0))
     return TensorSequence(x.dtype, tuple(take(x, axis, range(*span)) for span in spans))

@@ -8,6 +8,7 @@ from mlfc.frontend.arguments import axis_in, expect, known
 from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.window import padded_to
+from mlfc.limits import check_folded
 from mlfc.relay_ir.library import cast, concatenate, move_axis, reshape, take, with_item
 from mlfc.relay_ir.tensor import Index, Tensor, compute, constant, reduce
 from mlfc.tir.dtype import Array
@@ -15,6 +16,7 @@ from mlfc.tir.expr import Expr
 
 _MAX_DIRECT = 512
 """A longer transform is factored, if it can be, because its matrix grows as the square."""
+_ROTATION_BYTES = 4 * 8
 
 
 def _number(x: Tensor, what: str) -> float:
@@ -34,7 +36,9 @@ def _transform(x: Tensor, bins: int) -> Tensor:
     """The first `bins` frequencies of the signals along the last axis but one."""
     *batch, length, parts = x.shape
     factor = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
-    if length <= _MAX_DIRECT or factor == 1:
+    direct = length <= _MAX_DIRECT or factor == 1
+    check_folded("its table of rotations", length * (bins if direct else 1) * _ROTATION_BYTES)
+    if direct:
         rotations = _rotations(np.outer(np.arange(length), np.arange(bins)), length)
         matrix = rotations.transpose(0, 2, 1, 3)[:, :parts].reshape(length, parts, 2 * bins)
         weights = constant(matrix, x.dtype)
@@ -141,6 +145,7 @@ def mel_weight_matrix(
     length, rate = int(_number(dft_length, "dft_length")), _number(sample_rate, "sample_rate")
     edges = np.array([_number(x, "edges") for x in (lower_edge_hertz, upper_edge_hertz)])
     expect(min(count, length, *edges) >= 0 < rate, "its arguments must not be negative")
+    check_folded("its result", (count + 2) * (length // 2 + 1) * 8)
     low, high = np.log1p(edges / 700)
     hertz = 700 * np.expm1(np.linspace(low, high, count + 2, endpoint=False))
     corners, bins = (length + 1) * hertz // rate, np.arange(length // 2 + 1)[:, None]

@@ -36,10 +36,16 @@ def fold_constants(graph: Graph) -> Graph:
         value = uniform_value(load.buffer)
         return load if value is None else value
 
+    folded = dict.fromkeys(x for x in graph.nodes if known.consider(x.stage) and x.stage.outputs)
+    # Views count too, since a kernel may pack a copy of one.
+    for node in folded:
+        for buffer in node.stage.outputs:
+            known.reserve(buffer, f"the {node.origins[0].op} node {node.origins[0].name!r}")
+
     nodes = []
     for node in graph.nodes:
         stage = node.stage
-        if not known.consider(stage) or not stage.outputs:
+        if node not in folded:
             rule = partial(literal, stage)
             nodes.append(node.with_stage(stage.map_exprs(partial(rewrite_loads, rule=rule))))
         elif is_view(stage) and stage.output.size:
