@@ -1,0 +1,157 @@
+"""The commands and the Python of the manual run, in each page's order, on small stand-in models."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import typer
+
+import mlfc
+from mlfc.cli import app, main
+from mlfc.frontend import registry
+from tests.external import tool
+from tests.models import Net, normal
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```|(?<=\n\n)((?: {4}[^\n]*\n)+)", re.MULTILINE | re.DOTALL)
+ELSEWHERE = re.compile(r"--cluster|cuda|opencl|mlfc devices|tokenizers|torch|@onnx_op|@pytest")
+"""What needs a device, the network or another program around it. Only its syntax is checked."""
+
+
+def image_model():
+    net = Net()
+    image = net.input(normal(1, 3, 224, 224), "input", ("batch", 3, 224, 224))
+    features = net.Conv(image, normal(4, 3, 1, 1), strides=[56, 56])
+    net.MatMul(net.Flatten(net.Relu(features)), normal(64, 10))
+    return net.model(), net.feeds
+
+
+def sentence_model():
+    net = Net()
+    names = ("input_ids", "attention_mask", "token_type_ids")
+    sizes = ("batch_size", "sequence_length")
+    ids, mask, kinds = (net.input(np.ones((1, 128), np.int64), x, sizes) for x in names)
+    net.MatMul(net.Gather(normal(3, 8), net.Add(net.Mul(ids, mask), kinds)), normal(8, 8))
+    net.nodes[-1].output[0] = "last_hidden_state"
+    return net.model(), net.feeds
+
+
+def decoder_model():
+    net = Net()
+    net.Neg(net.input(normal(1, 1), declared=(1, "sequence")))
+    net.Relu(net.input(normal(1, 1, 1, 64), declared=(1, 12, "past", 64)))
+    return net.model("t0", "t1")
+
+
+def voice_model():
+    net = Net()
+    lengths = net.input(np.ones((1, 1), np.int64), declared=(1, "phonemes"))
+    frames = net.ReduceSum(lengths, np.array([1]), keepdims=0)
+    net.Expand(normal(1), net.Concat(np.ones(3, np.int64), frames, axis=0))
+    net.nodes[-1].output[0] = "output"
+    return net.model()
+
+
+def small_model():
+    net = Net()
+    net.Conv(net.input(normal(1, 3, 8, 8)), normal(4, 3, 3, 3))
+    return mlfc.quantize(net.model(), calibration=net.feeds)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """What the pages take their reader to have."""
+    folder = tmp_path_factory.mktemp("files")
+    shutil.copytree(ROOT / "apps/digits", folder / "apps/digits")
+    model, feeds = image_model()
+    onnx.save(model, folder / "model.onnx")
+    for name in ("in.npz", "samples.npz"):
+        np.savez(folder / name, **feeds)
+    mlfc.quantize(model, calibration=feeds).export(folder / "model_int8.onnx")
+    for name in ("model.tar", "from-tvm.tar"):
+        mlfc.build(model).export(folder / name)
+    model, feeds = sentence_model()
+    (folder / "minilm/onnx").mkdir(parents=True)
+    onnx.save(model, folder / "minilm/onnx/model.onnx")
+    np.savez(folder / "sentence.npz", **feeds)
+    onnx.save(decoder_model(), folder / "distilgpt2.onnx")
+    onnx.save(voice_model(), folder / "voice.onnx")
+    small_model().export(folder / "resnet8_int8.onnx")
+    return folder
+
+
+def steps(page):
+    """Each block of Python, and each line of the shell that mlfc has a part in."""
+    for language, fenced, indented in BLOCK.findall(page.read_text()):
+        text = fenced or textwrap.dedent(indented)
+        if language == "python":
+            yield "python", text
+        elif language in ("", "sh"):
+            lines = text.replace("\\\n", " ").splitlines()
+            yield from (("sh", x) for x in lines if x.startswith(("mlfc ", "make -C ")))
+
+
+def check_flags(line):
+    """The command's own parser takes the line."""
+    _, name, *arguments = shlex.split(line, comments=True)
+    typer.main.get_command(app).commands[name].make_context(name, arguments)
+
+
+def run_line(line):
+    program, *arguments = shlex.split(line, comments=True)
+    if "--board" in arguments:
+        for name in ("make", "arm-none-eabi-gcc", "qemu-system-arm"):
+            tool(name)
+    if program != "mlfc":
+        subprocess.run([tool(program), *arguments], check=True)
+        return
+    with pytest.raises(SystemExit) as stop:
+        main(arguments)
+    assert stop.value.code == 0, line
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [x for x in PAGES if any(steps(x))], ids=lambda page: page.name)
+def test_the_examples_run(page, files, tmp_path, monkeypatch):
+    tool("cc")
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "reader"))
+    monkeypatch.setattr(registry, "_DEFINITIONS", dict(registry._DEFINITIONS))
+    image = np.load("in.npz")["input"]
+    names = {"mlfc": mlfc, "array": image, "samples": image}
+    for language, text in steps(page):
+        text = re.sub(r"seconds([= ])300", r"trials\g<1>1", text)
+        if language == "python":
+            code = compile(text, page.name, "exec")
+            # A block that opens with a call of the vocabulary is part of a definition.
+            if not (ELSEWHERE.search(text) or text.startswith("T.")):
+                exec(code, names)
+        elif ELSEWHERE.search(text):
+            check_flags(text)
+        else:
+            run_line(text)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"`[^`\n]*`", "", BLOCK.sub("", page.read_text()))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
+
+
+def test_the_readme_links_to_every_page():
+    readme, *manual = PAGES
+    assert [page.name for page in manual if f"(docs/{page.name})" not in readme.read_text()] == []
