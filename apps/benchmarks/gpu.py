@@ -6,6 +6,7 @@ mlfc's time includes the copies, and PyTorch runs on the CPU, only to check the 
 """
 
 import argparse
+import gc
 import statistics
 import sys
 import tempfile
@@ -44,7 +45,12 @@ def median_ms(run: Callable[[], object], seconds: float) -> float:
 def pytorch_ms(model: torch.nn.Module, x: torch.Tensor, seconds: float) -> list[float]:
     """Eagerly, and then replaying a CUDA graph."""
     eager = median_ms(lambda: (model(x), torch.cuda.synchronize()), seconds)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    # PyTorch asks for a warm-up on a side stream, and nothing may free memory during a capture.
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        for _ in range(3):
+            model(x)
+    gc.collect()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
         model(x)
     return [eager, median_ms(lambda: (graph.replay(), torch.cuda.synchronize()), seconds)]
 

@@ -259,6 +259,15 @@ def test_a_wrong_choice_of_opencl_device_is_refused(monkeypatch):
         mlfc.load(mlfc.build(MODEL, target="opencl"))
 
 
+@pytest.mark.requires_gpu("opencl")
+def test_a_forked_process_is_refused_rather_than_left_waiting(monkeypatch):
+    model = mlfc.load(library := mlfc.build(MODEL, target="opencl"))
+    monkeypatch.setattr(os, "getpid", os.getppid)
+    for attempt in (lambda: model.run(FEEDS), lambda: mlfc.load(library)):
+        with pytest.raises(ArchiveError, match="fork"):
+            attempt()
+
+
 def test_compiling_says_that_nvrtc_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     with pytest.raises(UnsupportedError, match=r"mlfc\[cuda\]"):

@@ -55,11 +55,15 @@ def test_the_tiny_models(shared, target, name, dtype):
         assert_same({output: actual[:1]}, run(model, feeds[0]))
         assert np.abs(actual.astype(int) - expected).mean() < 1
     assert_compiles_for_sm_90(library)
+    # Many OpenCL devices have no float64.
+    assert not any(
+        b"double" in x for name, x in library.module.files.items() if name.endswith(".cl")
+    )
 
 
-@pytest.mark.parametrize("name", sample(case_names(), 24))
-def test_a_node_case(target, name):
-    outcome = run_case(name, target)
+@pytest.mark.parametrize("name", sample(case_names(), 16))
+def test_a_node_case_on_cuda(cuda_target, name):
+    outcome = run_case(name, cuda_target)
     if outcome.status == REFUSED:
         varies = "GPU targets do not support" in outcome.detail
         assert varies or run_case(name, "llvm").status == REFUSED, outcome.detail

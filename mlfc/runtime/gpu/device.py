@@ -1,5 +1,6 @@
 """What the executor needs of a GPU's driver."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -9,6 +10,12 @@ from mlfc.mlf.device import Launch
 
 class DriverError(ArchiveError):
     """A GPU's driver is missing, or one of its calls failed."""
+
+
+def refuse_fork(owner: int) -> None:
+    """`owner` is the process that started the driver. In another, a call may wait for ever."""
+    if os.getpid() != owner:
+        raise DriverError("a GPU's driver does not survive fork; start the process with spawn")
 
 
 class DeviceInfo(NamedTuple):

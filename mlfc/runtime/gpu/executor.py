@@ -11,7 +11,7 @@ from mlfc.mlf import Module
 from mlfc.mlf.device import STATUS_BYTES, DeviceCode, Launch
 from mlfc.runtime.gpu import cuda
 from mlfc.runtime.gpu.arrays import DeviceArray, check_apart
-from mlfc.runtime.gpu.device import DriverError, Session
+from mlfc.runtime.gpu.device import DriverError, Session, refuse_fork
 from mlfc.runtime.gpu.opencl import OpenCLSession
 from mlfc.runtime.gpu.plans import read_plan
 from mlfc.runtime.graph import member
@@ -65,8 +65,7 @@ class GpuExecutor:
 
     def run(self, places: Sequence[int | DeviceArray]) -> int:
         """Takes the inputs and then the outputs, each a host address or a device array."""
-        if os.getpid() != self._process:
-            raise DriverError("a GPU's driver does not survive fork; start the process with spawn")
+        refuse_fork(self._process)
         ports = enumerate(zip(self._plan.ports, places, self._sizes, strict=True))
         copies: tuple[list[tuple[int, int, int]], ...] = [], []
         moved, arrays, written = {}, [], []

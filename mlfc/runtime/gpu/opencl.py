@@ -11,7 +11,7 @@ from ctypes import byref, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_voi
 
 from mlfc.errors import OptionError
 from mlfc.mlf.device import DeviceKernel, Launch
-from mlfc.runtime.gpu.device import DeviceInfo, DriverError
+from mlfc.runtime.gpu.device import DeviceInfo, DriverError, refuse_fork
 from mlfc.target import parse_target
 
 LIBRARY = "libOpenCL.so.1"
@@ -77,6 +77,7 @@ class Driver:
         if not self.devices:
             raise DriverError(f"no OpenCL platform has a device; {remedy}")
         self._contexts: dict[int, int] = {}
+        self._process = os.getpid()
 
     def __call__(self, name: str, *args: object) -> None:
         _check(name, self._entries[name](*args))
@@ -114,6 +115,7 @@ class Driver:
 
     def context(self, device: int) -> int:
         """It is kept for good, since making one takes long."""
+        refuse_fork(self._process)
         if device not in self._contexts:
             only = byref(c_void_p(device))
             self._contexts[device] = self.create("clCreateContext", None, 1, only, None, None)
