@@ -1,18 +1,33 @@
-"""Writes a file whole or not at all, and says why when it cannot."""
+"""Writes a file whole or not at all, and says what is wrong with one that cannot be used."""
 
 import errno
 import os
+import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from mlfc.errors import OptionError
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+HEAD_BYTES = 1024
+_FAILED_DOWNLOADS = {
+    rb"\Z": "empty; make or download it again",
+    rb"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
+    rb"(\xef\xbb\xbf)?\s*<|\xff\xfe<": "a web page; download the raw file that the page shows",
+}
+
+
+def mistaken_for(head: bytes, lookalikes: Mapping[bytes, str] | None = None) -> str | None:
+    """What a file of the wrong kind is, by its first bytes, and what to do about it."""
+    kinds = {**_FAILED_DOWNLOADS, **(lookalikes or {})}
+    return next((kinds[x] for x in kinds if re.match(x, head, re.DOTALL)), None)
+
 
 def write_remedy(error: OSError) -> str:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if error.errno in NO_ROOM:
         return "free some space, or write to another disk"
     return "choose a folder that you can write to"
 

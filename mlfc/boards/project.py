@@ -10,6 +10,7 @@ import jinja2
 from mlfc.boards.board import Board, find_board, install_hint
 from mlfc.boards.firmware import STACK_BYTES, Firmware, describe
 from mlfc.errors import OptionError
+from mlfc.files import write_remedy
 from mlfc.mlf import POOL_NAME, Blob, Module, TensorInfo, io_names
 from mlfc.mlf.templating import code_templates
 
@@ -77,9 +78,7 @@ def _remove(path: Path) -> None:
 
 
 def _unwritable(folder: Path, error: OSError) -> OptionError:
-    return OptionError(
-        f"cannot write {folder}: {error.strerror}; name a folder inside one that you can write to"
-    )
+    return OptionError(f"cannot write {folder}: {error.strerror}; {write_remedy(error)}")
 
 
 def _c_type(tensor: TensorInfo) -> str | None:

@@ -1,6 +1,5 @@
 """The `mlfc` command: its subcommands, and how notes and errors reach the terminal."""
 
-import errno
 import logging
 import sys
 from collections.abc import Sequence
@@ -19,7 +18,7 @@ from mlfc.cli.tune import tune_model
 from mlfc.cli.tvmc import TvmcCommand
 from mlfc.cli.verify import verify_model
 from mlfc.errors import Error
-from mlfc.files import write_remedy
+from mlfc.files import NO_ROOM, write_remedy
 
 app = typer.Typer(
     add_completion=False,
@@ -67,7 +66,7 @@ def _options(
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _say(f"note: {record.getMessage()}")
+        _say(plain(f"note: {record.getMessage()}"))
 
 
 def _say(text: str) -> None:
@@ -95,7 +94,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(f"this machine's memory ran out{cause}; use smaller shapes, or a larger machine")
     except OSError as error:
         # Temporary files and the standard output can fill a disk too.
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in NO_ROOM:
             raise
         _fail(f"cannot write {error.filename or 'a file'}: {error.strerror}; {write_remedy(error)}")
     finally:

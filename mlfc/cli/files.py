@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from mlfc.arrays import UNNAMED, Arrays
 from mlfc.errors import InputError, OptionError
-from mlfc.files import replacing, writing
+from mlfc.files import HEAD_BYTES, mistaken_for, replacing, writing
 
 _DAMAGE = (
     *(EOFError, MemoryError, OverflowError, RuntimeError, SyntaxError, TypeError, ValueError),
@@ -35,10 +35,13 @@ def check_destination(path: Path, *sources: Path | None) -> None:
 def read_arrays(path: Path) -> Arrays:
     """The arrays of an `.npz`, `.npy` or `.json` file, by name."""
     try:
-        if path.suffix.lower() == ".json":
-            return _from_json(json.loads(path.read_bytes()))
         with path.open("rb") as file:
-            if file.peek().startswith(np.lib.format.MAGIC_PREFIX):
+            head = file.peek()[:HEAD_BYTES]
+            if text := mistaken_for(head):
+                raise InputError(f"{path} holds no arrays: it is {text}")
+            if path.suffix.lower() == ".json":
+                return _from_json(json.loads(file.read()))
+            if head.startswith(np.lib.format.MAGIC_PREFIX):
                 return {UNNAMED: _read_array(file)}
             with zipfile.ZipFile(file) as members:
                 names = filter(_is_array, members.namelist())

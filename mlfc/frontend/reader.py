@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,15 +13,12 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from mlfc.errors import ModelError, OptionError, UnsupportedError
+from mlfc.files import HEAD_BYTES, mistaken_for
 from mlfc.limits import MAX_NESTING, check_folded, check_nesting, check_tensor_size
 from mlfc.tir.dtype import Array, DType
 
 _MAX_FILE_BYTES = 1 << 31
-_HEAD_BYTES = 1024
 _LOOKALIKES = {
-    rb"\Z": "empty; export or download the model again",
-    rb"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
-    rb"(\xef\xbb\xbf)?\s*<|\xff\xfe<": "a web page; download the raw file that the page shows",
     rb"....TFL3": "a TFLite model; convert it with `python -m tf2onnx.convert --tflite FILE "
     "--output model.onnx`",
     rb"PK\x03\x04.*(data|constants)\.pkl|\x80[\x02-\x05]": "a PyTorch file or a pickle; load it in "
@@ -84,7 +80,7 @@ def _read_file(path: Path) -> ModelFile:
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
             with path.open("rb") as file:
-                _refuse_lookalike(file.read(_HEAD_BYTES), str(path))
+                _refuse_lookalike(file.read(HEAD_BYTES), str(path))
             raise ModelError(f"{path} is past ONNX's 2 GiB; save the model with external data")
         model = _parse(path.read_bytes(), str(path))
         return ModelFile(model, _data_folder(model, path))
@@ -114,14 +110,13 @@ def _parse(data: bytes, label: str) -> onnx.ModelProto:
     except DecodeError as error:
         if "depth" in str(error).lower():
             check_nesting(MAX_NESTING + 1)
-    _refuse_lookalike(data[:_HEAD_BYTES], label)
+    _refuse_lookalike(data[:HEAD_BYTES], label)
     raise ModelError(f"{label} is not ONNX, or is cut short; export or download the model again")
 
 
 def _refuse_lookalike(head: bytes, label: str) -> None:
-    for pattern, text in _LOOKALIKES.items():
-        if re.match(pattern, head, re.DOTALL):
-            raise ModelError(f"{label} is not ONNX: it is {text}")
+    if text := mistaken_for(head, _LOOKALIKES):
+        raise ModelError(f"{label} is not ONNX: it is {text}")
 
 
 def element_type(code: int) -> DType:

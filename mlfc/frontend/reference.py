@@ -57,7 +57,8 @@ def with_outputs(model: Model, names: Iterable[str]) -> Model:
 
 def open_session(model: Model, optimized_path: str = "") -> Any:
     """With a path, it saves the model there as simplified within standard ONNX."""
-    with using_onnxruntime("load the model") as ort:
+    saving = f", or find room for a copy in {optimized_path}" if optimized_path else ""
+    with using_onnxruntime(f"load the model{saving}") as ort:
         options, levels = ort.SessionOptions(), ort.GraphOptimizationLevel
         options.log_severity_level = 4
         # Weights that are stored as integers then fold like any other constant.

@@ -67,7 +67,8 @@ def parse_target(text: str | Target) -> Target:
 def _note_misspelled_core(name: str) -> None:
     """C serves any core, so no name is an error. But a slip would silently halve the speed."""
     core = name.lower().partition("+")[0]
-    if core not in CORES and core not in CPUS and (hint := _suggest(core, CORES)):
+    is_known = core in CORES or core in CPUS or re.fullmatch(r"cortex-[arx]\d+\w*", core)
+    if not is_known and (hint := _suggest(core, CORES)):
         log.warning("mlfc does not know the core %r; %sit gets plain C", name, hint)
 
 

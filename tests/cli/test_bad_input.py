@@ -57,6 +57,20 @@ def test_a_file_that_is_no_model(cli, message):
     assert Path("m.tar").read_text() == "earlier"
 
 
+@pytest.mark.parametrize("message", ["empty", "web page", "git lfs pull"])
+def test_a_failed_download_in_place_of_arrays(cli, message):
+    Path("in.npz").write_bytes(WRONG_FILES[message])
+    assert message in cli("run m.tar -i in.npz", status=1).err
+
+
+def test_a_name_cannot_add_a_line_to_a_note(cli):
+    net = Net()
+    net.Neg(net.input(X, "x\nerror: \x1b[2J"))
+    mlfc.build(net.model()).export("m.tar")
+    (line,) = cli("run m.tar").err.splitlines()
+    assert line.isprintable()
+
+
 def test_external_data_in_a_cache_of_links(tmp_path):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots/main"
     blobs.mkdir()
