@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from mlfc.errors import ModelError, UnsupportedError
-from mlfc.frontend.open_sizes import limit_of
+from mlfc.frontend.open_sizes import MAX_OPEN_SIZE, limit_of
 from mlfc.relay_ir.dim import bounded, is_dynamic
 from mlfc.relay_ir.dynamic import sizes_in
 from mlfc.relay_ir.library import cast, reshape, take
+from mlfc.relay_ir.reach import reach
 from mlfc.relay_ir.tensor import Tensor, broadcast_shapes, require
 from mlfc.tir.dtype import INT64, Array
 
@@ -47,7 +48,9 @@ def ints(x: Ints, what: str) -> list[int]:
     return [int(n) for n in (known(x, what).reshape(-1) if isinstance(x, Tensor) else x)]
 
 
-def sizes(x: Ints, what: str, bound: Sequence[int] | None = None) -> list[int]:
+def sizes(
+    x: Ints, what: str, bound: Sequence[int] | None = None, *, signed: bool = False
+) -> list[int]:
     """Like `ints`, but an element may be a `Dim`. One that depends on data must be bounded."""
     if not isinstance(x, Tensor) or x.value is not None:
         return ints(x, what)
@@ -61,12 +64,15 @@ def sizes(x: Ints, what: str, bound: Sequence[int] | None = None) -> list[int]:
         element = take(flat, 0, range(at, at + 1))
         if (found := sizes_in(element)) is not None:
             return found[0]
-        limit = limit_of(flat[at]) if bound is None else bound[at]
+        least, most = reach(flat[at])
+        limit = limit_of(flat[at], most) if bound is None else int(max(min(bound[at], most), 0))
         if limit is None:
             raise UnboundedSizeError(what, x)
-        fits = (element >= 0) & (element <= limit)
-        require(fits, f"its {what} exceeds the bounds, which allow 0 to {limit}")
-        return bounded(flat[at], 0, limit)
+        floor = -MAX_OPEN_SIZE if signed and least > -MAX_OPEN_SIZE else 0
+        low = int(min(max(least, floor), limit))
+        fits = (element >= low) & (element <= limit)
+        require(fits, f"its {what} exceeds the bounds, which allow {low} to {limit}")
+        return bounded(flat[at], low, limit)
 
     return [size(at) for at in range(x.size)]
 

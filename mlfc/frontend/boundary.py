@@ -9,6 +9,7 @@ import onnx
 from onnx import helper
 
 from mlfc.errors import InputError, UnsupportedError
+from mlfc.frontend.ops.sequence import fixed_items
 from mlfc.frontend.reader import ModelFile, initializers
 from mlfc.frontend.values import TensorSequence, Value, describe
 from mlfc.relay_ir.tensor import Tensor
@@ -25,7 +26,7 @@ class StructuredOutputError(UnsupportedError):
             f"the output {name!r} is {describe(value)}; export the model with tensor outputs only"
         )
         self.parts: Parts = {
-            name: _part_names(name, len(x.items)) if isinstance(x, TensorSequence) else None
+            name: _part_names(name, len(fixed_items(x))) if isinstance(x, TensorSequence) else None
             for name, x in outputs.items()
         }
 

@@ -65,10 +65,10 @@ def import_model(
                     values[name] = boundary.input(name, resolved[name], dtype)
             try:
                 results = Subgraph(graph, scope).given(values)
+                outputs = tensor_outputs(dict(zip(output_names(graph), results, strict=True)))
             except UnknownValueError as error:
                 _name_inputs(error, boundary.finish({}))
                 raise
-            outputs = tensor_outputs(dict(zip(output_names(graph), results, strict=True)))
             return boundary.finish(outputs)
 
     with _each_message_once():

@@ -14,7 +14,7 @@ from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.expr import Expr, const
 from mlfc.tir.visit import replace_node
 
-_TRIAL_LIMIT = 1 << 24
+MAX_OPEN_SIZE = 1 << 24
 """The greatest size that a float32 still counts to."""
 
 _current: ContextVar["OpenSizes | None"] = ContextVar("open_sizes", default=None)
@@ -47,18 +47,20 @@ class OpenSizes:
                 for size, limit in self._held
             )
 
-        first = bisect_left(range(_TRIAL_LIMIT + 1), True, key=exceeds)
-        return first - 1 if 0 < first <= _TRIAL_LIMIT else None
+        first = bisect_left(range(MAX_OPEN_SIZE + 1), True, key=exceeds)
+        return first - 1 if 0 < first <= MAX_OPEN_SIZE else None
 
 
-def limit_of(value: Expr) -> int | None:
-    """The limit of the next open size, which is read from `value`."""
+def limit_of(value: Expr, most: float) -> int | None:
+    """The limit of the next open size, which is read from `value` and cannot exceed `most`."""
+    derived = int(max(most, 0)) if most < MAX_OPEN_SIZE else None
     if (sizes := _current.get()) is None:
-        return None
+        return derived
     sizes._values.append(value)
     if sizes._limits is None:
-        return _TRIAL_LIMIT
-    return next(iter(sizes._limits[len(sizes._values) - 1 :]), None)
+        return MAX_OPEN_SIZE if derived is None else derived
+    solved = next(iter(sizes._limits[len(sizes._values) - 1 :]), None)
+    return derived if solved is None else solved
 
 
 def note_bound(shape: Sequence[int], bound: Sequence[int]) -> None:

@@ -2,7 +2,8 @@
 
 A definition's positional parameters take the node's inputs, with None for one that is left out.
 Attributes bind by name, so a parameter that became an input in some opset serves both forms.
-Two keyword parameters are special: `opset`, and `outputs`, the number of outputs that the node has.
+Some keyword parameters are special: `opset`; `outputs`, the number of outputs that the node has;
+`results`, a `Result` for each; and `bound`, that of the last.
 
 A graph attribute arrives as a `Subgraph`. An operator that does arithmetic gets float16 and
 bfloat16 inputs as float32, and the importer rounds its results.
@@ -10,7 +11,7 @@ bfloat16 inputs as float32, and the importer rounds its results.
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from mlfc.errors import ModelError, UnsupportedError
 from mlfc.frontend.values import Value
@@ -18,6 +19,16 @@ from mlfc.frontend.values import Value
 Definition = Callable[..., Value | Sequence[Value]]
 _Function = TypeVar("_Function", bound=Definition)
 _DEFINITIONS: dict[tuple[str, str], Definition] = {}
+
+
+class Result(NamedTuple):
+    """An output of a node, and the largest shape that the user gave it."""
+
+    name: str
+    bound: tuple[int, ...] | None
+
+
+Results = Sequence[Result]
 
 
 def onnx_op(*names: str, domain: str = "") -> Callable[[_Function], _Function]:
@@ -40,15 +51,17 @@ def apply_definition(
     *,
     opset: int,
     outputs: int,
-    bound: Sequence[int] | None = None,
+    results: Results = (),
 ) -> Sequence[Value]:
     signature = inspect.signature(definition)
+    takes_any = any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
     for name in attributes:
-        if name not in signature.parameters:
+        if name not in signature.parameters and not takes_any:
             raise UnsupportedError(
                 f"the attribute {name} is not supported; export the model without it"
             )
-    context = {"opset": opset, "outputs": outputs, "bound": bound}
+    bound = results[-1].bound if results else None
+    context = {"opset": opset, "outputs": outputs, "results": results, "bound": bound}
     keywords = {**{k: v for k, v in context.items() if k in signature.parameters}, **attributes}
     try:
         signature.bind(*inputs, **keywords)

@@ -17,7 +17,7 @@ from mlfc.frontend import schemas
 from mlfc.frontend.arguments import UnboundedSizeError
 from mlfc.frontend.open_sizes import note_bound
 from mlfc.frontend.reader import array_of, attribute_value, initializers
-from mlfc.frontend.registry import apply_definition, definition_of
+from mlfc.frontend.registry import Result, apply_definition, definition_of
 from mlfc.frontend.structure import (
     Functions,
     called_function,
@@ -169,7 +169,7 @@ def _import_node(
 
     keywords = {name: _attribute_value(name, *bound) for name, bound in attributes.items()}
     context: dict[str, Any] = {"opset": scope.opsets[domain], "outputs": len(node.output)}
-    context["bound"] = scope.bounds.get(node.output[-1])
+    context["results"] = [Result(name, scope.bounds.get(name)) for name in node.output]
     if not schema or not schemas.computes_in_halves(inputs, schema):
         return apply_definition(definition, inputs, keywords, **context)
     # One rounding for the whole node: its steps would overflow, and its epsilons vanish, in halves.

@@ -1,12 +1,13 @@
 """What a name in a model stands for. Sequences and optionals exist only while importing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx
 from onnx import helper
 
 from mlfc.frontend.reader import type_code
-from mlfc.relay_ir.dim import is_dynamic
+from mlfc.relay_ir.dim import capacity, is_dynamic
 from mlfc.relay_ir.tensor import Tensor
 from mlfc.tir.dtype import DType
 
@@ -15,6 +16,17 @@ from mlfc.tir.dtype import DType
 class TensorSequence:
     dtype: DType
     items: tuple[Tensor, ...]
+    varying_length: int | None = None
+    """Where only a run can tell how many of the items it has."""
+
+    @property
+    def length(self) -> int:
+        return len(self.items) if self.varying_length is None else self.varying_length
+
+
+def sequence_of(dtype: DType, items: Sequence[Tensor], length: int) -> TensorSequence:
+    kept = tuple(items[: capacity(length)])
+    return TensorSequence(dtype, kept, length if is_dynamic(length) else None)
 
 
 @dataclass(frozen=True)

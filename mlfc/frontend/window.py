@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from mlfc.frontend.arguments import expect, one_of
 from mlfc.relay_ir.dim import capacity, greatest, least
+from mlfc.relay_ir.library import padded_to
 from mlfc.relay_ir.tensor import Index, Tensor, compute, reduce
 from mlfc.tir.expr import Expr, op
 from mlfc.tir.indexing import ceil_div, round_up
@@ -189,16 +190,6 @@ def in_whole_steps(w: Tensor, window: Window) -> Tensor:
     """Weights with room for the taps that `overlap_add` skips, so that a schedule can pack them."""
     size = [round_up(slide.size, _Phases(slide).count) for slide in window.slides]
     return padded_to(w, (*w.shape[:2], *size))
-
-
-def padded_to(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """`x` with each axis cut short, or else filled up with zeros."""
-
-    def element(i: Index) -> Expr:
-        inside = [n < old for n, old, new in zip(i, x.shape, shape, strict=True) if old != new]
-        return op("guard", conjunction(inside), x[i], 0)
-
-    return compute(shape, element)
 
 
 def overlap_add(

@@ -168,9 +168,14 @@ def limited(x: Tensor, bound: Shape) -> Tensor:
 
 def either(condition: Expr, a: Tensor, b: Tensor) -> Tensor:
     """`a` if the condition holds and else `b`, which have one rank and one type."""
-    pairs = zip(a.shape, b.shape, strict=True)
-    shape = [size_of(op("select", condition, as_expr(m), as_expr(n))) for m, n in pairs]
+    if a is b:
+        return a
+    shape = [either_size(condition, m, n) for m, n in zip(a.shape, b.shape, strict=True)]
     return compute(shape, lambda i: op("guard", condition, a[i], b[i]))
+
+
+def either_size(condition: Expr, a: int, b: int) -> int:
+    return size_of(op("select", condition, as_expr(a), as_expr(b)))
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from mlfc.tir import expr
 from mlfc.tir.dtype import FLOAT32, INT32, DType
 from mlfc.tir.expr import ZERO, Expr, op
 from mlfc.tir.indexing import ravel, unravel
+from mlfc.tir.visit import conjunction
 
 MAX_OPERANDS = 7
 """The most tensors that one kernel reads. TVM's C runtime passes nine, a result and scratch too."""
@@ -138,6 +139,16 @@ def strided(x: Tensor, axis: int, start: int, count: int, step: int = 1) -> Tens
     """Like `take`, for a start and a count that may be dynamic."""
     shape = with_item(x.shape, axis, count)
     return compute(shape, lambda i: x[with_item(i, axis, i[axis] * step + start)])
+
+
+def padded_to(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`x` with each axis cut short, or else filled up with zeros."""
+
+    def element(i: Index) -> Expr:
+        inside = [n < old for n, old, new in zip(i, x.shape, shape, strict=True) if old != new]
+        return op("guard", conjunction(inside), x[i], 0)
+
+    return compute(shape, element)
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:

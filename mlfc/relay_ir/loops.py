@@ -5,14 +5,18 @@ The body is not fused or tiled, so a loop that is short and of known length is b
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from mlfc.errors import UnsupportedError
-from mlfc.relay_ir.dim import bounded, is_dynamic
-from mlfc.relay_ir.dynamic import resized
-from mlfc.relay_ir.tensor import Tensor, current_builder, procedure, require
+from mlfc.relay_ir.dim import bounded, capacity, is_dynamic
+from mlfc.relay_ir.dynamic import limited, resized
+from mlfc.relay_ir.graph import Node
+from mlfc.relay_ir.library import padded_to
+from mlfc.relay_ir.tensor import Shape, Tensor, constant, current_builder, procedure, require
 from mlfc.tir.dtype import INDEX, INT64
-from mlfc.tir.expr import TRUE, Buffer, Expr, Var, cast, op
+from mlfc.tir.expr import TRUE, Buffer, Expr, Var, as_expr, cast, op
 from mlfc.tir.procedure import Procedure, Writer
 from mlfc.tir.stage import Axis, Check, Reduce, Stage, extents, positions
 from mlfc.tir.stmt import LoopKind
@@ -29,28 +33,100 @@ class Iteration(NamedTuple):
     """What the iteration adds to the results that grow."""
 
 
+Body = Callable[[Tensor, Sequence[Tensor]], Iteration]
+"""It takes the iteration's number and the state."""
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Where a loop keeps a value: a buffer, and a list of the sizes that change in the loop."""
+
+    shape: Shape
+    """On the axes that change, the room for them."""
+    changing: tuple[int, ...] = ()
+
+    def packed(self, x: Tensor) -> list[Tensor]:
+        if not self.changing:
+            return [Tensor(x.buffer)]
+        x = limited(x, tuple(map(capacity, self.shape)))
+        sizes = constant([x.shape[axis] for axis in self.changing], INT64)
+        return [padded_to(Tensor(x.buffer), tuple(map(capacity, self.shape))), sizes]
+
+    def unpacked(self, parts: Iterator[Tensor]) -> Tensor:
+        buffer, shape = next(parts).buffer, list(self.shape)
+        if self.changing:
+            sizes = next(parts)
+            for n, axis in enumerate(self.changing):
+                shape[axis] = bounded(sizes[n], 0, shape[axis])
+        return Tensor(buffer, tuple(shape) if is_dynamic(*shape) else None)
+
+    def admitting(self, old: Tensor, new: Tensor, largest: Callable[[], Shape]) -> "_Slot":
+        """A slot that also holds what an iteration makes of its value."""
+        if (old.rank, old.dtype) != (new.rank, new.dtype):
+            raise UnsupportedError(
+                f"a value goes from {old.dtype}{list(old.shape)} to {new.dtype}{list(new.shape)}, "
+                "which needs a constant trip count; give it one, or keep that rank fixed"
+            )
+        shape = list(self.shape)
+        changing = {
+            *self.changing,
+            *(n for n, size in enumerate(new.shape) if size != old.shape[n]),
+        }
+        for axis in changing:
+            shape[axis] = capacity(shape[axis])
+            if capacity(new.shape[axis]) > shape[axis]:
+                shape[axis] = largest()[axis]
+        return _Slot(tuple(shape), tuple(sorted(changing)))
+
+
 def repeat(
     limit: Expr,
     going: Expr,
     state: Sequence[Tensor],
-    body: Callable[[Tensor, Sequence[Tensor]], Iteration],
+    body: Body,
     most_rows: Callable[[], int],
+    largest: Callable[[int], Shape],
 ) -> list[Tensor]:
-    """The last state and the stacked rows. `body` takes the iteration's number and the state."""
-    builder = current_builder()
-    number = Tensor(Buffer("iteration", (), INT64))
-    current = [Tensor(Buffer("state", x.buffer.shape, x.dtype)) for x in state]
-    with builder.setting_aside([x.buffer for x in (number, *current)]) as nodes:
-        step = body(number, current)
-    for old, new in zip(state, step.state, strict=True):
-        if (old.shape, old.dtype) != (new.shape, new.dtype) or is_dynamic(*old.shape):
-            raise UnsupportedError(
-                f"a value goes from {old.dtype}{list(old.shape)} to {new.dtype}{list(new.shape)}, "
-                "which needs a fixed trip count; give it one, or keep that shape fixed"
-            )
-    if any(is_dynamic(*x.shape) for x in step.rows):
-        raise UnsupportedError("a scanned output varies in size; give the loop a fixed trip count")
+    """The last state and the stacked rows. `largest` is asked about each value that grows."""
+    slots = [_Slot(x.shape) for x in state]
+
+    def packed(values: Sequence[Tensor]) -> list[Tensor]:
+        return [part for slot, x in zip(slots, values, strict=True) for part in slot.packed(x)]
+
+    def unpacked(parts: Sequence[Tensor]) -> list[Tensor]:
+        rest = iter(parts)
+        return [*(slot.unpacked(rest) for slot in slots), *rest]
+
+    # Only the body shows which sizes change, so it is built anew until the slots hold its results.
+    while True:
+        first, number = packed(state), Tensor(Buffer("iteration", (), INT64))
+        current = [Tensor(Buffer("state", x.shape, x.dtype)) for x in first]
+        with current_builder().setting_aside([x.buffer for x in (number, *current)]) as nodes:
+            step = body(number, old := unpacked(current))
+            changes = enumerate(zip(slots, old, step.state, strict=True))
+            needed = [slot.admitting(a, b, partial(largest, at)) for at, (slot, a, b) in changes]
+            if needed == slots:
+                step = step._replace(state=packed(step.state))
+                break
+        slots = needed
+    inner = {x.buffer for x in (number, *current)}.union(*(x.stage.outputs for x in nodes))
+    if any(not inner.isdisjoint(as_expr(n).buffers) for x in step.rows for n in x.shape):
+        raise UnsupportedError("a scanned output changes size; give the loop a constant trip count")
     room = most_rows() if step.rows else 0
+    return unpacked(_write_loop(limit, going, first, number, current, nodes, step, room))
+
+
+def _write_loop(
+    limit: Expr,
+    going: Expr,
+    state: Sequence[Tensor],
+    number: Tensor,
+    current: Sequence[Tensor],
+    nodes: Sequence[Node],
+    step: Iteration,
+    room: int,
+) -> list[Tensor]:
+    """`nodes` make `step` from `number` and `current`."""
     faults = [node.fault or "" for node in nodes if isinstance(node.stage, Check)]
     faults += [f"the loop exceeds the bound of {room} iterations"] * bool(step.rows)
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from mlfc.frontend.arguments import axis_in, expect, ints, one_of
+from mlfc.frontend.arguments import axis_in, expect, one_of, sizes
 from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.library import reshape, scalar, transpose, with_item
-from mlfc.relay_ir.tensor import Index, Tensor, compute
+from mlfc.relay_ir.tensor import Index, Shape, Tensor, compute
 from mlfc.tir.dtype import INT64
 from mlfc.tir.expr import Expr, cast, const, op
 
@@ -68,9 +68,12 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 
 
 @onnx_op("OneHot")
-def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+def one_hot(
+    indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, bound: Shape | None
+) -> Tensor:
     expect(depth.size == 1 and values.shape == (2,), "it needs one depth and two values")
-    axis, (extent,) = axis_in(axis, indices.rank + 1), ints(depth, "depth")
+    axis = axis_in(axis, indices.rank + 1)
+    (extent,) = sizes(depth, "depth", bound and bound[axis : axis + 1])
 
     def element(i: Index) -> Expr:
         index = cast(indices[with_item(i, axis)], INT64)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import NoReturn
 
 from mlfc.errors import ModelError, UnsupportedError
 from mlfc.frontend.arguments import (
@@ -13,17 +12,28 @@ from mlfc.frontend.arguments import (
     axis_in,
     expect,
     ints,
+    sizes,
 )
 from mlfc.frontend.extent import check_extent
 from mlfc.frontend.ops.sequence import item, stack
 from mlfc.frontend.reader import element_type
-from mlfc.frontend.registry import onnx_op
+from mlfc.frontend.registry import Results, onnx_op
 from mlfc.frontend.scope import Subgraph
-from mlfc.frontend.values import Value
+from mlfc.frontend.values import TensorSequence, Value, sequence_of
 from mlfc.relay_ir.dim import Dim, bounded, capacity
-from mlfc.relay_ir.dynamic import either, only_if, resized, sizes_in
-from mlfc.relay_ir.library import MAX_OPERANDS, cast, concatenate, reshape, scalar, take, with_item
+from mlfc.relay_ir.dynamic import either, either_size, only_if, resized, sizes_in
+from mlfc.relay_ir.library import (
+    MAX_OPERANDS,
+    cast,
+    concatenate,
+    maximum,
+    reshape,
+    scalar,
+    take,
+    with_item,
+)
 from mlfc.relay_ir.loops import Iteration, repeat
+from mlfc.relay_ir.reach import reach
 from mlfc.relay_ir.tensor import GraphBuilder, Shape, Tensor, constant, current_builder, full
 from mlfc.tir.dtype import BOOL, INT64
 from mlfc.tir.expr import TRUE, Expr, as_expr, const
@@ -42,8 +52,15 @@ def _boolean(condition: Value) -> Tensor:
 
 def _trips(count: Tensor) -> int:
     """A constant, or a size that varies."""
+    if count.value is None and reach(scalar(count)).high <= MAX_ITERATIONS:
+        return (sizes_in(count) or sizes(maximum(count, 0), "trip count"))[0]
     found = sizes_in(count) if count.value is None else None
     return (found or ints(count, "trip count"))[0]
+
+
+def _both(a: Tensor, b: Tensor) -> Tensor:
+    """A condition that is known to be false stays known, and so ends the unrolling."""
+    return b if _holds(a) is True or _holds(b) is False else a & b
 
 
 def _holds(condition: Tensor) -> bool | Expr:
@@ -55,13 +72,20 @@ def _chosen(condition: Value, taken: Sequence[Value], others: Sequence[Value]) -
     """Each value of `taken` if the condition holds when the model runs, else that of `others`."""
     assert isinstance(condition, Tensor)
     expect(len(taken) == len(others), "its branches differ in their number of results")
-    results: list[Value] = []
-    for a, b in zip(taken, others, strict=True):
-        if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or a.rank != b.rank:
-            raise UnknownConditionError("condition", condition)
-        expect(a.dtype == b.dtype, f"a result is {a.dtype} or {b.dtype}")
-        results.append(either(scalar(condition), a, b))
-    return results
+    holds = scalar(condition)
+
+    def one_of_two(a: Value, b: Value) -> Value:
+        match a, b:
+            case Tensor(), Tensor() if a.rank == b.rank:
+                expect(a.dtype == b.dtype, f"a result is {a.dtype} or {b.dtype}")
+                return either(holds, a, b)
+            case TensorSequence(), TensorSequence():
+                both = _tensors([*map(one_of_two, a.items, b.items)])
+                items = *both, *a.items[len(both) :], *b.items[len(both) :]
+                return sequence_of(a.dtype, items, either_size(holds, a.length, b.length))
+        raise UnknownConditionError("condition", condition)
+
+    return [*map(one_of_two, taken, others)]
 
 
 def _tensors(values: Sequence[Value]) -> list[Tensor]:
@@ -142,13 +166,13 @@ def loop(
     condition: Tensor | None = None,
     *state: Value,
     body: Subgraph,
-    bound: Shape | None,
+    results: Results,
 ) -> list[Value]:
     expect(trip_count is not None or condition is not None, "it never ends")
     expect(trip_count is None or trip_count.size == 1, "its trip count must be a scalar")
     expect(len(body.graph.output) > len(state), "its body has too few outputs")
     can_repeat = all(isinstance(x, Tensor) for x in state)
-    repeated = partial(_open_loop, trip_count, condition, state, body, bound)
+    repeated = partial(_open_loop, trip_count, condition, state, body, results)
     if can_repeat and trip_count and trip_count.value is None and not sizes_in(trip_count):
         try:
             return repeated()
@@ -165,11 +189,14 @@ def loop(
     _check_unrolled(body, limit)
     going: Value = condition or constant(True, BOOL)
     stacks, count = [_Stack() for _ in body.graph.output[1 + len(state) :]], 0
-    reached = constant(0, INT64)
+    # Each iteration goes on from the last one's values, whether or not that ran, so that their
+    # shapes stay as fixed as they can. Only `finals` holds those of the last that did run.
+    reached, finals, runs = constant(0, INT64), list(state), constant(True, BOOL)
     while limit is None or count < limit:
-        runs = _boolean(constant(True, BOOL) if condition is None else going)
+        if condition is not None:
+            runs = _both(runs, reshape(_boolean(going), ()))
         if isinstance(trips, Dim) and count >= trips.low:
-            runs &= constant(trips) > count
+            runs = _both(runs, constant(trips) > count)
         if (holds := _holds(runs)) is False:
             break
         if holds is not True and (limit is None or limit > MAX_ITERATIONS):
@@ -177,17 +204,16 @@ def loop(
                 return repeated()
             raise UnknownConditionError("condition, without a trip count to unroll by,", runs)
         with nullcontext() if isinstance(holds, bool) else only_if(holds):
-            results = _iterate(body, constant(count, INT64), going, *state)
-        carried, rows = results[: 1 + len(state)], results[1 + len(state) :]
-        reached += 1 if holds is True else cast(reshape(runs, ()), INT64)
-        going, *rest = carried if holds is True else _chosen(runs, carried, [going, *state])
-        state, count = tuple(rest), count + 1
+            going, *made = _iterate(body, constant(count, INT64), going, *state)
+        state, rows, count = tuple(made[: len(state)]), made[len(state) :], count + 1
+        reached += 1 if holds is True else cast(runs, INT64)
+        finals = list(state) if holds is True else _chosen(runs, state, finals)
         for output, row in zip(stacks, _tensors(rows), strict=True):
             output.push(row)
     if count:
         length = count if reached.value is not None else bounded(reached[()], 0, count)
         joined = [output.joined() for output in stacks]
-        return [*state, *(resized(x, (length, *x.shape[1:])) for x in joined)]
+        return [*finals, *(resized(x, (length, *x.shape[1:])) for x in joined)]
     likes = _unscanned(body, 1 + len(state), lambda x: [x.input("", (), INT64), going, *state])
     return [*state, *(_empty_stack(like, 0) for like in likes)]
 
@@ -197,28 +223,34 @@ def _open_loop(
     condition: Tensor | None,
     carried: Sequence[Value],
     body: Subgraph,
-    bound: Shape | None,
+    results: Results,
 ) -> list[Value]:
-    state = _tensors(carried)
+    state, bound = _tensors(carried), results[-1].bound
 
     def iterate(number: Tensor, current: Sequence[Tensor]) -> Iteration:
-        going, *results = _tensors(body(number, constant(True, BOOL), *current))
+        going, *made = _tensors(body(number, constant(True, BOOL), *current))
         again = TRUE if condition is None else as_expr(_holds(going), BOOL)
-        return Iteration(again, results[: len(state)], results[len(state) :])
+        return Iteration(again, made[: len(state)], made[len(state) :])
 
     def most_rows() -> int:
         if bound:
             return bound[0]
-        if trip_count is not None and (found := sizes_in(trip_count)):
-            return capacity(found[0]) if capacity(found[0]) <= _MAX_ROWS else unbounded()
-        return unbounded()
-
-    def unbounded() -> NoReturn:
+        if trip_count is not None and (most := reach(scalar(trip_count)).high) <= _MAX_ROWS:
+            return int(max(most, 0))
         raise UnboundedSizeError("number of iterations", trip_count or condition or state[0])
+
+    def largest(at: int) -> Shape:
+        name, shape = results[at] if at < len(results) else ("", None)
+        if shape is None or len(shape) != state[at].rank:
+            raise UnsupportedError(
+                f"its value {name!r} grows from one iteration to the next; give its largest shape "
+                f"with bounds={{{name!r}: (...)}} (--bounds)"
+            )
+        return shape
 
     limit = const(2**62, INT64) if trip_count is None else scalar(trip_count)
     going = TRUE if condition is None else as_expr(_holds(condition), BOOL)
-    return [*repeat(limit, going, state, iterate, most_rows)]
+    return [*repeat(limit, going, state, iterate, most_rows, largest)]
 
 
 @onnx_op("Scan")
@@ -281,10 +313,10 @@ def _scan_batches(
     expect(0 < count <= len(inputs) and inputs[-1].rank > 1, "it has no batch to scan")
     batch, longest = inputs[-1].shape[:2]
     expect(batch > 0 and all(x.shape[:1] == (batch,) for x in inputs), "its batches differ")
-    sizes = [longest] * batch if lengths is None else ints(lengths, "sequence_lens")
-    expect(len(sizes) == batch and 0 <= min(sizes) <= max(sizes) <= longest, "a length is wrong")
+    counts = [longest] * batch if lengths is None else ints(lengths, "sequence_lens")
+    expect(len(counts) == batch and 0 <= min(counts) <= max(counts) <= longest, "a length is wrong")
     rows, carried = [], len(inputs) - count
-    for at, size in enumerate(sizes):
+    for at, size in enumerate(counts):
         row = [item(x, 0, at) for x in inputs]
         row[carried:] = [take(x, 0, range(size)) for x in row[carried:]]
         row = scan(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from mlfc.frontend.arguments import expect, ints
+from mlfc.frontend.arguments import expect, ints, sizes
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.taps import joined, linear_taps, short_sum
 from mlfc.frontend.window import (
@@ -114,16 +114,17 @@ def col2im(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    image, size = ints(image_shape, "image_shape"), ints(block_shape, "block_shape")
+    image, size = sizes(image_shape, "image_shape"), ints(block_shape, "block_shape")
     window, taps = make_window(image, size, strides, dilations, pads, "NOTSET"), math.prod(size)
     expect(
-        x.rank == 3 and x.shape[1] % taps == 0 and x.shape[2] == math.prod(window.counts),
+        x.rank == 3 and x.shape[1] % taps == 0,
         f"{x.shape} does not hold {window.counts} blocks of {size}",
     )
+    x = reshape(x, (*x.shape[:2], *window.counts))
 
     def term(i: Index, tap: Index) -> Expr:
         n, *at, c = i
-        return x[n, c * taps + ravel(tap, size), ravel(at, window.counts)]
+        return x[(n, c * taps + ravel(tap, size), *at)]
 
     return move_axis(overlap_add(window, x.shape[0], [x.shape[1] // taps], [], term), -1, 1)
 

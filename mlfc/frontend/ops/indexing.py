@@ -1,5 +1,6 @@
 """Operators that pick, join and pad."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -13,10 +14,10 @@ from mlfc.frontend.arguments import (
     one_of,
     sizes,
 )
-from mlfc.frontend.ops.operands import expect_at_most
+from mlfc.frontend.ops.operands import expect_at_most, of_shape
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.dim import bounded, capacity, greatest, is_dynamic, least, size_of
-from mlfc.relay_ir.dynamic import sizes_in
+from mlfc.relay_ir.dynamic import resized, sizes_in
 from mlfc.relay_ir.library import concatenate, scalar, strided, take, with_item
 from mlfc.relay_ir.tensor import Index, Tensor, compute, current_builder, elementwise, require
 from mlfc.tir.dtype import INDEX, INT64
@@ -77,11 +78,10 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 @onnx_op("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     expect(
-        0 <= batch_dims < min(x.rank, indices.rank)
-        and indices.shape[:batch_dims] == x.shape[:batch_dims]
-        and batch_dims + indices.shape[-1] <= x.rank,
+        0 <= batch_dims < min(x.rank, indices.rank) and batch_dims + indices.shape[-1] <= x.rank,
         f"indices of shape {indices.shape} with {batch_dims} batch axes do not suit {x.shape}",
     )
+    indices = of_shape(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]), "indices")
     last, end = indices.rank - 1, batch_dims + indices.shape[-1]
     extents = list(enumerate(x.shape[batch_dims:end]))
     for n, extent in extents:
@@ -99,7 +99,8 @@ def reverse_sequence(
     x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
     expect(x.rank > 1 and {batch_axis, time_axis} == {0, 1}, "its axes must be the first two")
-    expect(lengths.shape == (x.shape[batch_axis],), "it needs one length for each sequence")
+    lengths = of_shape(lengths, (x.shape[batch_axis],), "sequence_lens")
+    x = resized(x, with_item(x.shape, batch_axis, lengths.size))
     extent = x.shape[time_axis]
     require((lengths >= 0) & (lengths <= extent), f"a length is outside 0 to {extent}")
 
@@ -162,13 +163,21 @@ def split_up(
         lengths = [least(size, greatest(0, extent - n * size)) for n in range(outputs)]
     else:
         lengths = sizes(split, "split")
-        total, problem = sum(lengths), f"{extent} is not {lengths}"
-        expect(capacity(total) <= capacity(extent) and all(n >= 0 for n in lengths), problem)
-        expect_at_most(extent, total, problem)
-        expect_at_most(total, extent, problem)
     expect(len(lengths) == outputs == (num_outputs or outputs), f"it has {outputs} outputs")
-    starts = accumulate(lengths, initial=0)
-    return [strided(x, axis, start, n) for start, n in zip(starts, lengths, strict=False)]
+    return split_along(x, axis, lengths)
+
+
+def split_along(x: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
+    extent, total = x.shape[axis], sum(lengths)
+    problem = f"{extent} is not {list(lengths)}"
+    for low, high in [(extent, total), (total, extent), *((0, n) for n in lengths)]:
+        expect_at_most(low, high, problem)
+    # Where those checks are left to the run, no read may rely on them.
+    room, counts = capacity(extent), [greatest(n, 0) for n in lengths]
+    starts = (least(n, room) for n in accumulate(counts, initial=0))
+    return [
+        strided(x, axis, at, least(n, room - at)) for at, n in zip(starts, counts, strict=False)
+    ]
 
 
 @onnx_op("Concat")
@@ -186,7 +195,7 @@ def pad(
     mode: str = "constant",
 ) -> Tensor:
     one_of(mode, "mode", "constant", "reflect", "edge", "wrap")
-    widths = sizes(pads, "pads")
+    widths = sizes(pads, "pads", signed=True)
     along = axes_in(range(x.rank) if axes is None else ints(axes, "axes"), x.rank)
     expect(len(widths) == 2 * len(along), f"it needs {2 * len(along)} pads, not {len(widths)}")
     before, shape = [0] * x.rank, list(x.shape)
@@ -196,13 +205,16 @@ def pad(
         before[axis] = low if mode == "constant" else greatest(low, 0)
         if mode != "constant":
             x = strided(x, axis, before[axis] - low, shape[axis] - before[axis] - greatest(high, 0))
-    expect(mode == "constant" or x.size > 0 or 0 in shape, "an empty tensor has nothing to repeat")
+    if mode != "constant":
+        expect_at_most(least(math.prod(shape), 1), x.size, "an empty tensor has nothing to repeat")
     fill = scalar(value) if isinstance(value, Tensor) else as_expr(value or 0, x.dtype)
 
     def element(i: Index) -> Expr:
         places = [(n - low, extent) for n, low, extent in zip(i, before, x.shape, strict=True)]
         inside = conjunction([(n >= 0) & (n < extent) for n, extent in places])
-        outside = fill if mode == "constant" else x[[_folded(*place, mode) for place in places]]
+        pairs = zip(places, shape, strict=True)
+        folded = (n if size == extent else _folded(n, extent, mode) for (n, extent), size in pairs)
+        outside = fill if mode == "constant" else x[[*folded]]
         return op("guard", inside, x[[n for n, _ in places]], outside)
 
     return compute(shape, element)
@@ -210,9 +222,9 @@ def pad(
 
 def _folded(index: Expr, extent: int, mode: str) -> Expr:
     """The element that padding repeats at an index beyond the axis."""
-    if mode == "edge" or extent <= 1:
+    if mode == "edge" or capacity(extent) <= 1:
         return op("min", op("max", index, 0), extent - 1)
     if mode == "wrap":
-        return index % extent
-    period = 2 * (extent - 1)
+        return index % greatest(extent, 1)
+    period = greatest(2 * (extent - 1), 1)
     return op("min", index % period, period - index % period)

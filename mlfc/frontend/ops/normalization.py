@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 from onnx import TensorProto
 
 from mlfc.frontend.arguments import axes_in, axis_in, expect, fitting, one_of
@@ -22,7 +21,8 @@ from mlfc.relay_ir.library import (
     where,
     with_item,
 )
-from mlfc.relay_ir.tensor import Index, Tensor, constant, primitive, reduce
+from mlfc.relay_ir.tensor import Index, Tensor, compute, primitive, reduce
+from mlfc.tir import expr
 from mlfc.tir.dtype import FLOAT32, FLOAT64, INT64
 from mlfc.tir.expr import Expr
 
@@ -58,11 +58,11 @@ def log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
 @onnx_op("Hardmax")
 def hardmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     axes = _softmax_axes(x, axis, opset)
-    if not x.size:
+    if 0 in x.shape:
         return x
     extent = math.prod(x.shape[n] for n in axes)
     rows = reshape(x, (*x.shape[: axes.start], extent, *x.shape[axes.stop :]))
-    places = along(constant(np.arange(extent), INT64), axes.start, rows.rank)
+    places = along(compute([extent], lambda i: expr.cast(i[0], INT64)), axes.start, rows.rank)
     is_first_peak = primitive("eq", places, arg_extreme("argmax", rows, axis=axes.start))
     return reshape(cast(is_first_peak, x.dtype), x.shape)
 

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlfc.errors import ModelError
-from mlfc.frontend.arguments import axes_in, expect, ints, known, one_of
+from mlfc.frontend import arguments
+from mlfc.frontend.arguments import axes_in, expect, known, one_of
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.taps import Taps, cubic_taps, in_floats, linear_taps, nearest_taps, short_sum
+from mlfc.relay_ir.dim import capacity, greatest, is_dynamic, least
 from mlfc.relay_ir.library import along, cast, take, where, with_item
-from mlfc.relay_ir.tensor import Index, Tensor, compute, constant, primitive
+from mlfc.relay_ir.tensor import Index, Shape, Tensor, compute, constant, primitive
 from mlfc.tir import expr
-from mlfc.tir.dtype import FLOAT32, FLOAT64, INDEX, DType
+from mlfc.tir.dtype import FLOAT32, FLOAT64, INDEX, INT64, DType
 from mlfc.tir.expr import Expr
 
 _CROP = "tf_crop_and_resize"
@@ -38,8 +40,13 @@ class _Scaling:
     axis: int
     extent: int
     size: int
-    scale: float
+    scale: float | None
+    """None where it is their ratio, and that varies from run to run."""
     crop: tuple[Tensor, Tensor] | None
+
+    @property
+    def fixed_scale(self) -> float:
+        return self.size / self.extent if self.scale is None else self.scale
 
     def coordinates(self, transform: str, dtype: DType) -> Tensor:
         """Where in the input each element of the result lies."""
@@ -53,18 +60,20 @@ class _Scaling:
             if not gaps:
                 return (start + end) * 0.5 * last
             return start * last + at * (end - start) * last / gaps
-        centres = (at + 0.5) / self.scale
+        size = constant(self.size, dtype)
+        scale = size / self.extent if self.scale is None else self.scale
+        centres = (at + 0.5) / scale
         match transform:
-            case "align_corners" | "pytorch_half_pixel" if not gaps:
-                return at
+            case "pytorch_half_pixel":
+                return (centres - 0.5) * least(gaps, 1)
             case "align_corners":
-                return at * last / gaps
+                return at * last / greatest(gaps, 1)
             case "asymmetric":
-                return at / self.scale
+                return at / scale
             case "tf_half_pixel_for_nn":
                 return centres
             case "half_pixel_symmetric":
-                return centres + (self.extent - self.size / self.scale) / 2 - 0.5
+                return centres + (self.extent - size / scale) / 2 - 0.5
         return centres - 0.5
 
 
@@ -85,6 +94,7 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
     opset: int,
+    bound: Shape | None = None,
 ) -> Tensor:
     transform = coordinate_transformation_mode
     if opset < 11:
@@ -93,7 +103,8 @@ def resize(
     one_of(mode, "mode", "nearest", "linear", "cubic")
     one_of(nearest_mode, "nearest_mode", *_ROUNDINGS)
     chosen = axes_in(axes or range(x.rank), x.rank)
-    targets = _targets([x.shape[n] for n in chosen], scales, sizes, keep_aspect_ratio_policy)
+    most = [bound[n] for n in chosen] if bound and len(bound) == x.rank else None
+    targets = _targets([x.shape[n] for n in chosen], scales, sizes, keep_aspect_ratio_policy, most)
     crops = _crops(roi, len(chosen)) if transform == _CROP else [None] * len(chosen)
     scalings = [
         _Scaling(axis, x.shape[axis], size, scale, crop)
@@ -105,13 +116,15 @@ def resize(
     precision = FLOAT32 if directed else FLOAT64
     y = x if mode == "nearest" else in_floats(x)
     # Axes that shrink go first, and then the later ones, which cost most for each element.
-    for scaling in sorted(scalings, key=lambda s: (s.scale > 1, -s.axis)):
+    for scaling in sorted(scalings, key=lambda s: (capacity(s.size) > capacity(s.extent), -s.axis)):
         at, extent = scaling.coordinates(transform, precision), scaling.extent
         if mode == "nearest":
-            rounding = nearest_mode if opset >= 11 else "ceil" if scaling.scale < 1 else "floor"
+            rounding = (
+                nearest_mode if opset >= 11 else "ceil" if scaling.fixed_scale < 1 else "floor"
+            )
             y = _pick(y, scaling.axis, nearest_taps(_ROUNDINGS[rounding](at)).within(extent))
             continue
-        wide = max(1 / scaling.scale, 1) if antialias and scaling.scale else 1
+        wide = max(1 / scaling.fixed_scale, 1) if antialias and scaling.fixed_scale else 1
         taps = linear_taps(at, wide) if mode == "linear" else cubic_taps(at, wide, cubic_coeff_a)
         taps = taps.zero_outside(extent) if exclude_outside else taps
         y = _blend(y, scaling.axis, taps.normalized().within(extent))
@@ -130,8 +143,12 @@ def upsample(x: Tensor, scales: Tensor | Sequence[float], *, mode: str = "neares
 
 
 def _targets(
-    extents: Sequence[int], scales: Tensor | None, sizes: Tensor | None, policy: str
-) -> list[tuple[int, float]]:
+    extents: Sequence[int],
+    scales: Tensor | None,
+    sizes: Tensor | None,
+    policy: str,
+    bound: Sequence[int] | None,
+) -> list[tuple[int, float | None]]:
     """The new extent and the scale of each axis."""
     given = [x for x in (scales, sizes) if x is not None and x.size]
     expect(len(given) == 1, "it needs either scales or sizes")
@@ -139,20 +156,31 @@ def _targets(
     if given[0] is scales:
         factors = known(given[0], "scales")
         expect(bool(np.all((factors > 0) & np.isfinite(factors))), f"its scales are {factors}")
-        # A whole factor also suits an extent that varies at run time.
-        return [
-            (n * int(scale) if scale % 1 == 0 else int(np.float32(int(n)) * scale), float(scale))
-            for n, scale in zip(extents, factors, strict=True)
-        ]
-    pairs = list(zip(ints(given[0], "sizes"), extents, strict=True))
+        return [(_scaled(n, x), x) for n, x in zip(extents, map(float, factors), strict=True)]
+    pairs = list(zip(arguments.sizes(given[0], "sizes", bound), extents, strict=True))
     for size, extent in pairs:
-        expect(size == extent or size >= 0 < extent, f"an extent of {extent} cannot become {size}")
-    ratios = [1.0 if size == extent else size / extent for size, extent in pairs]
+        fits = size == extent or ((is_dynamic(size) or size >= 0) and capacity(extent) > 0)
+        expect(fits, f"an extent of {extent} cannot become {size}")
     one_of(policy, "keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if policy == "stretch":
-        return [(size, ratio) for (size, _), ratio in zip(pairs, ratios, strict=True)]
+        return [(size, _ratio(size, extent)) for size, extent in pairs]
+    ratios = [1.0 if size == extent else size / extent for size, extent in pairs]
     scale = min(ratios) if policy == "not_larger" else max(ratios)
     return [(math.floor(extent * scale + 0.5), scale) for extent in extents]
+
+
+def _scaled(extent: int, scale: float) -> int:
+    """The product is rounded to float32, and then down. Where it is exact, it stays a formula."""
+    above, below = scale.as_integer_ratio()
+    if below == 1 or capacity(extent) * above < 2**24:
+        return extent * above // below
+    return arguments.sizes(cast(constant(extent, FLOAT32) * scale, INT64), "size")[0]
+
+
+def _ratio(size: int, extent: int) -> float | None:
+    if size == extent:
+        return 1.0
+    return None if is_dynamic(size, extent) else size / extent
 
 
 def _crops(roi: Tensor | None, count: int) -> list[tuple[Tensor, Tensor] | None]:

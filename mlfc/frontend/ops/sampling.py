@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlfc.frontend.arguments import expect, ints, one_of
+from mlfc.frontend.arguments import expect, one_of, sizes
 from mlfc.frontend.ops.indexing import position
+from mlfc.frontend.ops.operands import of_shape
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.taps import (
     Taps,
@@ -19,6 +20,7 @@ from mlfc.frontend.taps import (
     nearest_taps,
     short_sum,
 )
+from mlfc.relay_ir.dim import capacity, greatest
 from mlfc.relay_ir.library import (
     cast,
     concatenate,
@@ -32,7 +34,7 @@ from mlfc.relay_ir.library import (
 )
 from mlfc.relay_ir.tensor import Index, Tensor, compute, constant, full, primitive, reduce, require
 from mlfc.tir import expr
-from mlfc.tir.dtype import INDEX, INT32
+from mlfc.tir.dtype import FLOAT64, INDEX, INT32
 from mlfc.tir.expr import TRUE, ZERO, Expr, op
 
 
@@ -42,17 +44,20 @@ def _column(x: Tensor, n: int) -> Tensor:
 
 @onnx_op("AffineGrid")
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
-    extents = ints(size, "size")[2:]
+    extents = sizes(size, "size")[2:]
     rank = len(extents)
     expect(
-        theta.shape[1:] == (rank, rank + 1) and min(extents, default=-1) >= 0,
+        rank > 0 and theta.shape[1:] == (rank, rank + 1),
         f"theta of shape {theta.shape} does not suit an image of {extents}",
     )
-    lines = [
-        np.linspace(-1, 1, n) if align_corners else (np.arange(n) * 2 + 1) / n - 1 for n in extents
-    ]
-    points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(extents)], -1)
-    moved = matmul(constant(points.reshape(-1, rank + 1), theta.dtype), move_axis(theta, 1, 2))
+
+    def coordinate(axis: int, i: Index) -> Expr:
+        at, extent = expr.cast(i[axis], FLOAT64), extents[axis]
+        return (at * 2 / greatest(extent - 1, 1) if align_corners else (at * 2 + 1) / extent) - 1
+
+    lines = [compute((*extents, 1), functools.partial(coordinate, n)) for n in range(rank)]
+    points = cast(concatenate([*lines[::-1], full((*extents, 1), 1, FLOAT64)], rank), theta.dtype)
+    moved = matmul(reshape(points, (math.prod(extents), rank + 1)), move_axis(theta, 1, 2))
     return reshape(moved, (theta.shape[0], *extents, rank))
 
 
@@ -67,9 +72,10 @@ def grid_sample(
 ) -> Tensor:
     extents = x.shape[2:]
     expect(
-        grid.rank == x.rank > 2 and (grid.shape[0], grid.shape[-1]) == (x.shape[0], len(extents)),
+        grid.rank == x.rank > 2 and grid.shape[-1] == len(extents),
         f"a grid of shape {grid.shape} does not suit {x.shape}",
     )
+    x = of_shape(x, (grid.shape[0], *x.shape[1:]), "X")
     expect(0 not in extents, "its image is empty")
     kinds = {"nearest": nearest_taps, "linear": linear_taps, "cubic": cubic_taps}
     taps_at = kinds[one_of(mode.removeprefix("bi"), "mode", *kinds)]
@@ -81,7 +87,7 @@ def grid_sample(
         if padding_mode == "reflection":
             # The mirrors stand on the centres of the end pixels, or else on their outer edges.
             overhang = 0 if align_corners else 1
-            period = max(2 * (extent - 1 + overhang), 1)
+            period = greatest(2 * (extent - 1 + overhang), 1)
             places = primitive("mod", cast(taps.places, INT32), period)
             return Taps(minimum(places, period - overhang - places), taps.weights)
         return taps.zero_outside(extent) if padding_mode == "zeros" else taps
@@ -140,7 +146,7 @@ def _samples(low: Tensor, length: Tensor, bins: int, extent: int, ratio: int) ->
     if ratio > 0:
         return _Samples(extent, concatenate([start, step], 1), count, ratio)
     # Adaptive samples are over half a pixel apart, so a bounded run of them covers the image.
-    most = 2 * extent + 8
+    most = 2 * capacity(extent) + 8
     skipped = maximum(minimum(primitive("floor", (-1 - start) / step) - 1, count - most), 0)
     start += where(count > most, skipped * step, 0)
     return _Samples(extent, concatenate([start, step], 1), count, most)
@@ -161,7 +167,8 @@ def roi_align(
     opset: int,
 ) -> Tensor:
     _check_regions(x, rois, 4)
-    expect(images.shape == rois.shape[:1], "it needs one batch index for each region")
+    images = of_shape(images, rois.shape[:1], "batch_indices")
+    rois = of_shape(rois, (images.shape[0], 4), "rois")
     _check_images(x, images)
     transforms = "half_pixel", "output_half_pixel"
     transform = coordinate_transformation_mode or transforms[opset < 16]

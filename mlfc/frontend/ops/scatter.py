@@ -3,15 +3,19 @@
 import math
 from collections.abc import Callable, Sequence
 
-from mlfc.frontend.arguments import axis_in, expect, ints, one_of
+from mlfc.frontend.arguments import axis_in, expect, one_of, sizes
 from mlfc.frontend.ops.indexing import checked_indices, position
 from mlfc.frontend.ops.operands import expect_at_most, of_shape
 from mlfc.frontend.registry import onnx_op
+from mlfc.relay_ir.dim import is_dynamic
+from mlfc.relay_ir.dynamic import sizes_in
 from mlfc.relay_ir.library import cast, reshape, take, where, with_item
 from mlfc.relay_ir.tensor import (
     Index,
+    Shape,
     Tensor,
     compute,
+    constant,
     full,
     primitive,
     procedure,
@@ -75,6 +79,12 @@ def scatter_elements(
     for size, limit in with_item([*zip(indices.shape, x.shape, strict=True)], axis):
         expect_at_most(size, limit, "the indices are larger than the data along another axis")
     checked_indices(indices, x.shape[axis])
+    if x.rank == 1 and reduction == "none" and x.dtype == INT64 and indices.value is not None:
+        # Exporters edit a shape this way, and a procedure would hide its sizes.
+        old, new = sizes_in(x), sizes_in(updates)
+        if old and new and is_dynamic(*old, *new):
+            edits = {int(at) % len(old): n for at, n in zip(indices.value, new, strict=True)}
+            return constant([edits.get(at, n) for at, n in enumerate(old)], INT64)
 
     def place(i: Index) -> Index:
         return tuple(map(position, with_item(i, axis, indices[i]), x.shape))
@@ -138,6 +148,7 @@ def max_unpool(
     kernel_shape: Sequence[int],
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
+    bound: Shape | None,
 ) -> Tensor:
     rank = len(kernel_shape)
     pads, strides = pads or [0] * 2 * rank, strides or [1] * rank
@@ -151,7 +162,7 @@ def max_unpool(
         for n, extent in enumerate(x.shape[2:])
     ]
     if output_shape is not None:
-        shape = ints(output_shape, "output_shape")
+        shape = sizes(output_shape, "output_shape", bound)
     expect(len(shape) == x.rank, f"the output's shape {shape} does not suit {x.shape}")
     zeros = reshape(full(shape, 0, x.dtype), [size := math.prod(shape)])
     require((indices >= 0) & (indices < size), "an index is outside the output")

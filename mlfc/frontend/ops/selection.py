@@ -2,14 +2,22 @@
 
 from collections.abc import Callable
 
-from mlfc.frontend.arguments import Ints, axis_in, expect, ints, one_of
+from mlfc.frontend.arguments import axis_in, expect, ints, one_of, sizes
 from mlfc.frontend.ops.indexing import position
 from mlfc.frontend.ops.operands import expect_at_most
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.dim import bounded, capacity, least
 from mlfc.relay_ir.dynamic import resized
 from mlfc.relay_ir.library import concatenate, reshape, scalar, with_item
-from mlfc.relay_ir.tensor import Index, Tensor, compute, constant, procedure, same_size
+from mlfc.relay_ir.tensor import (
+    Index,
+    Tensor,
+    compute,
+    constant,
+    current_builder,
+    procedure,
+    same_size,
+)
 from mlfc.tir.dtype import INDEX, INT64
 from mlfc.tir.expr import FALSE, TRUE, ZERO, Buffer, Expr, as_expr, cast, op
 from mlfc.tir.procedure import Writer
@@ -103,15 +111,23 @@ def _flat_unless(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
     return (reshape(x, [x.size]), 0) if axis is None else (x, axis_in(axis, x.rank))
 
 
+def _counts(k: Tensor, extent: int) -> list[int]:
+    """One that the model computes from data is bounded by the axis."""
+    if k.buffer not in current_builder().producers:
+        return ints(k, "K")
+    return sizes(k, "K", [capacity(extent)])
+
+
 @onnx_op("TopK")
 def top_k(
-    x: Tensor, k: Ints | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
+    x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
     """Keeps the best so far in a heap with the worst on top, which most values do not beat."""
-    axis, counts = axis_in(axis, x.rank), [k] if isinstance(k, int) else ints(k, "K")
+    axis = axis_in(axis, x.rank)
+    counts = [k] if isinstance(k, int) else _counts(k, x.shape[axis])
     expect(len(counts) == 1, f"K must be one number, not {counts}")
     extent, (k,) = x.shape[axis], counts
-    expect(k >= 0, "K is negative")
+    expect_at_most(0, k, "K is negative")
     expect_at_most(k, extent, f"K is {k}, which is more than the axis holds")
     shape, kept = with_item(x.shape, axis, k), least(k, extent)
     with (

@@ -1,18 +1,21 @@
-"""Sequences and optionals, whose lengths and presence are known when compiling."""
-
-from itertools import accumulate, pairwise
+"""Sequences and optionals. They exist only while compiling, as lists of what they can hold."""
 
 import onnx
 
-from mlfc.frontend.arguments import axis_in, expect, ints
+from mlfc.frontend.arguments import UnknownConditionError, axis_in, expect, ints, sizes
+from mlfc.frontend.ops.indexing import checked_indices, position, split_along
+from mlfc.frontend.ops.operands import expect_at_most
 from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
-from mlfc.frontend.values import Absent, TensorSequence, Value
+from mlfc.frontend.values import Absent, TensorSequence, Value, sequence_of
 from mlfc.limits import check_node_count
-from mlfc.relay_ir.dim import capacity
-from mlfc.relay_ir.library import concatenate, reshape, take, with_item
+from mlfc.relay_ir.dim import Dim, capacity, greatest, is_dynamic, least
+from mlfc.relay_ir.dynamic import either, either_size, resized
+from mlfc.relay_ir.library import concatenate, reshape, scalar, strided, take, with_item
 from mlfc.relay_ir.tensor import Tensor, constant
 from mlfc.tir.dtype import BOOL, INT64
+from mlfc.tir.expr import as_expr, op
+from mlfc.tir.indexing import ceil_div
 
 
 def stack(parts: list[Tensor], axis: int) -> Tensor:
@@ -24,10 +27,16 @@ def item(x: Tensor, axis: int, at: int) -> Tensor:
     return reshape(take(x, axis, range(at, at + 1)), with_item(x.shape, axis))
 
 
-def _position(position: Tensor | None, length: int, last: int) -> int:
+def fixed_items(sequence: TensorSequence) -> tuple[Tensor, ...]:
+    if is_dynamic(sequence.length):
+        raise UnknownConditionError("sequence's length", constant(sequence.length, INT64))
+    return sequence.items
+
+
+def _position(given: Tensor | None, length: int, last: int) -> int:
     """Counted from the start. It may be `last` at most, which is also its default."""
-    expect(position is None or position.size == 1, "its position must be a scalar")
-    at = last if position is None else ints(position, "position")[0]
+    expect(given is None or given.size == 1, "its position must be a scalar")
+    at = last if given is None else ints(given, "position")[0]
     expect(-length <= at <= last, f"a sequence of length {length} has no position {at}")
     return at + length if at < 0 else at
 
@@ -44,37 +53,59 @@ def sequence_construct(*items: Tensor) -> TensorSequence:
 
 @onnx_op("SequenceLength")
 def sequence_length(sequence: TensorSequence) -> Tensor:
-    return constant(len(sequence.items), INT64)
+    return constant(sequence.length, INT64)
 
 
 @onnx_op("SequenceAt")
-def sequence_at(sequence: TensorSequence, position: Tensor) -> Tensor:
-    length = len(sequence.items)
-    return sequence.items[_position(position, length, length - 1)]
+def sequence_at(sequence: TensorSequence, at: Tensor) -> Tensor:
+    items, length = sequence.items, sequence.length
+    if len({x.rank for x in items}) != 1 or not (is_dynamic(length) or at.value is None):
+        count = len(fixed_items(sequence))
+        return items[_position(at, count, count - 1)]
+    checked_indices(at, length)
+    if at.value is not None and 0 <= (place := int(at.value.item())) < len(items):
+        return items[place]
+    found, *others = items
+    for n, x in enumerate(others, 1):
+        found = either(op("eq", position(scalar(at), length), n), x, found)
+    return found
 
 
 @onnx_op("SequenceInsert")
 def sequence_insert(
-    sequence: TensorSequence, x: Tensor, position: Tensor | None = None
+    sequence: TensorSequence, x: Tensor, at: Tensor | None = None
 ) -> TensorSequence:
     expect(x.dtype == sequence.dtype, f"a sequence of {sequence.dtype} cannot hold {x.dtype}")
-    items = sequence.items
-    at = _position(position, len(items), len(items))
-    return TensorSequence(x.dtype, (*items[:at], x, *items[at:]))
+    items, length = sequence.items, sequence.length
+    if at is None and isinstance(length, Dim) and all(y.rank == x.rank for y in items):
+        held = (either(as_expr(length) > n, y, x) for n, y in enumerate(items))
+        return sequence_of(x.dtype, (*held, x), length + 1)
+    count = len(fixed_items(sequence))
+    place = _position(at, count, count)
+    return TensorSequence(x.dtype, (*items[:place], x, *items[place:]))
 
 
 @onnx_op("SequenceErase")
-def sequence_erase(sequence: TensorSequence, position: Tensor | None = None) -> TensorSequence:
-    length = len(sequence.items)
-    at = _position(position, length, length - 1)
-    return TensorSequence(sequence.dtype, with_item(sequence.items, at))
+def sequence_erase(sequence: TensorSequence, at: Tensor | None = None) -> TensorSequence:
+    items = fixed_items(sequence)
+    return TensorSequence(
+        sequence.dtype, with_item(items, _position(at, len(items), len(items) - 1))
+    )
 
 
 @onnx_op("ConcatFromSequence")
 def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Tensor:
-    parts = list(sequence.items)
-    expect(bool(parts), "the sequence is empty")
-    return stack(parts, axis) if new_axis else concatenate(parts, axis_in(axis, parts[0].rank))
+    parts, length = list(sequence.items), sequence.length
+    expect_at_most(1, length, "the sequence is empty")
+    axis = axis_in(axis, parts[0].rank + bool(new_axis))
+    if new_axis:
+        whole = stack(parts, axis)
+        return resized(whole, with_item(whole.shape, axis, length)) if is_dynamic(length) else whole
+    if is_dynamic(length):
+        expect(len({x.rank for x in parts}) == 1, "its tensors differ in rank")
+        counts = (either_size(as_expr(length) > n, x.shape[axis], 0) for n, x in enumerate(parts))
+        parts = [strided(x, axis, 0, count) for x, count in zip(parts, counts, strict=True)]
+    return concatenate(parts, axis)
 
 
 @onnx_op("SplitToSequence")
@@ -83,16 +114,19 @@ def split_to_sequence(
 ) -> TensorSequence:
     axis = axis_in(axis, x.rank)
     extent = x.shape[axis]
-    sizes = [1] if split is None else ints(split, "split")
-    if split is None or split.rank == 0:
-        expect(sizes[0] > 0, "its split must be positive")
-        check_node_count("a slice for each of its parts", capacity(extent) // sizes[0])
-        sizes = [min(sizes[0], extent - start) for start in range(0, extent, sizes[0])]
-    if split is None and not keepdims:
-        return TensorSequence(x.dtype, tuple(item(x, axis, at) for at in range(extent)))
-    expect(sum(sizes) == extent and min(sizes, default=0) >= 0, f"{sizes} do not split {extent}")
-    spans = pairwise(accumulate(sizes, initial=0))
-    return TensorSequence(x.dtype, tuple(take(x, axis, range(*span)) for span in spans))
+    if split is not None and split.rank:
+        lengths = sizes(split, "split")
+        return TensorSequence(x.dtype, tuple(split_along(x, axis, lengths)))
+    (step,) = [1] if split is None else sizes(split, "split")
+    expect(step > 0, "its split must be positive")
+    count = ceil_div(extent, step)
+    check_node_count("a slice for each of its parts", capacity(count))
+    # ONNX says that any `split` overrides `keepdims`, but PyTorch and onnxruntime unbind this way.
+    if step == 1 and not keepdims:
+        return sequence_of(x.dtype, [item(x, axis, at) for at in range(capacity(extent))], extent)
+    starts = [n * step for n in range(capacity(count))]
+    parts = [strided(x, axis, at, least(step, greatest(extent - at, 0))) for at in starts]
+    return sequence_of(x.dtype, parts, count)
 
 
 @onnx_op("Optional")

@@ -7,9 +7,8 @@ import numpy as np
 from mlfc.frontend.arguments import axis_in, expect, known
 from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
-from mlfc.frontend.window import padded_to
 from mlfc.limits import check_folded
-from mlfc.relay_ir.library import cast, concatenate, move_axis, reshape, take, with_item
+from mlfc.relay_ir.library import cast, concatenate, move_axis, padded_to, reshape, take, with_item
 from mlfc.relay_ir.tensor import Index, Tensor, compute, constant, reduce
 from mlfc.tir.dtype import Array
 from mlfc.tir.expr import Expr
