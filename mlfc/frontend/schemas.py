@@ -36,6 +36,9 @@ def schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> OpSchema | Non
         raise ModelError(f"the model imports no opset for {domain or 'ONNX'}; export it again")
     if not onnx.defs.has(name, domain):
         return None
+    if (domain, name) == ("", "LayerNormalization"):
+        # onnxruntime's optimiser writes it into models of the opsets before ONNX had it.
+        return onnx.defs.get_schema(name, max(opsets[domain], 17))
     if not onnx.defs.has(name, opsets[domain], domain):
         raise ModelError(f"opset {opsets[domain]} has no such operator")
     schema = onnx.defs.get_schema(name, opsets[domain], domain)

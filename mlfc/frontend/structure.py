@@ -108,4 +108,6 @@ def refuse_unsupported(model: onnx.ModelProto) -> None:
             for op, names in sorted(missing.items())
         ]
         remedy = "Export the model without them, or define them with mlfc.register_op."
+        if "ai.onnx.ml.ZipMap" in missing:
+            remedy += " skl2onnx leaves ZipMap out if it has options={'zipmap': False}."
         raise UnsupportedError("\n".join(["these operators are not supported:", *lines, remedy]))
