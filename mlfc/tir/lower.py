@@ -17,10 +17,10 @@ from mlfc.tir.dtype import INDEX, INT32
 from mlfc.tir.expr import FALSE, ONE, ZERO, Buffer, Const, Expr, Load, Op, Var, address, const, op
 from mlfc.tir.indexing import coefficient, offset_of
 from mlfc.tir.procedure import Procedure
-from mlfc.tir.region import Span, Spans, clip, hull, region_read, whole
+from mlfc.tir.region import Span, Spans, clip, greatest_extent, spans_needed, whole, whole_spans
 from mlfc.tir.rewrites import is_always_read
 from mlfc.tir.schedule import Loop, Nest, Schedule
-from mlfc.tir.skipping import somewhere
+from mlfc.tir.skipping import size_conditions, somewhere
 from mlfc.tir.stage import Axis, Check, Reduce, Stage
 from mlfc.tir.stmt import (
     BOUND,
@@ -38,7 +38,7 @@ from mlfc.tir.stmt import (
     seq,
 )
 from mlfc.tir.threads import distribute
-from mlfc.tir.visit import conjunction, conjuncts, loads, rewrite_loads, substitute
+from mlfc.tir.visit import conjunction, conjuncts, rewrite_loads, substitute
 
 _CACHE_LINE = 64
 _FIXED_LENGTH = (LoopKind.UNROLLED, LoopKind.VECTORIZED)
@@ -48,7 +48,7 @@ def lower(schedule: Schedule, name: str) -> Function:
     """The function takes the inputs that it still reads, the packed constants, then the outputs."""
     lowering, root = _Lowering(schedule), _Place(Analyzer(), {}, {}, {})
     nests = [nest for nest in schedule.nests if nest.site is None]
-    body = seq(*(lowering.nest(nest, _whole_spans(nest), root) for nest in nests))
+    body = seq(*(lowering.nest(nest, whole_spans(nest.stage), root) for nest in nests))
     for nest in nests[:-1]:
         for buffer in nest.stage.outputs:
             body = Allocate(buffer, body)
@@ -134,11 +134,7 @@ class _Lowering:
     def _hints(self, condition: Expr) -> tuple[Expr, ...]:
         """The parts of a condition that read single inputs, and so can be tested anywhere."""
         inputs = self._schedule.kernel.inputs
-        return tuple(
-            part
-            for part in conjuncts(condition)
-            if part.buffers and all(x.buffer in inputs and not x.vars for x in loads(part))
-        )
+        return tuple(x for x in size_conditions(condition) if x.buffers.issubset(inputs))
 
     def _reads_inputs(self, stage: Stage, condition: Expr) -> bool:
         inputs = self._schedule.kernel.inputs
@@ -236,8 +232,8 @@ class _Lowering:
         for nest in guests:
             spans = [needed[nest][axis] for axis in nest.stage.axes]
             shape = tuple(
-                int(max(0, min(place.analyzer.bounds(span.extent).high, axis.extent)))
-                for span, axis in zip(spans, nest.stage.axes, strict=True)
+                greatest_extent(needed[nest][axis], axis, place.analyzer)
+                for axis in nest.stage.axes
             )
             for buffer in nest.stage.outputs:
                 parts.append(replace(buffer, shape=shape))
@@ -256,28 +252,12 @@ class _Lowering:
         for nest in reversed(self._schedule.nests):
             if not self._schedule.is_inside(nest, (host, loop)):
                 continue
-            regions = [
-                region_read(reader.stage, needed[reader], load, place.analyzer)
-                for reader in self._schedule.readers(nest)
-                for load in reader.stage.loads
-                if load.buffer in nest.stage.outputs
-            ]
-            spans = _whole_spans(nest)
-            for axis, (span, *others) in zip(
-                nest.stage.axes, zip(*regions, strict=True), strict=False
-            ):
-                for other in others:
-                    span = hull(span, other, axis.extent)
-                # Regions are estimates, so that of one iteration can exceed that of its loop.
-                if nest in place.limits:
-                    span = clip(span, place.limits[nest][axis], place.analyzer)
-                spans[axis] = span
-            needed[nest] = spans
+            readers = ((x.stage, needed[x]) for x in self._schedule.readers(nest))
+            needed[nest] = spans = spans_needed(nest.stage, readers, place.analyzer)
+            # Regions are estimates, so that of one iteration can exceed that of its loop.
+            for axis in nest.stage.axes if nest in place.limits else ():
+                spans[axis] = clip(spans[axis], place.limits[nest][axis], place.analyzer)
         return needed
-
-
-def _whole_spans(nest: Nest) -> dict[Axis, Span]:
-    return {axis: whole(axis.extent) for axis in nest.stage.all_axes}
 
 
 def _store(targets: Sequence[Load], values: Sequence[Expr]) -> Stmt:

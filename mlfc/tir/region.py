@@ -1,6 +1,7 @@
 """Which part of a buffer a stage reads, when its axes cover only part of their range."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 from mlfc.tir.analyzer import Analyzer
@@ -23,8 +24,34 @@ def whole(extent: int) -> Span:
     return Span(ZERO, const(extent))
 
 
-def region_read(stage: Stage, spans: Spans, load: Load, analyzer: Analyzer) -> list[Span]:
-    """For each dimension, a span inside the buffer that covers what `load` reads."""
+def whole_spans(stage: Stage) -> dict[Axis, Span]:
+    return {axis: whole(axis.extent) for axis in stage.all_axes}
+
+
+def spans_needed(
+    stage: Stage, readers: Iterable[tuple[Stage, Spans]], analyzer: Analyzer
+) -> dict[Axis, Span]:
+    """How much of the stage its readers need, when each covers the given spans."""
+    regions = [
+        region
+        for reader, spans in readers
+        if (reads := [load for load in reader.loads if load.buffer in stage.outputs])
+        for region in _regions_read(reader, spans, reads, analyzer)
+    ]
+    needed = whole_spans(stage)
+    for axis, spans in zip(stage.axes, zip(*regions, strict=True), strict=False):
+        needed[axis] = reduce(partial(_hull, size=axis.extent), dict.fromkeys(spans))
+    return needed
+
+
+def greatest_extent(span: Span, axis: Axis, analyzer: Analyzer) -> int:
+    return int(max(0, min(analyzer.bounds(span.extent).high, axis.extent)))
+
+
+def _regions_read(
+    stage: Stage, spans: Spans, reads: Iterable[Load], analyzer: Analyzer
+) -> list[list[Span]]:
+    """For each load and dimension, a span inside the buffer that covers what is read."""
     steps: dict[Expr, Expr] = {}
     values: dict[Var, Expr] = {}
     inner = analyzer
@@ -32,15 +59,18 @@ def region_read(stage: Stage, spans: Spans, load: Load, analyzer: Analyzer) -> l
         step = Var(axis.name)
         steps[step], values[axis] = extent, start + step
         inner = inner.within(step, 0, extent)
-    region = []
-    for index, size in zip(load.indices, load.buffer.shape, strict=True):
+    may_stray = _is_guarded(stage) or _may_be_empty(spans, analyzer)
+
+    @cache
+    def covering(index: Expr, size: int) -> Span:
         span, exact = _cover(inner.simplify(substitute(index, values)), steps, inner)
         if span is None:
-            span = whole(size)
-        elif not exact or _is_guarded(stage) or _may_be_empty(spans, analyzer):
+            return whole(size)
+        if may_stray or not exact:
             span = clip(span, whole(size), analyzer)
-        region.append(Span(*map(analyzer.simplify, span)))
-    return region
+        return Span(*map(analyzer.simplify, span))
+
+    return [list(map(covering, load.indices, load.buffer.shape)) for load in reads]
 
 
 def clip(span: Span, limit: Span, analyzer: Analyzer) -> Span:
@@ -50,7 +80,7 @@ def clip(span: Span, limit: Span, analyzer: Analyzer) -> Span:
     return Span(start, analyzer.simplify(op("max", stop - start, 0)))
 
 
-def hull(first: Span, second: Span, size: int) -> Span:
+def _hull(first: Span, second: Span, size: int) -> Span:
     """A span that covers both, in a dimension of `size`."""
     # An empty span may start anywhere, even outside the dimension.
     if first == second or second.extent is ZERO:

@@ -123,11 +123,14 @@ class Schedule:
     @classmethod
     def replay(cls, kernel: Kernel, trace: Iterable[Sequence[Any]]) -> Schedule:
         schedule = cls(kernel)
+        schedule.apply(trace)
+        return schedule
+
+    def apply(self, trace: Iterable[Sequence[Any]]) -> None:
         for primitive, args in trace:
             if primitive not in _PRIMITIVES:
                 raise ScheduleError(f"there is no primitive {primitive}")
-            getattr(schedule, primitive)(*args)
-        return schedule
+            getattr(self, primitive)(*args)
 
     def __getitem__(self, stage: str) -> Nest:
         for nest in self.nests:
@@ -148,6 +151,20 @@ class Schedule:
         at = nest.loops.index(old)
         nest.loops[at : at + 1] = [outer, inner]
         return outer.name, inner.name
+
+    @_primitive
+    def enclose(self, stage: str, axis: str, step: int, /) -> str:
+        """Put a loop around all the others, which then walk `step` positions of `axis` at a time.
+
+        A shorter last stretch gets code of its own.
+        """
+        nest = self[stage]
+        found = next((x for x in nest.stage.axes if x.name == axis), None)
+        if found is None or step < 1:
+            raise ScheduleError(f"cannot walk {axis} of {stage} in steps of {step}")
+        name = _unused(f"{axis}b", {x.name for x in nest.loops})
+        nest.loops.insert(0, Loop(name, found, step, cuts=(found.extent // step * step,)))
+        return name
 
     @_primitive
     def reorder(self, stage: str, loops: Sequence[str], /) -> None:
@@ -313,7 +330,7 @@ class Schedule:
             raise ScheduleError(f"{layout} is not a layout over the axes of {stage}")
         if not source.vars <= {axis for axis, _ in dimensions}:
             raise ScheduleError(f"the layout of {source.buffer.name} leaves out an axis")
-        name = self._unique(f"{source.buffer.name}_packed")
+        name = self._unique(f"{stage}_{source.buffer.name}_packed")
         copy, nest.stage = rewrites.packed(nest.stage, source, dimensions, name)
         self._add_producer(copy, nest)
         return name

@@ -1,9 +1,33 @@
-"""Weakens a condition on single points to one on a whole tile, so that tiles can be skipped."""
+"""Conditions on sizes that are read at run time, and how they let whole tiles be skipped."""
+
+from collections.abc import Mapping
 
 from mlfc.tir.expr import ONE, TRUE, ZERO, Const, Expr, Op, Var, terms_of
-from mlfc.tir.indexing import coefficient
+from mlfc.tir.indexing import ceil_div, coefficient
 from mlfc.tir.region import Spans
-from mlfc.tir.visit import substitute
+from mlfc.tir.stage import Axis, Reduce, Stage
+from mlfc.tir.visit import conjuncts, loads, substitute
+
+_CAPACITY_PER_USE = 4
+"""Ranges of sizes are given generously, so schedules are chosen for a size well inside."""
+
+
+def size_conditions(condition: Expr) -> list[Expr]:
+    """The parts of a condition that read memory, but only single elements of it."""
+    return [x for x in conjuncts(condition) if x.buffers and not any(y.vars for y in loads(x))]
+
+
+def typical_extents(stage: Stage, limits: Mapping[Axis, int] | None = None) -> dict[Axis, int]:
+    """How much of each axis a run is expected to cover, or a part of one that has `limits`."""
+    needed = stage.domain & stage.where if isinstance(stage, Reduce) else stage.domain
+    varying = {x for part in size_conditions(needed) for x in part.vars}
+    return {
+        x: min(
+            ceil_div(x.extent, _CAPACITY_PER_USE if x in varying else 1),
+            (limits or {}).get(x, x.extent),
+        )
+        for x in stage.all_axes
+    }
 
 
 def _undivided(condition: Expr) -> Expr:

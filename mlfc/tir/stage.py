@@ -13,7 +13,7 @@ from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Var, const, op
 from mlfc.tir.visit import loads, substitute
 
 ROW = "row"
-"""The name of the first axis in a kernel whose stages can run one row at a time."""
+"""In stages that can run one row at a time, the name of the last axis that they all share."""
 
 
 class Axis(Var):
@@ -179,6 +179,8 @@ class Kernel:
     stages: tuple[Stage, ...]
     constants: frozenset[Buffer] = frozenset()
     """The inputs whose values are known when compiling, so that a schedule may lay them out."""
+    links: tuple[int, ...] = ()
+    """For a chain, which is several kernels in one: how many of the stages each has."""
 
     @property
     def outputs(self) -> tuple[Buffer, ...]:

@@ -4,6 +4,7 @@ Winograd's transforms are such maps. Unrolling a block makes the choice of formu
 positions then share their loads and partial sums.
 """
 
+import math
 from collections.abc import Iterator
 
 from mlfc.tir.patterns import block_of, points
@@ -16,7 +17,7 @@ class BlockedSketch:
         self._task = task
 
     def candidates(self) -> Iterator[Candidate]:
-        yield Candidate(points(self._task.kernel.stages[0]), {})
+        yield Candidate(math.prod(self._task.extents(self._task.kernel.stages[0]).values()) / 4, {})
 
     def schedule(self, choices: Choices) -> Schedule:
         schedule = Schedule(self._task.kernel)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlfc.target import Machine
+from mlfc.tir.caches import FAR_BYTES_PER_CYCLE, missed
 from mlfc.tir.indexing import ceil_div
 
 # What cores of the last ten years have in common, roughly.
@@ -12,7 +13,6 @@ _FMA_LATENCY = 4
 _INSTRUCTIONS_PER_CYCLE = 4
 _L1_WAYS, _L1_WAY_BYTES = 8, 4096
 _L2_BYTES_PER_CYCLE = 24
-_FAR_BYTES_PER_CYCLE = 10
 _TILE_CYCLES = 25
 _TASK_CYCLES = 100
 
@@ -36,6 +36,8 @@ class Workload:
     weighted: bool
     packs: bool
     """Whether each panel of weights is copied when the kernel runs."""
+    cached: bool
+    """Whether it is one block of a chain, which counts the traffic with memory itself."""
     window: int
 
 
@@ -84,16 +86,16 @@ def estimate_cycles(work: Workload, tiling: Tiling, machine: Machine, threads: i
         cycles += blocks * weight_bytes / work.element_bytes
 
     room = machine.l2_bytes * 0.75
-    far_bytes = weight_bytes * (1 + (blocks - 1) * _missed(weight_bytes + block_bytes, room))
+    far_bytes = weight_bytes * (1 + (blocks - 1) * missed(weight_bytes + block_bytes, room))
     if work.broadcasts:
-        far_bytes += work.data_bytes * (panels - 1) * _missed(block_bytes + 2 * panel_bytes, room)
+        far_bytes += work.data_bytes * (panels - 1) * missed(block_bytes + 2 * panel_bytes, room)
     elif tiling.block:
         far_bytes += work.data_bytes
     # A block's results are written a panel at a time, so they too should stay until it ends.
     result_bytes = images * work.rows * work.columns * work.element_bytes
     if panels > 1:
-        far_bytes += result_bytes * _missed(result_bytes / blocks, room / 4) / 2
-    cycles += far_bytes / _FAR_BYTES_PER_CYCLE
+        far_bytes += result_bytes * missed(result_bytes / blocks, room / 4) / 2
+    cycles += 0 if work.cached else far_bytes / FAR_BYTES_PER_CYCLE
 
     tasks = work.groups * blocks * panels
     cycles *= work.groups
@@ -106,11 +108,6 @@ def estimate_cycles(work: Workload, tiling: Tiling, machine: Machine, threads: i
 def tile_sizes(extent: int, size: int) -> list[tuple[int, int]]:
     """The sizes of the tiles along an axis, and how many there are of each."""
     return [part for part in ((size, extent // size), (extent % size, 1)) if all(part)]
-
-
-def _missed(footprint: float, room: float) -> float:
-    """The share of a footprint that has left the cache when it is used again."""
-    return min(1.0, max(0.0, 2 * (footprint / room - 0.75)))
 
 
 def _tile_cycles(

@@ -5,6 +5,7 @@ from mlfc.tir.patterns import block_of, points, row_axis
 from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import ROW, Map, Reduce
 from mlfc.tuning.blocked import BlockedSketch
+from mlfc.tuning.chained import ChainSketch
 from mlfc.tuning.dot import DotSketch, instruction_for
 from mlfc.tuning.gpu import ThreadSketch
 from mlfc.tuning.gpu_rows import RowSketch
@@ -28,6 +29,8 @@ SKETCH_NAMES: dict[type, str] = {
 def sketch_for(task: Task) -> Sketch:
     if task.machine.gpu:
         return _gpu_sketch(task)
+    if task.kernel.links:
+        return ChainSketch(task, sketch_for)
     first, *rest = task.kernel.stages
     tiled = (
         isinstance(first, Reduce)
@@ -35,7 +38,7 @@ def sketch_for(task: Task) -> Sketch:
         and points(first) > 0
         and row_axis(first, task.kernel.constants) is None
         and first.axes
-        and first.axes[0].name != ROW
+        and all(axis.name != ROW for axis in first.axes)
         and len(rest) <= 1
         and all(isinstance(x, Map) and x.axes == first.axes for x in rest)
     )

@@ -8,7 +8,8 @@ from mlfc.target import Machine
 from mlfc.tir.dtype import INDEX
 from mlfc.tir.indexing import ceil_div
 from mlfc.tir.schedule import Schedule
-from mlfc.tir.stage import Kernel, Stage
+from mlfc.tir.skipping import typical_extents
+from mlfc.tir.stage import Axis, Kernel, Stage
 from mlfc.tir.visit import walk
 from mlfc.tuning.words import runs_in_words
 
@@ -28,6 +29,8 @@ class Task:
     kernel: Kernel
     machine: Machine
     threads: int
+    block: Mapping[Axis, int] | None = None
+    """For a link of a chain: how much of each axis it computes at a time."""
 
     def lanes(self, stage: Stage) -> int:
         """How many of the stage's widest values fill a vector."""
@@ -35,6 +38,10 @@ class Task:
             return self.machine.word_lanes
         sizes = (node.dtype.bytes for node in walk(*stage.values) if node.dtype != INDEX)
         return max(1, self.machine.vector_bytes // max([2, *sizes]))
+
+    def extents(self, stage: Stage) -> dict[Axis, int]:
+        """How much of each axis to choose a schedule for."""
+        return typical_extents(stage, self.block)
 
     def threads_for(self, cycles: float) -> int:
         return self.threads if cycles >= _MIN_PARALLEL_CYCLES else 1

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product
 
 from mlfc.tir.expr import Op, terms_of
 from mlfc.tir.patterns import points, row_axis, stride_along
@@ -21,19 +22,32 @@ class StreamingSketch:
     """Every stage is vectorised along its dense axis, and runs inside the loop over rows if any.
 
     `chains` is how many vectors of partial results a reduction along a row keeps, so that one
-    addition need not wait for the last.
+    addition need not wait for the last. For the same reason, each stage does several `rows` before
+    the next one starts.
     """
 
     def __init__(self, task: Task) -> None:
         self._task = task
 
     def candidates(self) -> Iterator[Candidate]:
-        for rank, chains in enumerate((4, 2, 1)):
-            yield Candidate(self._cycles() + rank, {"chains": chains})
+        cycles = self._cycles()
+        for rank, (together, chains) in enumerate(product(self._row_counts(), (4, 2, 1))):
+            yield Candidate(cycles + rank, {"chains": chains, "rows": together})
+
+    def _row_counts(self) -> list[int]:
+        """The best first: as many as stay in the first cache."""
+        stages, machine = self._task.kernel.stages, self._task.machine
+        row = next((axis for axis in stages[-1].axes if axis.name == ROW), None)
+        if row is None or not machine.vector_bytes:
+            return [1]
+        rows = math.prod(extents(stages[-1].axes[: stages[-1].axes.index(row) + 1]))
+        row_bytes = sum(x.output.nbytes for x in stages) / rows
+        counts = [n for n in (8, 4, 2, 1) if n <= row.extent]
+        return sorted(counts, key=lambda n: n > 1 and n * row_bytes > machine.l1_bytes / 2)
 
     def _cycles(self) -> float:
         return sum(
-            points(stage)
+            math.prod(self._task.extents(stage).values())
             * sum(isinstance(x, Op) or bool(x.buffers) for x in walk(*stage.exprs))
             / self._task.lanes(stage)
             for stage in self._task.kernel.stages
@@ -50,32 +64,37 @@ class StreamingSketch:
             return schedule
         if isinstance(root.stage, Check) or not points(root.stage):
             return schedule
-        by_rows = len(schedule.nests) > 1 and ROW in (axis.name for axis in root.stage.axes)
+        names = [axis.name for axis in root.stage.axes]
+        rows = names.index(ROW) + 1 if ROW in names else 0
         loops: list[str] = []
         partials: dict[str, str] = {}
         for nest in list(schedule.nests):
             if isinstance(nest.stage, Reduce):
                 loops = self._reduction(schedule, nest.name, choices["chains"], partials)
             else:
-                loops = self._map(schedule, nest.name, keep_rows=by_rows)
+                loops = self._map(schedule, nest.name)
         threads = self._task.threads_for(self._cycles())
-        outer = share_out(schedule, root.name, loops[:1] if by_rows else loops, threads)
+        if rows:
+            loops = loops[:rows]
+            if choices["rows"] > 1:
+                loops[-1], _ = schedule.split(root.name, ROW, choices["rows"])
+        outer = share_out(schedule, root.name, loops, threads)
         for nest in reversed(schedule.nests[:-1]):
             if nest.name in partials:
                 host = schedule[partials[nest.name]]
                 if spatial := [loop.name for loop in host.loops if not host.reduces(loop)]:
                     schedule.compute_at(nest.name, host.name, spatial[-1])
                     continue
-            if by_rows:
+            if rows:
                 schedule.compute_at(nest.name, root.name, outer[-1])
         return schedule
 
-    def _map(self, schedule: Schedule, name: str, *, keep_rows: bool) -> list[str]:
+    def _map(self, schedule: Schedule, name: str) -> list[str]:
         stage = schedule[name].stage
         for axis, cuts in _guard_cuts(stage).items():
             schedule.partition(name, axis.name, cuts)
         loops = [axis.name for axis in stage.axes]
-        if len(loops) > keep_rows:
+        if loops and loops[-1] != ROW:
             self._pack_strided_constants(schedule, name)
             loops[-1] = vectorize(schedule, name, loops[-1], self._task.lanes(stage))
         return loops

@@ -15,20 +15,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from mlfc.tir.expr import Expr, Load, Op
+from mlfc.tir.expr import Load, Op
 from mlfc.tir.indexing import ceil_div, coefficient, round_up
 from mlfc.tir.patterns import as_contraction, points, stride_along
 from mlfc.tir.rewrites import is_always_read
 from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import Axis, Reduce
-from mlfc.tir.visit import conjuncts, loads
+from mlfc.tir.visit import conjuncts
 from mlfc.tuning.cost import Tiling, Workload, estimate_cycles, fits_registers
 from mlfc.tuning.sketch import Candidate, Choices, Task, share_out, vectorize
 
 _MAX_UNROLLED_WINDOW = 7
 _MIN_PREFETCHED_BYTES = 1 << 17
-_CAPACITY_PER_USE = 4
-"""Ranges of sizes are given generously, so tiles are chosen for a size well inside."""
 _MAX_ROWS = 16
 _MAX_VECTORS = 8
 
@@ -92,16 +90,7 @@ class TiledSketch:
                 else 0
             )
 
-        varying = {
-            x
-            for part in conjuncts(stage.domain & stage.where)
-            if _is_on_a_size(part)
-            for x in part.vars
-        }
-
-        def extent(axis: Axis) -> int:
-            return ceil_div(axis.extent, _CAPACITY_PER_USE) if axis in varying else axis.extent
-
+        extent = self._task.extents(stage).__getitem__
         used = math.prod(
             extent(x) / x.extent for x in stage.all_axes if data is not None and x in data.vars
         )
@@ -121,13 +110,18 @@ class TiledSketch:
             row_stride_bytes=stride(row) * size,
             broadcasts=data is not None and roles.column not in data.vars,
             weighted=roles.weights is not None,
-            packs=self._packs() and not self._has_constant_weights(),
+            packs=self._packs_by_panel(),
+            cached=self._task.block is not None,
             window=1 if roles.window is None else roles.window.extent,
         )
 
     def _has_constant_weights(self) -> bool:
         weights = self._roles.weights
         return weights is not None and weights.buffers <= self._task.kernel.constants
+
+    def _packs_by_panel(self) -> bool:
+        """Weights that arrive at run time are packed as they are needed, except in a chain."""
+        return self._packs() and not self._has_constant_weights() and self._task.block is None
 
     def _packs(self) -> bool:
         roles = self._roles
@@ -153,7 +147,7 @@ class TiledSketch:
                 if rows * vectors > 1 and not fits_registers(work, rows, vectors, machine):
                     break
                 units = work.outer_rows[-1] if work.outer_rows else ceil_div(work.rows, rows)
-                blocks = {ceil_div(units, parts) for parts in _part_counts(units)}
+                blocks = {ceil_div(units, n) for n in _part_counts(1 if work.cached else units)}
                 if not machine.vector_bytes:
                     # Results come in order, so that they can overwrite the data that is used up.
                     blocks = {1}
@@ -180,8 +174,9 @@ class TiledSketch:
             schedule.unroll(total, loop)
         schedule.compute_at(total, root, tile)
         if packed and not self._has_constant_weights():
-            vectorize(schedule, packed, roles.column.name, self._lanes)
-            schedule.compute_at(packed, root, panel)
+            vectorize(schedule, packed, schedule[packed].loops[-1].name, self._lanes)
+            if self._packs_by_panel():
+                schedule.compute_at(packed, root, panel)
         elif packed and tiling.block and self._task.machine.vector_bytes:
             self._prefetch(schedule, total, panel, tiling)
         return schedule
@@ -210,8 +205,7 @@ class TiledSketch:
         assert roles.weights is not None
         width = tiling.vectors * self._lanes
         layout = [(axis.name, 1) for axis in roles.groups]
-        # Weights that arrive at run time are packed one panel at a time, and so need no such axis.
-        if self._has_constant_weights() and width < roles.column.extent:
+        if not self._packs_by_panel() and width < roles.column.extent:
             layout.append((roles.column.name, width))
         layout += [(axis.name, 1) for axis in roles.over if axis in roles.weights.vars]
         layout.append((roles.column.name, 1))
@@ -260,10 +254,6 @@ class TiledSketch:
                         stop = min(stop, int(room) // -slope + 1)
         cuts = [round_up(start, rows), stop // rows * rows if stop < row.extent else 0]
         return [cut for cut in cuts if 0 < cut < row.extent]
-
-
-def _is_on_a_size(condition: Expr) -> bool:
-    return bool(condition.buffers) and not any(load.vars for load in loads(condition))
 
 
 def _part_counts(units: int) -> Iterator[int]:

@@ -36,7 +36,7 @@ def optimize(
         if observe:
             observe(f"after {getattr(run, 'func', run).__name__}", partial(graph_text, graph))
     verify(graph)
-    fused = fuse(graph)
+    fused = fuse(graph, machine)
     if observe:
         observe("after fuse", partial(graph_text, fused))
     return fused

@@ -7,13 +7,22 @@ and everything is named by its position.
 import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
+from itertools import compress
+from typing import NamedTuple
 
 from mlfc.tir.expr import ZERO, Buffer, Expr, Load, Sum, Var
 from mlfc.tir.indexing import offset_of, unravel
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import ROW, Axis, Kernel, Reduce, Stage, extents, make_axes
 from mlfc.tir.visit import rewrite_loads, substitute, walk
+
+
+class Link(NamedTuple):
+    """Stages that share that many `rows`, or else that all have one shape."""
+
+    stages: Sequence[Stage]
+    rows: int | None
 
 
 def leading_axes(stage: Stage, count: int) -> tuple[Axis, ...]:
@@ -23,27 +32,28 @@ def leading_axes(stage: Stage, count: int) -> tuple[Axis, ...]:
 
 
 def extract_kernel(
-    stages: Sequence[Stage], rows: int | None, constants: Container[Buffer]
+    links: Sequence[Link], constants: Container[Buffer]
 ) -> tuple[Kernel, tuple[Buffer, ...]]:
-    """The kernel and its arguments.
-
-    With `rows`, each stage's first axis becomes the row. Without, all stages have one shape.
-    """
-    flat = cache(lambda buffer: Buffer(buffer.name, (buffer.size,), buffer.dtype))
-    produced = {flat(x): (n, k) for n, s in enumerate(stages) for k, x in enumerate(s.outputs)}
-    sources = {flat(x): x for stage in stages for x in stage.inputs}
+    """The kernel and its arguments. Several links make a chain."""
+    originals = [stage for link in links for stage in link.stages]
+    produced = {x: (n, k) for n, s in enumerate(originals) for k, x in enumerate(s.outputs)}
+    # A chain keeps its axes apart, so that it can tell which part of one link the next one reads.
+    shaped = produced if len(links) > 1 else {}
+    flat = {
+        x: x if x in shaped else Buffer(x.name, (x.size,), x.dtype)
+        for stage in originals
+        for x in stage.inputs
+    }
+    sources = {new: old for old, new in flat.items()}
 
     def flatten(load: Load) -> Expr:
-        return flat(load.buffer)[offset_of(load)] if flat(load.buffer) in sources else load
+        stays = load.buffer in shaped or load.buffer not in flat
+        return load if stays else flat[load.buffer][offset_of(load)]
 
-    stages = [_map_loads(stage, flatten) for stage in stages]
-    if rows is not None:
-        stages = [_by_rows(stage, rows) for stage in stages]
-    elif not isinstance(stages[0], Procedure):
-        shared = stages[-1].axes
-        stages = [x.reindexed(shared, dict(zip(x.axes, shared, strict=True))) for x in stages]
-        axes, old = _coalesce(shared, stages, "i")
-        stages = [x.reindexed(axes, old) for x in stages]
+    stages: list[Stage] = []
+    for members, rows in links:
+        link = Link([_map_loads(stage, flatten) for stage in members], rows)
+        stages += _squeezed(link) if shaped else _coalesced(link)
 
     params: dict[Buffer, Buffer] = {}
     done: list[Stage] = []
@@ -51,9 +61,11 @@ def extract_kernel(
     def rebind(load: Load) -> Expr:
         if load.buffer not in sources:
             return load
-        if load.buffer in produced:
-            stage, output = produced[load.buffer]
+        if sources[load.buffer] in produced:
+            stage, output = produced[sources[load.buffer]]
             buffer = done[stage].outputs[output]
+            if shaped:
+                return buffer[list(compress(load.indices, (n != 1 for n in load.buffer.shape)))]
             return buffer[unravel(load.indices[0], buffer.shape)]
         if load.buffer not in params:
             params[load.buffer] = replace(load.buffer, name=f"in{len(params)}")
@@ -67,7 +79,33 @@ def extract_kernel(
             stage = replace(stage, over=over).map_exprs(partial(substitute, values=old))
         done.append(_map_loads(stage.with_outputs(outputs), rebind))
     known = frozenset(param for key, param in params.items() if sources[key] in constants)
-    return Kernel(tuple(params.values()), tuple(done), known), tuple(sources[x] for x in params)
+    counts = tuple(len(link.stages) for link in links) if shaped else ()
+    kernel = Kernel(tuple(params.values()), tuple(done), known, counts)
+    return kernel, tuple(sources[x] for x in params)
+
+
+def _coalesced(link: Link) -> Sequence[Stage]:
+    stages, rows = link
+    if rows is not None:
+        return [_by_rows(stage, rows) for stage in stages]
+    if isinstance(stages[0], Procedure):
+        return stages
+    shared = stages[-1].axes
+    stages = [x.reindexed(shared, dict(zip(x.axes, shared, strict=True))) for x in stages]
+    axes, old = _coalesce(shared, stages, "i")
+    return [x.reindexed(axes, old) for x in stages]
+
+
+def _squeezed(link: Link) -> list[Stage]:
+    stages: list[Stage] = []
+    for stage in link.stages:
+        kept = [axis for axis in stage.axes if axis.extent != 1]
+        axes = list(stages[0].axes if stages and not link.rows else make_axes(extents(kept)))
+        if link.rows and (count := sum(x in kept for x in leading_axes(stage, link.rows))):
+            axes[count - 1] = Axis(ROW, axes[count - 1].extent)
+        old: dict[Var, Expr] = dict.fromkeys(stage.axes, ZERO)
+        stages.append(stage.reindexed(axes, old | dict(zip(kept, axes, strict=True))))
+    return stages
 
 
 def _map_loads(stage: Stage, rule: Callable[[Load], Expr]) -> Stage:

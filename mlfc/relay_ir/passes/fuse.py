@@ -11,7 +11,9 @@ from operator import mul
 
 from mlfc.relay_ir.graph import FusedGraph, Graph, KernelCall, Node, merge_origins
 from mlfc.relay_ir.library import MAX_OPERANDS
-from mlfc.relay_ir.passes.extract import extract_kernel, leading_axes
+from mlfc.relay_ir.passes.chain import find_chains
+from mlfc.relay_ir.passes.extract import Link, extract_kernel, leading_axes
+from mlfc.target import Machine
 from mlfc.tir.expr import Buffer, Load
 from mlfc.tir.indexing import ravel
 from mlfc.tir.patterns import as_contraction, block_of, offset_in, points, reads_in_place, row_axis
@@ -32,26 +34,30 @@ class _Group:
     rows: set[int] = field(default_factory=set)
     """The counts of rows into which all of the group's work divides. Empty for an epilogue."""
 
+    @property
+    def link(self) -> Link:
+        rows = max(self.rows) if self.rows and len(self.nodes) > 1 else None
+        return Link([node.stage for node in self.nodes], rows)
+
     def inputs_with(self, node: Node) -> set[Buffer]:
         stages = [member.stage for member in (node, *self.nodes)]
         return {x for s in stages for x in s.inputs} - {x for s in stages for x in s.outputs}
 
 
-def fuse(graph: Graph) -> FusedGraph:
+def fuse(graph: Graph, machine: Machine | None = None) -> FusedGraph:
+    """Given a machine, also make the chains that its cache rewards."""
     groups = _pair_epilogues(graph)
     for node in reversed(graph.nodes):
         if node not in groups:
             groups[node] = _join_rows(graph, node, groups)
+    links = {node: groups[node].link for node in graph.nodes if node is groups[node].nodes[-1]}
     kernels: dict[str, Kernel] = {}
     calls = []
-    for node in graph.nodes:
-        group = groups[node]
-        if node is group.nodes[-1]:
-            rows = max(group.rows) if group.rows and len(group.nodes) > 1 else None
-            kernel, args = extract_kernel([x.stage for x in group.nodes], rows, graph.constants)
-            kernel = kernels.setdefault(kernel_digest(kernel), kernel)
-            origins = merge_origins(group.nodes)
-            calls.append(KernelCall(kernel, args, node.stage.outputs, origins, node.fault))
+    for chain in find_chains(graph, links, machine):
+        kernel, args = extract_kernel([links[x] for x in chain], graph.constants)
+        kernel = kernels.setdefault(kernel_digest(kernel), kernel)
+        origins = merge_origins(node for last in chain for node in groups[last].nodes)
+        calls.append(KernelCall(kernel, args, chain[-1].stage.outputs, origins, chain[-1].fault))
     return FusedGraph(graph.inputs, graph.outputs, graph.constants, tuple(calls))
 
 
