@@ -37,8 +37,6 @@ class Code:
 
 class Backend(Protocol):
     dump: Dump | None
-    after_call: str | None
-    """A hook that the AOT executor calls after each kernel, with the number of the call."""
 
     def passes(self) -> list[Pass]:
         """The passes that depend on the target. They follow the generic ones."""

@@ -20,7 +20,7 @@ from mlfc.tir.skipping import typical_extents
 from mlfc.tir.stage import ROW, Axis, Kernel, Reduce, Stage
 from mlfc.tir.visit import conjuncts
 
-_SIZES = (1, 2, 4, 8, 12, 16, 24, 48, 96, 192, 384, 768, 1536)
+_SIZES = (1, 2, 4, 8, 12, 16, 24, 48, 64, 96, 128, 192, 384, 768, 1536)
 """Most are multiples of the usual register tiles."""
 _ALIGNED = 12
 """A size that every Winograd tile divides. If it cannot be followed, no larger one can."""

@@ -101,7 +101,7 @@ INSTRUCTIONS = {
     ),
     "vpdpbusd": DotInstruction(
         (INT8, UINT8), (INT8,), 4, partial(_bytes_as, UINT8), _bytes, partial(op, "dot4u"),
-        widens=True, offset_type=INT8,
+        offset_type=INT8,
     ),
     "sdot": DotInstruction((INT8,), (INT8,), 4, _bytes, _bytes, lambda a, b: op("dot4", a, b)),
     "smlad": DotInstruction(

@@ -199,7 +199,10 @@ class _Lowering:
         # A parallel loop stays whole, so that the threads meet only once.
         if size > 1 or group[0].kind in (LoopKind.PARALLEL, *BOUND):
             return _fused_loop(group, pieces, place, inside)
-        return seq(*(_plain_loop(group[0], piece, place, inside) for piece in pieces[0]))
+        parts = [(piece, place) for piece in pieces[0]]
+        if group[0].kind is LoopKind.SERIAL and [x.kind for x in rest] == [LoopKind.VECTORIZED]:
+            parts = [x for piece in pieces[0] for x in _unmasked(group[0], rest[0], piece, place)]
+        return seq(*(_plain_loop(group[0], piece, at, inside) for piece, at in parts))
 
     def _prefetching(self, nest: Nest, loop: Loop, place: _Place, body: _Body) -> Stmt:
         """A cursor starts at the next panel, and runs on while the current one is in use."""
@@ -291,6 +294,22 @@ def _pieces(loop: Loop, inner: Sequence[Loop], place: _Place) -> list[_Piece]:
             pieces.append(_Piece(present, stop - tail, tail))
     pieces = [replace(piece, count=analyzer.simplify(piece.count)) for piece in pieces]
     return [piece for piece in pieces if analyzer.bounds(piece.count).high > 0]
+
+
+def _unmasked(loop: Loop, lanes: Loop, piece: _Piece, place: _Place) -> list[tuple[_Piece, _Place]]:
+    """Split off the iterations whose vectors lie wholly within a size, and so need no mask."""
+    var, (start, extent) = Var(loop.name), place.spans[lanes.axis]
+    masks = [x for x in place.conditions if x in place.hints and x.vars == {loop.axis, lanes.axis}]
+    if len(masks) == 1 and loop.axis is not lanes.axis and piece.step == 1 and piece.stop is None:
+        (mask,) = masks
+        last = substitute(mask, {loop.axis: piece.start + var, lanes.axis: start + extent - 1})
+        full = _narrow(var, ZERO, piece.count, last, place.analyzer)
+        if full and full[0] is ZERO and (coefficient(mask.args[1], lanes.axis) or 0) < 0:
+            count = place.analyzer.simplify(op("max", full[1], 0))
+            others = tuple(x for x in place.conditions if x is not mask)
+            rest = _Piece(piece.count - count, piece.start + count, 1)
+            return [(replace(piece, count=count), replace(place, conditions=others)), (rest, place)]
+    return [(piece, place)]
 
 
 def _enter(place: _Place, loop: Loop, span: Span, analyzer: Analyzer) -> _Place:

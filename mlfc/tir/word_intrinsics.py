@@ -89,6 +89,19 @@ def _mul_high(a: Expr, b: Expr) -> Expr:
     return cast(op("shr", cast(a, INT64) * cast(b, INT64) + (1 << 31), 32), INT32)
 
 
+@intrinsic("mul_high", "sse4.1")
+def _mul_high_in_pairs(a: Expr, b: Expr) -> Expr | None:
+    """x86 multiplies the even lanes into double words, and so takes the odd ones in a second go."""
+    if a.dtype.lanes % 4:
+        return None
+    x, y = (op("bitcast", v, dtype=INT64.with_lanes(a.dtype.lanes // 2)) for v in (a, b))
+    products = (
+        op("shr", p, 32) * op("shr", q, 32) + (1 << 31)
+        for p, q in ((op("shl", x, 32), op("shl", y, 32)), (x, y))
+    )
+    return op("zip_odd", *(op("bitcast", v, dtype=a.dtype) for v in products))
+
+
 intrinsic("even_bytes", "arm-dsp")(partial(op, "arm_sxtb16"))
 intrinsic("odd_bytes", "arm-dsp")(partial(op, "arm_sxtb16_ror8"))
 intrinsic("max", "arm-dsp")(lambda a, b: op("arm_vmax", a, b) if a.dtype.lanes > 1 else None)

@@ -20,6 +20,8 @@ from mlfc.tuning.sketch import Candidate, Choices, Sketch, Task
 _RIVALS = 3
 """How many of a link's own candidates are combined with those of the others."""
 _TASKS_PER_THREAD = 4
+_TAIL_COST = 0.02
+"""A shorter last block is a second copy of all the code."""
 
 
 class ChainSketch:
@@ -36,6 +38,7 @@ class ChainSketch:
         return [self._sketch_for(replace(alone, kernel=link)) for link in self._links]
 
     def candidates(self) -> Iterator[Candidate]:
+        axes = self._task.kernel.stages[-1].axes
         for blocking in self._blockings.values():
             leaders = [
                 sorted(sketch.candidates(), key=lambda x: x.cycles)[:_RIVALS]
@@ -46,6 +49,7 @@ class ChainSketch:
                 for number, pick in enumerate(picks):
                     choices |= {f"{number}.{name}": value for name, value in pick.choices.items()}
                 work = sum(x.cycles for x in picks) * self._rounds(blocking)
+                work *= 1 + _TAIL_COST * bool(axes[blocking.depth].extent % blocking.size)
                 yield Candidate(work + blocking.traffic_cycles / self._task.threads, choices)
 
     def _rounds(self, blocking: Blocking) -> float:

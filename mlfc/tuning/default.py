@@ -16,6 +16,7 @@ from mlfc.tuning.tiled import TiledSketch
 
 SKETCH_NAMES: dict[type, str] = {
     BlockedSketch: "blocked",
+    ChainSketch: "chained",
     DotSketch: "dot",
     StreamingSketch: "streaming",
     TiledSketch: "tiled",

@@ -2,6 +2,8 @@
 
 For each tile of `rows` positions the data is packed once. Then come the panels of the weights,
 `vectors` wide. Results are so written in order, which lets them overwrite data that is used up.
+Where a core with caches has more weights than data, it is better with `panels_first`: all the data
+is packed beforehand, and each panel serves all of it while the next is prefetched.
 """
 
 import math
@@ -23,7 +25,15 @@ from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import Reduce, extents
 from mlfc.tir.stmt import LoopKind
 from mlfc.tuning.cost import tile_sizes
-from mlfc.tuning.sketch import Candidate, Choices, Task, share_out, vectorize
+from mlfc.tuning.sketch import (
+    MIN_PREFETCHED_BYTES,
+    Candidate,
+    Choices,
+    Task,
+    prefetch_panels,
+    share_out,
+    vectorize,
+)
 
 _MAX_ROWS = 14
 _MAX_VECTORS = 8
@@ -33,6 +43,7 @@ _TILE_INSTRUCTIONS = 12
 _UNROLLED_INSTRUCTIONS = 340
 """A loop body of this length makes the loop's own cost about 1%. More would only take flash."""
 _TAIL_COST = 0.005
+_ORDER_COST = 0.03
 _MAX_UNROLLED_COPY = 16
 _MIN_VECTOR_COPY = 4
 
@@ -77,7 +88,23 @@ class DotSketch:
                 # Each other size of tile is another copy of the code.
                 cost *= 1 + _TAIL_COST * ((height % rows > 0) + (width % vectors > 0))
                 cost *= math.prod(extents(self._outer))
-                yield Candidate(cost, {"rows": rows, "vectors": vectors})
+                for first, factor in self._orders().items():
+                    choices = {"rows": rows, "vectors": vectors, "panels_first": first}
+                    yield Candidate(cost * factor, choices)
+
+    def _orders(self) -> dict[int, float]:
+        """The values of `panels_first`, each with a factor for the cost."""
+        weights = self._operands.weights
+        if self._lanes == 1 or self._groups or not self._has_constant_weights():
+            return {0: 1}
+        rows = math.prod(extents(self._stage.axes[:-1]))
+        size = math.prod(x.extent for x in self._stage.all_axes if x in weights.vars)
+        better = size >= MIN_PREFETCHED_BYTES and self._column.extent > rows
+        return {0: 1, 1: 1 - _ORDER_COST if better else 1 + _ORDER_COST}
+
+    def _has_constant_weights(self) -> bool:
+        """Where the constant is the left operand, it is the data that gets packed."""
+        return self._operands.weights.buffers <= self._task.kernel.constants
 
     def _fits_registers(self, rows: int, vectors: int) -> bool:
         instruction = self._instruction
@@ -132,20 +159,27 @@ class DotSketch:
             outer.append(tiles)
             # A channel's constants are then used up before the next one's are loaded.
             unrolled.insert(1 if self._lanes == 1 else 0, within)
-        schedule.reorder(root, [*outer, panel, *unrolled])
+        first = choices["panels_first"]
+        # What the inner loops reuse stays with one thread.
+        shared, inner = ([panel], outer) if first or not outer else (outer, [panel])
+        schedule.reorder(root, [*shared, *inner, *unrolled])
         for loop in unrolled:
             schedule.unroll(root, loop)
         threads = self._task.threads_for(points(self._stage) / self._lanes)
-        outer = share_out(schedule, root, outer, threads)
-        if not outer:
-            panel = share_out(schedule, root, [panel], threads)[-1]
+        shared = share_out(schedule, root, shared, threads)
 
-        self._schedule_total(schedule, total, self._unroll(rows, vectors))
-        schedule.compute_at(total, root, panel)
+        steps = self._schedule_total(schedule, total, self._unroll(rows, vectors))
+        schedule.compute_at(total, root, [*shared, *inner][-1])
+        if first:
+            width = min(vectors * self._lanes, self._column.extent)
+            count = ceil_div(math.prod(extents(self._stage.axes[:-1])), rows)
+            prefetch_panels(schedule, total, steps, shared[-1], width, count)
         if data is not None:
             self._schedule_data(schedule, data)
-            if outer:
-                schedule.compute_at(data, root, outer[-1])
+            if first:
+                share_out(schedule, data, [x.name for x in schedule[data].stage.axes[:-1]], threads)
+            elif outer:
+                schedule.compute_at(data, root, shared[-1])
         return schedule
 
     def _reads_in_place(self) -> bool:
@@ -155,13 +189,13 @@ class DotSketch:
         return (
             isinstance(data, Load)
             and not (outer or instruction.widens)
+            and (instruction.lanes > 1 or data.dtype != instruction.offset_type)
             and stride_along(self._stage, data, inner) == 1
             and inner.extent % (instruction.depth * instruction.lanes) == 0
         )
 
     def _pack_weights(self, schedule: Schedule, total: str, width: int) -> None:
-        # Where the constant is the left operand, it is the data that has been packed.
-        if not self._operands.weights.buffers <= self._task.kernel.constants:
+        if not self._has_constant_weights():
             return
         column, lanes = self._column.name, self._instruction.lanes
         layout = [(axis.name, 1) for axis in self._groups]
@@ -169,7 +203,8 @@ class DotSketch:
         reads = [load.buffer for load in schedule[total].stage.loads]
         schedule.cache_read(total, reads.index(schedule.packings[0].output), layout)
 
-    def _schedule_total(self, schedule: Schedule, total: str, unroll: int) -> None:
+    def _schedule_total(self, schedule: Schedule, total: str, unroll: int) -> str:
+        """Returns the loop over steps."""
         tile = [] if self._row is None else [self._row.name]
         tile.append(vectorize(schedule, total, self._column.name, self._lanes))
         steps, repeats = schedule.split(
@@ -179,6 +214,7 @@ class DotSketch:
         schedule.reorder(total, [steps, repeats, *tile, *lanes])
         for loop in (repeats, *tile):
             schedule.unroll(total, loop)
+        return steps
 
     def _schedule_data(self, schedule: Schedule, data: str) -> None:
         """Give each tap its own loop, in which the division of `k` into taps simplifies away."""

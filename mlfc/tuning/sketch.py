@@ -1,5 +1,6 @@
 """What a sketch is, and the steps that several sketches share."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -7,9 +8,10 @@ from typing import NamedTuple, Protocol
 from mlfc.target import Machine
 from mlfc.tir.dtype import INDEX
 from mlfc.tir.indexing import ceil_div
+from mlfc.tir.patterns import stride_along
 from mlfc.tir.schedule import Schedule
 from mlfc.tir.skipping import typical_extents
-from mlfc.tir.stage import Axis, Kernel, Stage
+from mlfc.tir.stage import ROW, Axis, Kernel, Reduce, Stage, extents
 from mlfc.tir.visit import walk
 from mlfc.tuning.words import runs_in_words
 
@@ -20,6 +22,10 @@ _MIN_PARALLEL_CYCLES = 4000
 _TASKS_PER_THREAD = 8
 """Several, so that a thread which falls behind can be relieved."""
 _SPARE_TASKS = 16
+_MIN_SQUARE = 4
+_MAX_SQUARED_NODES = 40
+"""A square block has the map's code once for each lane."""
+MIN_PREFETCHED_BYTES = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,44 @@ def vectorize(schedule: Schedule, stage: str, loop: str, lanes: int) -> str:
     outer, inner = schedule.split(stage, loop, lanes)
     schedule.vectorize(stage, inner)
     return outer
+
+
+def vectorize_copy(schedule: Schedule, stage: str, lanes: int) -> list[str]:
+    """Vectorise a map along its last axis, and return the loops that are left to share out.
+
+    If it reads across that axis, it goes in square blocks, whose gathers can become shuffles.
+    """
+    nest = schedule[stage]
+    *others, last = nest.stage.axes
+    loops = [*(axis.name for axis in others), vectorize(schedule, stage, last.name, lanes)]
+    strided = [x for x in nest.stage.loads if stride_along(nest.stage, x, last) not in (0, 1, None)]
+    across = [
+        axis
+        for axis in others
+        if min(axis.extent, last.extent) >= lanes >= _MIN_SQUARE and axis.name != ROW
+        if any(stride_along(nest.stage, x, axis) == 1 for x in strided)
+    ]
+    if across and sum(1 for _ in walk(nest.stage.value)) <= _MAX_SQUARED_NODES:
+        at = others.index(across[0])
+        loops[at], within = schedule.split(stage, loops[at], lanes)
+        schedule.reorder(stage, [*loops[at + 1 :], within])
+        schedule.unroll(stage, within)
+    return loops
+
+
+def prefetch_panels(
+    schedule: Schedule, stage: str, loop: str, panels: str, width: int, tiles: int
+) -> None:
+    """Spread the fetching of the next panel of weights over the `tiles` that use this one.
+
+    The weights are those packed last, and each iteration of `loop` reads `width` of them.
+    """
+    total, weights = schedule[stage].stage, schedule.packings[-1].output
+    assert isinstance(total, Reduce)
+    if weights.nbytes >= MIN_PREFETCHED_BYTES:
+        read = [load.buffer for load in total.loads].index(weights)
+        size = math.prod(extents(total.over)) * width
+        schedule.prefetch(stage, read, loop, panels, size, ceil_div(width, tiles))
 
 
 def share_out(schedule: Schedule, stage: str, loops: Sequence[str], threads: int) -> list[str]:

@@ -12,7 +12,7 @@ from mlfc.tir.rewrites import is_always_read
 from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import ROW, Axis, Check, Reduce, Stage, extents
 from mlfc.tir.visit import conjuncts, walk
-from mlfc.tuning.sketch import Candidate, Choices, Task, share_out, vectorize
+from mlfc.tuning.sketch import Candidate, Choices, Task, share_out, vectorize, vectorize_copy
 
 _MAX_VERSIONS = 27
 """The most copies of a body that partitioning may make: enough to pad three axes."""
@@ -96,7 +96,7 @@ class StreamingSketch:
         loops = [axis.name for axis in stage.axes]
         if loops and loops[-1] != ROW:
             self._pack_strided_constants(schedule, name)
-            loops[-1] = vectorize(schedule, name, loops[-1], self._task.lanes(stage))
+            return vectorize_copy(schedule, name, self._task.lanes(stage))
         return loops
 
     def _pack_strided_constants(self, schedule: Schedule, name: str) -> None:

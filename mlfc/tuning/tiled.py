@@ -23,10 +23,17 @@ from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import Axis, Reduce
 from mlfc.tir.visit import conjuncts
 from mlfc.tuning.cost import Tiling, Workload, estimate_cycles, fits_registers
-from mlfc.tuning.sketch import Candidate, Choices, Task, share_out, vectorize
+from mlfc.tuning.sketch import (
+    Candidate,
+    Choices,
+    Task,
+    prefetch_panels,
+    share_out,
+    vectorize,
+    vectorize_copy,
+)
 
 _MAX_UNROLLED_WINDOW = 7
-_MIN_PREFETCHED_BYTES = 1 << 17
 _MAX_ROWS = 16
 _MAX_VECTORS = 8
 
@@ -174,31 +181,29 @@ class TiledSketch:
             schedule.unroll(total, loop)
         schedule.compute_at(total, root, tile)
         if packed and not self._has_constant_weights():
-            vectorize(schedule, packed, schedule[packed].loops[-1].name, self._lanes)
+            self._schedule_packing(schedule, packed, tiling)
             if self._packs_by_panel():
                 schedule.compute_at(packed, root, panel)
         elif packed and tiling.block and self._task.machine.vector_bytes:
             self._prefetch(schedule, total, panel, tiling)
         return schedule
 
+    def _schedule_packing(self, schedule: Schedule, packed: str, tiling: Tiling) -> None:
+        columns, names = self._roles.column, [x.name for x in schedule[packed].stage.axes]
+        panels, rest = divmod(columns.extent, tiling.vectors * self._lanes)
+        if rest and names[-1] != columns.name:
+            # Only the vectors that reach into the padding of the last panel need a mask.
+            schedule.partition(packed, columns.name, [panels])
+            schedule.partition(packed, names[-1], [rest // self._lanes * self._lanes])
+        vectorize_copy(schedule, packed, self._lanes)
+
     def _prefetch(self, schedule: Schedule, total: str, panels: str, tiling: Tiling) -> None:
-        """Spread the fetching of the next panel over all the work that a block does on this one."""
-        roles, work, weights = self._roles, self._workload, schedule.packings[-1].output
+        roles, work = self._roles, self._workload
         rolled = [axis for axis in roles.over if axis is not roles.window]
-        if weights.nbytes < _MIN_PREFETCHED_BYTES or not rolled or roles.over[-1] is roles.window:
-            return
-        tiles = tiling.block * (ceil_div(work.rows, tiling.rows) if work.outer_rows else 1)
-        width = min(tiling.vectors * self._lanes, roles.column.extent)
-        read = [load.buffer for load in schedule[total].stage.loads].index(weights)
-        step = ceil_div(width, tiles)
-        schedule.prefetch(
-            total,
-            read,
-            rolled[-1].name,
-            panels,
-            math.prod(x.extent for x in roles.over) * width,
-            step,
-        )
+        if rolled and roles.over[-1] is not roles.window:
+            tiles = tiling.block * (ceil_div(work.rows, tiling.rows) if work.outer_rows else 1)
+            width = min(tiling.vectors * self._lanes, roles.column.extent)
+            prefetch_panels(schedule, total, rolled[-1].name, panels, width, tiles)
 
     def _pack(self, schedule: Schedule, total: str, tiling: Tiling) -> str:
         roles = self._roles

@@ -23,8 +23,6 @@ _STACK_LIMIT = 112
 
 
 class CBackend:
-    after_call: str | None = "MLFC_AFTER_CALL"
-
     def __init__(self, options: Options, dump: Dump | None = None) -> None:
         self._options, self.dump = options, dump
 

@@ -21,6 +21,7 @@ from mlfc.tir.dtype import UINT8, Array
 from mlfc.tir.expr import Buffer, Expr, address
 from mlfc.tir.passes import target_passes
 from mlfc.tir.passes.manager import Pass
+from mlfc.tir.passes.transpose import TransposeGathers
 from mlfc.tir.stmt import Function, Module
 
 THREAD_POOL = "runtime/lib/mlfc_thread_pool.o"
@@ -29,8 +30,6 @@ _STACK_LIMIT = 4096
 
 
 class LLVMBackend:
-    after_call: str | None = None
-
     def __init__(self, options: Options, dump: Dump | None = None) -> None:
         self._options, self._target, self.dump = options, options.target, dump
         self._pool = Buffer(f"{options.prefix}_constants", (0,), UINT8)
@@ -40,7 +39,8 @@ class LLVMBackend:
         unfused = [] if self._target.machine.fma else ["no-fma"]
         keys = [*self._target.features, *unfused, "llvm", "default"]
         threads = self._options.threads
-        return target_passes(keys, threads=threads, alignment=ALIGNMENT, stack=_STACK_LIMIT)
+        passes = target_passes(keys, threads=threads, alignment=ALIGNMENT, stack=_STACK_LIMIT)
+        return [TransposeGathers(), *passes]
 
     def print(self, module: Module) -> str:
         printer = ModulePrinter(function_attributes(self._target), self._options.threads)

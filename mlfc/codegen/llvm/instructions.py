@@ -1,7 +1,7 @@
 """How LLVM spells our types, constants and primitives."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mlfc.tir.dtype import BOOL, INT32, DType
@@ -74,6 +74,14 @@ _INTRINSICS = {
     "reduce_or": ("", "vector.reduce.or", "vector.reduce.or"),
 }
 
+# For each shuffle of two vectors of `n` lanes: which lane of the first, and then of the second,
+# makes the `k`-th pair of the result.
+_SHUFFLES: dict[str, Callable[[int, int], int]] = {
+    "zip_low": lambda n, k: k,
+    "zip_high": lambda n, k: n // 2 + k,
+    "zip_odd": lambda n, k: 2 * k + 1,
+}
+
 
 class Instruction(NamedTuple):
     text: str
@@ -98,6 +106,10 @@ def instruction(name: str, dtype: DType, operand: DType, args: Sequence[Value]) 
         elif operand.is_float and name in ("reduce_min", "reduce_max"):
             flags = "nsz "
         return call(type_of(dtype), f"llvm.{function}.{suffix_of(operand)}", args, flags)
+    if name in _SHUFFLES:
+        n = dtype.lanes
+        picks = (f"i32 {_SHUFFLES[name](n, lane // 2) + lane % 2 * n}" for lane in range(n))
+        return Instruction(f"shufflevector {args[0]}, {args[1]}, <{n} x i32> <{', '.join(picks)}>")
     match name:
         case "neg":
             negated = f"sub {literal(0, dtype)}, {args[0].name}"

@@ -14,7 +14,7 @@ from mlfc.tir.text import kernel_digest
 
 _MAX_LINKS = 3
 _MIN_IMAGE_BYTES = 3 << 20
-"""Smaller results stream from the last cache fast enough, unless work on rows has to wait for them."""
+"""Smaller results stream from the last cache fast enough, except to or from work on rows."""
 
 
 def find_chains(

@@ -36,6 +36,8 @@ from mlfc.tir.stage import (
 )
 from mlfc.tir.visit import rewrite_loads
 
+_MANY_CHANNELS = 32
+
 Places = dict[Axis, Expr]
 """For each axis of a rewritten stage, its value in terms of the original axes."""
 
@@ -103,11 +105,17 @@ class _Layouts:
         if not source or source[0] in self._constants:
             return False
         stage, _ = _split_axes(self._look_through(stage))
+        assert isinstance(stage, Reduce)
         if any(x.buffer in source and not reads_affinely(stage, x) for x in stage.loads):
             return True
         contraction, last = as_contraction(stage), last_axis(stage)
         if contraction is None or last is None or contraction.data.buffer not in source:
             return False
+        # A convolution of many channels wants them last, even in the model's own input.
+        *taps, depth = sorted(stage.over, key=lambda axis: axis.extent) or [last]
+        deep = depth.extent >= _MANY_CHANNELS and math.prod(extents(taps)) > 1
+        if deep and stride_along(stage, contraction.data, depth) != 1:
+            return True
         return stride_along(stage, contraction.data, last) not in (0, 1)
 
     def _store(self, view: Buffer) -> None:
