@@ -39,7 +39,7 @@ _COMPILER = {
     "tune": "mlfc.tune",
 }
 """The functions that are imported on first use, so that running an archive never imports onnx."""
-_MODULES = ("backend", "tensor")
+_MODULES = ("backend", "tensor", "tuning")
 """The public modules that are imported on first use."""
 
 

@@ -200,6 +200,12 @@ def test_bad_options_are_refused_before_anything_is_written(tmp_path, options, m
     assert not list(tmp_path.iterdir())
 
 
+def test_a_missing_c_compiler_is_refused_before_any_trial(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", str(tmp_path / "absent"))
+    with pytest.raises(mlfc.OptionError, match="needs a C compiler"):
+        tune(NET.model(), records=tmp_path / "r.jsonl", target="c")
+
+
 @pytest.mark.slow
 def test_a_dynamic_model_is_tuned_at_its_capacity(tmp_path):
     net, path = Net(), tmp_path / "r.jsonl"

@@ -27,7 +27,7 @@ class CompiledCode:
                 if PurePosixPath(name).suffix in (".c", ".h"):
                     Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                     Path(folder, name).write_bytes(data)
-            command = [*_compiler(), *_FLAGS, *hook, *sources, "-o", "module.so", "-lm"]
+            command = [*find_compiler(), *_FLAGS, *hook, *sources, "-o", "module.so", "-lm"]
             done = subprocess.run(command, cwd=folder, capture_output=True, check=False)
             if done.returncode:
                 raise ArchiveError(
@@ -57,7 +57,7 @@ class CompiledCode:
         """C runs on the calling thread alone, so there are no workers to start."""
 
 
-def _compiler() -> list[str]:
+def find_compiler() -> list[str]:
     named = shlex.split(os.environ.get("CC", ""))
     for command in [named] if named else (["cc"], ["gcc"], ["clang"]):
         if shutil.which(command[0]):

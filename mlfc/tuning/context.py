@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -75,6 +76,16 @@ class TuneContext:
     @cached_property
     def random(self) -> random.Random:
         return random.Random(f"{self.seed} {self.workload.digest}")
+
+    def would_make(self, record: Record) -> bool:
+        """Whether its choices still give its schedule. The space may have been edited since."""
+        if record.sketch != self.sketch_name:
+            return False
+        try:
+            trace = self.sketch.schedule(record.choices).trace
+        except Exception:
+            return False
+        return json.dumps(trace) == json.dumps(record.trace)
 
     def record(self, choices: Choices, schedule: Schedule | None) -> Record:
         """A record that has no result yet."""

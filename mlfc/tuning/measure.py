@@ -16,6 +16,7 @@ from mlfc.mlf import Module, TensorInfo
 from mlfc.runtime.code import load_code
 from mlfc.runtime.memory import allocate
 from mlfc.tir.dtype import Array
+from mlfc.tuning.gpu_measure import OnDevice
 
 _TOLERANCE = 1e-3
 """Of the largest result. Schedules may order a sum of floats differently."""
@@ -86,7 +87,8 @@ def time_job(job: Job) -> Measurement:
     # A dynamic model takes its sizes after its inputs, and gives others after its outputs.
     for group, sizes in ((inputs, job.default.input_sizes), (outputs, job.default.output_sizes)):
         group += [np.array([size.high for size in sizes], np.int64)] if sizes else []
-    default, candidate = (_Loaded(x, [*inputs, *outputs]) for x in (job.default, job.candidate))
+    load = OnDevice if job.default.device else _Loaded
+    default, candidate = (load(x, [*inputs, *outputs]) for x in (job.default, job.candidate))
 
     default.call()
     expected = [output.copy() for output in outputs]
@@ -98,7 +100,7 @@ def time_job(job: Job) -> Measurement:
     if job.check:
         check_answer(outputs, expected)
 
-    times: dict[_Loaded, list[float]] = {default: [], candidate: []}
+    times: dict[_Loaded | OnDevice, list[float]] = {default: [], candidate: []}
     ratios: list[float] = []
     end = time.perf_counter() + job.seconds
     while len(ratios) < _LEAST_ROUNDS or (time.perf_counter() < end and min(ratios) < _HOPELESS):

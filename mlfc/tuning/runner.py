@@ -8,6 +8,7 @@ from typing import Protocol
 from mlfc.boards import BoardRun, run_on_board
 from mlfc.boards.board import find_board, require_tools
 from mlfc.errors import Error
+from mlfc.runtime.compiler import find_compiler
 from mlfc.runtime.gpu import cuda, opencl
 from mlfc.target import Target, missing_features, parse_target, runs_here
 from mlfc.tuning.measure import Job, Measurement, TrialError, check_answer, time_job
@@ -78,6 +79,8 @@ def obstacle(target: Target) -> str | None:
     try:
         if target.machine.gpu:
             (cuda if target.kind == "cuda" else opencl).devices()
+        elif target.kind == "c":
+            find_compiler()
     except Error as error:
         return f"{cannot}: {error}"
     return None

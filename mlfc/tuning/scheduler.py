@@ -93,7 +93,7 @@ class TaskScheduler(ABC):
         earlier = self.database.records(context.key)
         task = TaskState(context, [x for x in earlier if x.error is None and not x.verdict])
         for record in task.records:
-            if record.sketch == context.sketch_name:
+            if context.would_make(record):
                 context.strategy.tell(context, record)
         return task
 

@@ -11,9 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import mlfc
 from mlfc.frontend import import_model
 from mlfc.relay_ir.passes import optimize
+from mlfc.runtime.gpu import cuda
 from mlfc.target import parse_target
+from mlfc.testing import device_enabled
 from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.interpret import interpret
 from mlfc.tir.lower import lower
@@ -209,3 +212,14 @@ def test_defaults_keep_within_a_small_device(name):
     target = "opencl -max_num_threads=16 -max_shared_memory_per_block=64"
     for task, inputs, expected in tasks_of(KERNELS[name], target):
         assert_right([default_schedule(task)], inputs, expected, target)
+
+
+@pytest.mark.slow
+@pytest.mark.requires_gpu
+def test_tuning_measures_on_the_device(tmp_path):
+    target = cuda.devices()[0].target if device_enabled("cuda") else "opencl"
+    net, records = Net(), tmp_path / "records.jsonl"
+    net.Gather(net.MatMul(net.input(normal(9, 12)), normal(12, 20)), net.input(i64(3, 8)))
+    result = mlfc.tune(net.model(), records=records, target=target, trials=6, timeout=60)
+    assert (result.trials, result.failures) == (6, 0)
+    net.check(target=target, records=records)

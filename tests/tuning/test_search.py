@@ -114,6 +114,16 @@ def test_a_schedule_function_is_a_space_and_its_exceptions_are_failures():
     assert [x.choices for x in records if "cannot split" in (x.error or "")] == [{"factor": 0}]
 
 
+def test_an_edited_schedule_function_is_searched_anew():
+    def trials(loop):
+        space = ScheduleFunction(lambda x, choose: x.split("out", loop, choose("factor", [2, 4])))
+        contexts = contexts_of(matmuls(8, 16), GuidedSearch(), space=space)
+        return simulate(RoundRobin, contexts, database=database, trials=9)[0][0].trials
+
+    database = Database()
+    assert [trials("i0"), trials("i0"), trials("i1")] == [2, 0, 2]
+
+
 @pytest.mark.parametrize("options", [["ij", "ji"], [0.5], []])
 def test_a_choice_among_anything_but_whole_numbers_says_so(options):
     space = ScheduleFunction(lambda schedule, choose: choose("order", options))
