@@ -229,8 +229,9 @@ def _machine(triple: str, name: str, features: frozenset[str]) -> Machine:
     # reads back as the same target.
     is_host = host.runs_here(triple) and (name, features) == host.host_cpu()
     measured = host.cache_sizes() if is_host else {}
+    width, vnni = cpus.vector_bytes(features), bool(features & {"avx512vnni", "avxvnni"})
     return Machine(
-        vector_bytes=cpus.vector_bytes(features),
+        vector_bytes=width,
         registers=32 if features & {"avx512f", "neon"} else 16,
         fma=bool(features & {"fma", "neon"}),
         fma_per_cycle=cpu.fma_per_cycle,
@@ -238,7 +239,9 @@ def _machine(triple: str, name: str, features: frozenset[str]) -> Machine:
         l1_bytes=measured.get(1) or cpu.l1_bytes,
         l2_bytes=measured.get(2) or cpu.l2_bytes,
         dot_products=(
-            *["vpdpbusd"] * bool(features & {"avx512vnni", "avxvnni"}),
+            *["vpdpbusd"] * vnni,
+            *["pmaddubsw"]
+            * (not vnni and {16: "ssse3", 32: "avx2", 64: "avx512bw"}[width] in features),
             *["sdot"] * ("dotprod" in features),
             "pmaddwd",
         ),

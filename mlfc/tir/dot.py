@@ -15,11 +15,14 @@ from mlfc.tir.dtype import INT8, INT16, INT32, INT64, UINT8, DType
 from mlfc.tir.expr import FALSE, ZERO, Buffer, Expr, Op, Var, cast, const, op
 from mlfc.tir.indexing import ceil_div, round_up, unravel
 from mlfc.tir.patterns import as_contraction, stride_along
-from mlfc.tir.stage import Axis, Map, Reduce, analyzer_over, extents, make_map
+from mlfc.tir.stage import Axis, Kernel, Map, Reduce, analyzer_over, extents, make_map
 from mlfc.tir.visit import conjunction, conjuncts, substitute
 
 MAX_UNROLLED_DEPTH = 64
 """Up to this many terms, words may straddle taps, since the packing can be written out."""
+
+SMALL_WEIGHT = 64
+"""Two products of such a weight with an unsigned byte still fit 16 bits."""
 
 Packer = Callable[[Sequence[Expr]], Expr]
 
@@ -44,6 +47,10 @@ class DotInstruction:
     accumulators: int = 32
     offset_type: DType | None = None
     """The type of data that `pack_data` moves by 128, since the instruction takes the other."""
+    clips: bool = False
+    """Whether it is exact only for weights within `SMALL_WEIGHT` of zero."""
+    temporaries: int = 1
+    """The vector registers that it takes, besides those of its operands and sums."""
 
 
 def _bytes(elements: Sequence[Expr]) -> Expr:
@@ -103,6 +110,10 @@ INSTRUCTIONS = {
         (INT8, UINT8), (INT8,), 4, partial(_bytes_as, UINT8), _bytes, partial(op, "dot4u"),
         offset_type=INT8,
     ),
+    "pmaddubsw": DotInstruction(
+        (INT8, UINT8), (INT8,), 4, partial(_bytes_as, UINT8), _bytes, partial(op, "dot4u_clipped"),
+        offset_type=INT8, clips=True, temporaries=2,
+    ),
     "sdot": DotInstruction((INT8,), (INT8,), 4, _bytes, _bytes, lambda a, b: op("dot4", a, b)),
     "smlad": DotInstruction(
         (INT8, UINT8), (INT8,), 4, _even_then_odd, _bytes, _unpack_and_multiply,
@@ -143,9 +154,10 @@ def operands_of(stage: Reduce) -> Operands | None:
     return None
 
 
-def fits(instruction: DotInstruction, operands: Operands) -> bool:
+def fits(instruction: DotInstruction, operands: Operands, kernel: Kernel) -> bool:
     return (
-        operands.data.dtype in instruction.data_types
+        (not instruction.clips or operands.weights.buffers <= kernel.small)
+        and operands.data.dtype in instruction.data_types
         and operands.weights.dtype in instruction.weight_types
     )
 

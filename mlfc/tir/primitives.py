@@ -14,7 +14,8 @@
 * `mul_high` is the top half of the 64-bit product of int32 values, with halves rounded up.
 * A *word* is an int32 that holds two or four signed fields, the first in its low bits. `pack16` and
   `pack8` make one, `dot2` and `dot4` sum the products of two words' fields, and `even_bytes` and
-  `odd_bytes` widen two of four fields. `dot4u` takes the fields of its first word as unsigned.
+  `odd_bytes` widen two of four fields. `dot4u` takes the fields of its first word as unsigned, and
+  `dot4u_clipped` also saturates the sum of each pair of products to 16 bits.
 * `select` evaluates both of its values. `guard` reads memory only for the one that it picks.
 """
 
@@ -75,10 +76,9 @@ def _dot(count: int, a: Array, b: Array) -> Array:
     return functools.reduce(np.add, map(np.multiply, _fields(a, count), _fields(b, count)))
 
 
-def _unsigned_dot(a: Array, b: Array) -> Array:
-    return functools.reduce(
-        np.add, map(np.multiply, (x & 255 for x in _fields(a, 4)), _fields(b, 4))
-    )
+def _unsigned_dot(limit: int, a: Array, b: Array) -> Array:
+    p, q, r, s = map(np.multiply, (x & 255 for x in _fields(a, 4)), _fields(b, 4))
+    return np.asarray(np.clip(p + q, ~limit, limit) + np.clip(r + s, ~limit, limit))
 
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
@@ -117,7 +117,8 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "odd_bytes": lambda x: _pack(*_fields(x, 4)[1::2]),
     "dot2": functools.partial(_dot, 2),
     "dot4": functools.partial(_dot, 4),
-    "dot4u": _unsigned_dot,
+    "dot4u": functools.partial(_unsigned_dot, 2**31 - 1),
+    "dot4u_clipped": functools.partial(_unsigned_dot, 2**15 - 1),
     "erf": _erf,
     **{name: getattr(np, name) for name in LIBRARY_FUNCTIONS - {"erf"}},
 }

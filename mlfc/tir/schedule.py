@@ -344,7 +344,8 @@ class Schedule:
         """
         nest, row = self._unplaced(stage), dot.INSTRUCTIONS.get(instruction)
         operands = dot.operands_of(nest.stage) if isinstance(nest.stage, Reduce) else None
-        if not (isinstance(nest.stage, Reduce) and row and operands and dot.fits(row, operands)):
+        usable = row and operands and dot.fits(row, operands, self.kernel)
+        if not (isinstance(nest.stage, Reduce) and row and operands and usable):
             raise ScheduleError(f"{instruction} cannot compute {stage}")
         data, weights, total = dot.tensorized(
             nest.stage, row, interleaved=data_layout == "interleaved"

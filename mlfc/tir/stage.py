@@ -181,6 +181,8 @@ class Kernel:
     """The inputs whose values are known when compiling, so that a schedule may lay them out."""
     links: tuple[int, ...] = ()
     """For a chain, which is several kernels in one: how many of the stages each has."""
+    small: frozenset[Buffer] = frozenset()
+    """The constants that are known to be within `dot.SMALL_WEIGHT` of zero."""
 
     @property
     def outputs(self) -> tuple[Buffer, ...]:

@@ -144,7 +144,9 @@ def stage_text(stage: Stage, names: Names) -> str:
 
 def kernel_text(kernel: Kernel, name: str, names: Names) -> str:
     params = (
-        ("const " if buffer in kernel.constants else "") + declaration(buffer, names)
+        "small " * (buffer in kernel.small)
+        + "const " * (buffer in kernel.constants)
+        + declaration(buffer, names)
         for buffer in kernel.inputs
     )
     lines = [f"kernel {name}({', '.join(params)}):"]

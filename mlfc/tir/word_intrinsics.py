@@ -66,9 +66,26 @@ intrinsic("dot4")(partial(_dot, 4))
 intrinsic("dot2", "llvm")(lambda a, b: op("pmaddwd", a, b) if a.dtype.lanes > 1 else None)
 
 
-@intrinsic("dot4u")
-def _unsigned_dot(a: Expr, b: Expr) -> Expr:
-    return reduce(Expr.__add__, ((_field(a, 8, n) & 255) * _field(b, 8, n) for n in range(4)))
+def _pair_sums(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    p, q, r, s = ((_field(a, 8, n) & 255) * _field(b, 8, n) for n in range(4))
+    return p + q, r + s
+
+
+intrinsic("dot4u")(lambda a, b: op("add", *_pair_sums(a, b)))
+
+
+@intrinsic("dot4u_clipped")
+def _clipped_dot(a: Expr, b: Expr) -> Expr:
+    low, high = (op("max", op("min", x, 2**15 - 1), -(2**15)) for x in _pair_sums(a, b))
+    return low + high
+
+
+def _in_widths(instruction: str, widths: Sequence[int]) -> Rule:
+    return lambda *args: op(instruction, *args) if args[0].dtype.lanes in widths else None
+
+
+for _feature, _lanes in (("ssse3", 4), ("avx2", 8), ("avx512bw", 16)):
+    intrinsic("dot4u_clipped", _feature)(_in_widths("pmaddubsw", [_lanes]))
 
 
 def _accumulating(primitive: str, instruction: str, widths: Sequence[int]) -> Rule:

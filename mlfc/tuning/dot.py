@@ -52,8 +52,10 @@ def instruction_for(task: Task) -> str | None:
     """The first of the machine's instructions that serves the task's contraction."""
     stage = task.kernel.stages[0]
     operands = operands_of(stage) if isinstance(stage, Reduce) else None
-    names = task.machine.dot_products if operands else ()
-    return next((name for name in names if operands and fits(INSTRUCTIONS[name], operands)), None)
+    names = task.machine.dot_products
+    return operands and next(
+        (name for name in names if fits(INSTRUCTIONS[name], operands, task.kernel)), None
+    )
 
 
 class DotSketch:
@@ -114,8 +116,9 @@ class DotSketch:
         # Operands that are vectors along the reduction have registers of their own.
         held = 0 if instruction.lanes > 1 else (vectors if rows > 1 else 1) + 1
         # A single row has so little work for each weight that weights are loaded in pairs.
-        pointers = _POINTERS + (rows == 1) * instruction.unpacking if self._lanes == 1 else 1
-        needed = rows * vectors + held * instruction.operations + pointers
+        pointers = _POINTERS + (rows == 1) * instruction.unpacking
+        others = pointers if self._lanes == 1 else instruction.temporaries
+        needed = rows * vectors + held * instruction.operations + others
         return needed <= self._task.machine.registers
 
     def _step_cycles(self, rows: int, vectors: int) -> int:

@@ -29,6 +29,7 @@ WORDS = {
     "dot2": 2,
     "dot4": 2,
     "dot4u": 2,
+    "dot4u_clipped": 2,
     "mul_high": 2,
 }
 UNARY = {"neg", "abs", "not", *FLOATS} - {"pow"}

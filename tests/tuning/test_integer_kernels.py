@@ -30,7 +30,8 @@ def random_layer(seed):
 
     x = net.input(integers(choose.choice([1, 2]), *image, channels))
     x = net.Transpose(x, perm=[0, rank + 1, *range(1, rank + 1)])
-    weights = rng.integers(-128, 128, (filters, channels // group, *size), np.int8)
+    low, high = (-64, 65) if seed % 2 else (-128, 128)
+    weights = rng.integers(low, high, (filters, channels // group, *size), np.int8)
     bias = rng.integers(-5000, 5000, filters, np.int32)
     y = net.Conv(
         net.DequantizeLinear(x, np.float32(0.5), integers()),
@@ -53,6 +54,19 @@ def test_on_the_host(any_candidate, seed):
     expected = reference(model, feeds)
     for target in [TARGETS[seed % len(TARGETS)], "c", *BOARDS.values()]:
         np.testing.assert_equal(run(model, feeds, target=target, threads=2), expected, target)
+
+
+@pytest.mark.skipif("llvm -mcpu=haswell" not in TARGETS, reason="needs a CPU with AVX2")
+@pytest.mark.parametrize("weight", [-65, -64, 64, 65])
+def test_the_saturating_product_is_used_only_where_it_is_exact(weight):
+    net, texts = Net(), []
+    net.MatMulInteger(
+        net.input(np.full((5, 32), 255, np.uint8)), np.full((32, 16), weight, np.int8)
+    )
+    options = {"dump": lambda kind, _, text: kind == "ll" and texts.append(text())}
+    (result,) = run(net.model(), net.feeds, target="llvm -mcpu=haswell", **options).values()
+    np.testing.assert_array_equal(result, np.full((5, 16), 255 * 32 * weight))
+    assert ("pmaddubsw" in "".join(texts)) == (abs(weight) == 64)
 
 
 @pytest.mark.slow

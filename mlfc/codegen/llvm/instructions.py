@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from mlfc.tir.dtype import BOOL, INT32, DType
+from mlfc.tir.dtype import BOOL, INT16, INT32, DType
 
 
 class Value(NamedTuple):
@@ -118,6 +118,8 @@ def instruction(name: str, dtype: DType, operand: DType, args: Sequence[Value]) 
             return Instruction(f"xor {args[0]}, {literal(-1, dtype).name}")
         case "vpdpbusd" | "sdot":
             return _byte_products(name, dtype, args)
+        case "pmaddubsw":
+            return _clipped_products(dtype, args)
         case "pmaddwd":
             return _pairwise_products(dtype, args)
         case "select":
@@ -146,6 +148,31 @@ def _pairwise_products(dtype: DType, args: Sequence[Value]) -> Instruction:
   ret {words} %sums
 }}"""
     return call(words, f"dot2.{lanes}", args)._replace(declaration=definition)
+
+
+def _clipped_products(dtype: DType, args: Sequence[Value]) -> Instruction:
+    lanes, words = dtype.lanes, type_of(dtype)
+    octets, halves = f"<{4 * lanes} x i8>", f"<{2 * lanes} x i16>"
+    multiply, widen = {
+        4: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
+        8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+        16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+    }[lanes]
+    operands = [Value(octets, "%a.bytes"), Value(octets, "%b.bytes")]
+    pairs = call(halves, f"llvm.x86.{multiply}", operands)
+    ones = literal(1, INT16.with_lanes(2 * lanes))
+    sums = call(words, f"llvm.x86.{widen}", [Value(halves, "%pairs"), ones])
+    head = f"{words} @pmaddubsw.{lanes}({words} %a, {words} %b)"
+    definition = f"""define internal {head} alwaysinline #0 {{
+  %a.bytes = bitcast {words} %a to {octets}
+  %b.bytes = bitcast {words} %b to {octets}
+  %pairs = {pairs.text}
+  %sums = {sums.text}
+  ret {words} %sums
+}}
+{pairs.declaration}
+{sums.declaration}"""
+    return call(words, f"pmaddubsw.{lanes}", args)._replace(declaration=definition)
 
 
 def _byte_products(name: str, dtype: DType, args: Sequence[Value]) -> Instruction:

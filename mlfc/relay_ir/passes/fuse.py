@@ -5,7 +5,7 @@ Two kinds of group keep values out of memory. A reduction takes the map that rea
 same *rows*, as those of softmax do, run one row at a time.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from operator import mul
 
@@ -14,6 +14,8 @@ from mlfc.relay_ir.library import MAX_OPERANDS
 from mlfc.relay_ir.passes.chain import find_chains
 from mlfc.relay_ir.passes.extract import Link, extract_kernel, leading_axes
 from mlfc.target import Machine
+from mlfc.tir.dot import INSTRUCTIONS, SMALL_WEIGHT
+from mlfc.tir.dtype import INT8
 from mlfc.tir.expr import Buffer, Load
 from mlfc.tir.indexing import ravel
 from mlfc.tir.patterns import as_contraction, block_of, offset_in, points, reads_in_place, row_axis
@@ -55,10 +57,19 @@ def fuse(graph: Graph, machine: Machine | None = None) -> FusedGraph:
     calls = []
     for chain in find_chains(graph, links, machine):
         kernel, args = extract_kernel([links[x] for x in chain], graph.constants)
+        if machine and any(INSTRUCTIONS[name].clips for name in machine.dot_products):
+            pairs = zip(kernel.inputs, args, strict=True)
+            kernel = replace(kernel, small=frozenset(x for x, y in pairs if _is_small(graph, y)))
         kernel = kernels.setdefault(kernel_digest(kernel), kernel)
         origins = merge_origins(node for last in chain for node in groups[last].nodes)
         calls.append(KernelCall(kernel, args, chain[-1].stage.outputs, origins, chain[-1].fault))
     return FusedGraph(graph.inputs, graph.outputs, graph.constants, tuple(calls))
+
+
+def _is_small(graph: Graph, buffer: Buffer) -> bool:
+    if buffer.dtype != INT8 or (values := graph.constants.get(buffer)) is None:
+        return False
+    return bool(values.min(initial=0) >= -SMALL_WEIGHT and values.max(initial=0) <= SMALL_WEIGHT)
 
 
 def _is_tiled(graph: Graph, stage: Stage) -> bool:
