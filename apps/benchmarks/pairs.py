@@ -18,7 +18,7 @@ Pair = tuple[str, Callable[[], object], Callable[[], object]]
 """A label, the run to measure, and the run to measure it against."""
 
 DIMS = {"batch_size": range(1, 9), "sequence_length": range(1, 513)}
-BLOCKS = [(1, 16), (1, 64), (4, 4), (16, 1), (16, 16), (32, 32)]
+BLOCKS = [(1, 16), (16, 1), (4, 4), (8, 8), (16, 16), (1, 1)]
 """Along the inputs and along the outputs."""
 DIGITS = Path(__file__).parents[1] / "digits/digits.onnx"
 

@@ -7,14 +7,23 @@ import mlfc
 from tests.models import TARGETS, Net, normal
 
 
-def layer(rows, block, density, *, transposed=False):
-    keep = np.random.default_rng(0).random((96 // block[0], 192 // block[1])) < density
+def layer(rows, block, density, *, transposed=False, shape=(96, 192)):
+    keep = np.random.default_rng(0).random(np.array(shape) // block) < density
     keep[:, 0] = False
-    weights = normal(96, 192) * np.kron(keep, np.ones(block, np.float32))
+    weights = normal(*shape) * np.kron(keep, np.ones(block, np.float32))
     net = Net()
-    x = net.input(normal(rows, 96))
+    x = net.input(normal(rows, shape[0]))
     net.Relu(net.Gemm(x, weights.T if transposed else weights, normal(192), transB=int(transposed)))
     return net
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("rows", [1, 3, 64, 77])
+@pytest.mark.parametrize("block", [(4, 4), (16, 1), (8, 2)])
+def test_narrow_blocks_are_left_out_too(target, rows, block):
+    net = layer(rows, block, 0.05, shape=(384, 192))
+    net.check(target=target, threads=2)
+    assert mlfc.build(net.model(), target=target).module.constants_bytes < 0.6 * 384 * 192 * 4
 
 
 @pytest.mark.parametrize("target", [*TARGETS, "c"])
