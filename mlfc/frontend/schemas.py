@@ -13,6 +13,8 @@ from mlfc.tir.dtype import DType
 
 OLDEST_OPSET = 7
 """Before it, broadcasting meant something else."""
+_EARLY = {"LayerNormalization": 17, "ThresholdedRelu": 10}
+"""onnxruntime and old converters write these into models of the opsets before ONNX had them."""
 
 
 def domain_of(entry: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
@@ -36,9 +38,8 @@ def schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> OpSchema | Non
         raise ModelError(f"the model imports no opset for {domain or 'ONNX'}; export it again")
     if not onnx.defs.has(name, domain):
         return None
-    if (domain, name) == ("", "LayerNormalization"):
-        # onnxruntime's optimiser writes it into models of the opsets before ONNX had it.
-        return onnx.defs.get_schema(name, max(opsets[domain], 17))
+    if not domain and name in _EARLY:
+        return onnx.defs.get_schema(name, max(opsets[domain], _EARLY[name]))
     if not onnx.defs.has(name, opsets[domain], domain):
         raise ModelError(f"opset {opsets[domain]} has no such operator")
     schema = onnx.defs.get_schema(name, opsets[domain], domain)

@@ -121,7 +121,9 @@ def _as_given(
 ) -> list[Slide]:
     """The slides that the attributes spell out, with no count yet."""
     rank = len(image)
-    one_of(auto_pad, "auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    auto_pad = one_of(
+        auto_pad or "NOTSET", "auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"
+    )
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
     lengths = {len(size), len(strides), len(dilations), len(pads) / 2}

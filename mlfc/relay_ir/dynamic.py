@@ -24,7 +24,7 @@ from mlfc.tir.expr import Const, Expr, Load, Op, as_expr, cast, const, op
 from mlfc.tir.indexing import ravel
 from mlfc.tir.stage import Map, Reduce, element_of, extents
 from mlfc.tir.stmt import LoopKind
-from mlfc.tir.visit import substitute
+from mlfc.tir.visit import rewrite_loads, substitute
 
 _MAX_SIZES = 64
 _EXACT_FLOATS = 1 << 24
@@ -93,14 +93,21 @@ def sizes_in(x: Tensor) -> list[int] | None:
             raise _NotASizeError
         return size
 
+    def looked_up(load: Load) -> Expr:
+        at = tuple(index.value for index in load.indices if isinstance(index, Const))
+        is_fixed = len(at) == len(load.indices) and all(map(operator.lt, at, load.buffer.shape))
+        if is_fixed and load.buffer in builder.constants:
+            return const(builder.constants[load.buffer][at], load.dtype)
+        return load
+
     def element(load: Load) -> Expr:
-        indices = [analyzer.simplify(index) for index in load.indices]
+        indices = [analyzer.simplify(rewrite_loads(index, looked_up)) for index in load.indices]
         at = tuple(index.value for index in indices if isinstance(index, Const))
         stage = builder.producers.get(load.buffer)
         if len(at) < len(indices) or not all(map(operator.lt, at, load.buffer.shape)):
             raise _NotASizeError
         if load.buffer in builder.constants:
-            return lift(const(builder.constants[load.buffer][at], load.dtype))
+            return lift(looked_up(load.buffer[indices]))
         if isinstance(stage, Map):
             return lift(element_of(stage, indices))
         if isinstance(stage, Reduce) and len(stage.values) == 1:

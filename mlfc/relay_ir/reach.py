@@ -10,8 +10,8 @@ import numpy as np
 
 from mlfc.relay_ir.tensor import current_builder
 from mlfc.tir.analyzer import Analyzer, Bounds
-from mlfc.tir.dtype import BOOL, FLOAT32, INDEX
-from mlfc.tir.expr import Buffer, Const, Expr, Load, Op
+from mlfc.tir.dtype import BOOL, FLOAT32, INDEX, INT32, INT64
+from mlfc.tir.expr import Buffer, Const, Expr, Load, Op, cast, const, op
 from mlfc.tir.stage import Map, Reduce, element_of, extents
 
 _MONOTONIC: dict[str, Callable[..., float]] = {
@@ -81,3 +81,29 @@ def reach(value: Expr) -> Bounds:
             return of(value, Analyzer())
     except RecursionError:
         return Bounds()
+
+
+def distance(start: Expr, end: Expr) -> int | None:
+    """`end - start`, if the model computes the two integers so that it is always the same."""
+    builder = current_builder()
+
+    @cache
+    def linear(expr: Expr) -> Expr:
+        match expr:
+            case Load(buffer, indices) if all(isinstance(index, Const) for index in indices):
+                stage = builder.producers.get(buffer)
+                if buffer in builder.constants and math.isfinite(number := reach(expr).low):
+                    return const(number)
+                if isinstance(stage, Map):
+                    return linear(Analyzer().simplify(element_of(stage, indices)))
+            case Op("add" | "sub" as name, args):
+                return op(name, *map(linear, args))
+            case Op("cast", (a,)) if {a.dtype, expr.dtype} <= {INT32, INT64}:
+                return linear(a)
+        return cast(expr, INDEX)
+
+    try:
+        gap = linear(end) - linear(start)
+    except RecursionError:
+        return None
+    return int(gap.value) if isinstance(gap, Const) else None

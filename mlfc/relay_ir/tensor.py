@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike
 from mlfc.errors import ModelError
 from mlfc.limits import check_tensor_size
 from mlfc.relay_ir.constants import Constants
-from mlfc.relay_ir.dim import Dim, capacity, is_dynamic
+from mlfc.relay_ir.dim import Dim, capacity, is_dynamic, least
 from mlfc.relay_ir.graph import Graph, Node, Origin, Port
 from mlfc.tir.dtype import INT64, Array, DType
 from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Operand, as_expr, op
@@ -70,7 +70,7 @@ class Tensor:
     def broadcast_at(self, index: Sequence[Expr]) -> Expr:
         """The element that broadcasting puts at `index`."""
         own = index[len(index) - self.rank :]
-        return self[[ZERO if n == 1 else i for i, n in zip(own, self.shape, strict=True)]]
+        return self[[ZERO if n == 1 else i for i, n in zip(own, self.buffer.shape, strict=True)]]
 
     def __add__(self, other: TensorLike) -> Tensor:
         return primitive("add", self, other)
@@ -316,11 +316,23 @@ def same_size(a: int, b: int) -> int:
     return min((a, b), key=lambda size: (capacity(size), is_dynamic(size)))
 
 
+def _broadcast_size(a: int, b: int) -> int:
+    """A size that varies is taken for 1 only if it cannot be more."""
+    small, large = sorted((a, b), key=capacity)
+    if not is_dynamic(small) or capacity(small) != 1 or capacity(large) == 1:
+        return same_size(a, b)
+    require(
+        compute((), lambda _: as_expr(small) >= least(large, 1)), "an empty axis cannot broadcast"
+    )
+    return large
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """A dynamic size is never taken for 1."""
     if any(is_dynamic(*shape) for shape in shapes):
         columns = zip_longest(*map(reversed, shapes), fillvalue=1)
-        sizes = [functools.reduce(same_size, [n for n in x if n != 1] or [1]) for x in columns]
+        sizes = [
+            functools.reduce(_broadcast_size, [n for n in x if n != 1] or [1]) for x in columns
+        ]
         return tuple(reversed(sizes))
     try:
         return np.broadcast_shapes(*shapes)

@@ -66,6 +66,15 @@ case(
     i64(2, 5, 1),
     **{f"{name}_tensor": numpy_helper.from_array(x) for name, x in tensors.items()},
 )
+for kernel, classes in [("LINEAR", 2), ("POLY", 3), ("RBF", 4), ("SIGMOID", 2)]:
+    machine = {"kernel_type": kernel, "kernel_params": [0.4, 0.3, 3.0]}
+    machine["support_vectors"] = normal(classes * 6).tolist()
+    line = {"coefficients": normal(classes * 2).tolist(), "rho": [0.1], "n_supports": classes * 2}
+    case("SVMRegressor", ROWS, one_class=int(kernel == "SIGMOID"), **line, **machine)
+    machine["coefficients"] = normal(classes * 2 * (classes - 1)).tolist()
+    machine["rho"] = normal(classes * (classes - 1) // 2).tolist()
+    machine |= {"vectors_per_class": [2] * classes, "classlabels_ints": [7, 3, 5, 0][:classes]}
+    case("SVMClassifier", ROWS, outputs=2, **machine)
 case("FeatureVectorizer", ROWS, ROWS[:, :2], inputdimensions=[2, 4], fed=2)
 
 OPERATORS = CASES.operators

@@ -43,6 +43,29 @@ CASES = {
     "reflection": """pads = Concat <axis = 0> (v0, v0, v1, v2, v0, v0, v1, v1)
         y = Pad <mode = "reflect"> (x, pads)""",
     "edited shape": "edited = ScatterElements(shape, v1, v3) y = Expand(f1, edited)",
+    "product of gathered sizes": """axes = Constant <value_ints = [3, 0]> ()
+        picked = Gather(shape, axes) rows = ReduceProd(picked) rest = Neg(v1)
+        s = Concat <axis = 0> (rows, rest) y = Reshape(x, s)""",
+    "moving window": """flat = Neg(v1)
+        all = ArgMax <axis = 3> (x) list = Reshape(all, flat) at = Slice(list, v0, v1)
+        end = Add(at, v1) column = Slice(x, at, end, v3) y = Mul(x, column)""",
+    "best of those found": """above = Greater(x, f0) places = NonZero(above)
+        rows = Transpose(places) found = GatherND(x, rows) y = ArgMax(found)""",
+    "three factors": 'y = Einsum <equation = "nchw,ncgw,ncgv->nhv"> (x, x, x)',
+    "scan": """first = Gather <axis = 2> (x, i0)
+        last, y = Scan(first, x, x) <
+            num_scan_inputs = 2, scan_input_axes = [2, 2], scan_input_directions = [1, 0],
+            scan_output_axes = [-1], scan_output_directions = [1],
+            body = g (float[] s, float[] a, float[] b) => (float[] t, float[] out) {
+                sum = Add(s, a) t = Tanh(sum) out = Mul(t, b)
+            }
+        >""",
+    "long scan": """count = Constant <value_float = 5000.0> () table = Range(f0, count, f1)
+        last, y = Scan(x, table) <num_scan_inputs = 1,
+            body = g (float[] s, float[] a) => (float[] t, float[] out) {
+                t = Identity(s) gap = Sub(s, a) out = ReduceSumSquare <keepdims = 0> (gap)
+            }
+        >""",
     "one hot": """best = ArgMax <axis = 2> (x) pair = Constant <value_floats = [0.0, 1.0]> ()
         y = OneHot(best, h, pair)""",
     "hardmax": "y = Hardmax <axis = 2> (x)",
@@ -66,6 +89,11 @@ CASES = {
             else_branch = b () => (seq(float[]) u) { u = Identity(one) }
         >
         minus = Neg(x) all = SequenceInsert(some, minus) y = ConcatFromSequence <axis = 3> (all)""",
+    "loop that counts in a list": """last, y = Loop(i3, yes, x) <
+        body = g (int64[1] i, bool c, float[] s) => (bool d, float[] t, int64[] row) {
+            d = Identity(c) t = Neg(s) row = Concat <axis = 0> (i, ws)
+        }>""",
+    "blank padding": 'y = MaxPool <kernel_shape = [2, 2], auto_pad = ""> (x)',
     "loop that shrinks": """y = Loop("", yes, x) <body = g (int64 i, bool c, float[] s)
                                                          => (bool d, float[] t) {
             rest = Slice(s, v1, ws, v3) t = Add(rest, f1) top = ReduceMax <keepdims = 0> (t)

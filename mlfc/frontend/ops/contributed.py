@@ -12,12 +12,12 @@ from mlfc.frontend.ops.elementwise import clip
 from mlfc.frontend.ops.indexing import gather
 from mlfc.frontend.ops.integer import matmul_integer
 from mlfc.frontend.ops.linear import gemm, matmul
-from mlfc.frontend.ops.normalization import layer_normalization, rms_normalization
+from mlfc.frontend.ops.normalization import layer_normalization, per_channel, rms_normalization
 from mlfc.frontend.ops.quantization import MICROSOFT, dynamic_quantize_linear
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.schemas import is_half
 from mlfc.relay_ir.library import cast, move_axis, reduce_axes, reshape
-from mlfc.relay_ir.tensor import Index, Tensor, compute, primitive
+from mlfc.relay_ir.tensor import Index, Tensor, compute, constant, primitive
 from mlfc.tir import expr
 from mlfc.tir.dtype import FLOAT32, INT32, INT64, UINT8
 from mlfc.tir.expr import Expr, op
@@ -92,6 +92,12 @@ def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
 @contributed("QuickGelu")
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return activations.swish(_real(x), alpha=alpha)
+
+
+@contributed("ImageScaler", domain="")
+def image_scaler(x: Tensor, *, scale: float = 1.0, bias: Sequence[float]) -> Tensor:
+    """ONNX withdrew it, but models that were converted from Core ML start with it."""
+    return _real(x) * scale + per_channel(x, constant(bias, x.dtype))[0]
 
 
 @contributed("FusedConv")

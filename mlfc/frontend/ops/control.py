@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, reduce
 
 from mlfc.errors import ModelError, UnsupportedError
 from mlfc.frontend.arguments import (
@@ -20,26 +20,38 @@ from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import Results, onnx_op
 from mlfc.frontend.scope import Subgraph
 from mlfc.frontend.values import TensorSequence, Value, sequence_of
-from mlfc.relay_ir.dim import Dim, bounded, capacity
+from mlfc.relay_ir.dim import Dim, bounded, capacity, is_dynamic
 from mlfc.relay_ir.dynamic import either, either_size, only_if, resized, sizes_in
 from mlfc.relay_ir.library import (
     MAX_OPERANDS,
     cast,
     concatenate,
     maximum,
+    move_axis,
     reshape,
     scalar,
+    strided,
     take,
     with_item,
 )
 from mlfc.relay_ir.loops import Iteration, repeat
 from mlfc.relay_ir.reach import reach
-from mlfc.relay_ir.tensor import GraphBuilder, Shape, Tensor, constant, current_builder, full
+from mlfc.relay_ir.tensor import (
+    GraphBuilder,
+    Shape,
+    Tensor,
+    constant,
+    current_builder,
+    full,
+    same_size,
+)
 from mlfc.tir.dtype import BOOL, INT64
 from mlfc.tir.expr import TRUE, Expr, as_expr, const
 
 MAX_ITERATIONS = 4096
 """Of all a model's loops together. Each iteration is a copy of the loop's body."""
+_MAX_UNROLLED_SCAN = 32
+"""A longer one is a real loop, which compiles in a time that does not grow with it."""
 _MAX_ROWS = 1 << 20
 """A greater trip count is an exporter's way to say that only the condition ends the loop."""
 
@@ -96,6 +108,12 @@ def _tensors(values: Sequence[Value]) -> list[Tensor]:
 def _check_unrolled(body: Subgraph, trips: int | None) -> None:
     if trips is not None and trips <= MAX_ITERATIONS:
         check_extent(f"its body, {trips} times over,", body.graph, body.scope.functions, trips)
+
+
+def _as_declared(number: Tensor, body: Subgraph) -> Tensor:
+    """Some converters make the iteration's number a list of one."""
+    is_list = any(len(x.type.tensor_type.shape.dim) == 1 for x in body.graph.input[:1])
+    return reshape(number, (1,)) if is_list else number
 
 
 def _iterate(body: Subgraph, *inputs: Value) -> list[Value]:
@@ -204,7 +222,7 @@ def loop(
                 return repeated()
             raise UnknownConditionError("condition, without a trip count to unroll by,", runs)
         with nullcontext() if isinstance(holds, bool) else only_if(holds):
-            going, *made = _iterate(body, constant(count, INT64), going, *state)
+            going, *made = _iterate(body, _as_declared(constant(count, INT64), body), going, *state)
         state, rows, count = tuple(made[: len(state)]), made[len(state) :], count + 1
         reached += 1 if holds is True else cast(runs, INT64)
         finals = list(state) if holds is True else _chosen(runs, state, finals)
@@ -214,7 +232,9 @@ def loop(
         length = count if reached.value is not None else bounded(reached[()], 0, count)
         joined = [output.joined() for output in stacks]
         return [*finals, *(resized(x, (length, *x.shape[1:])) for x in joined)]
-    likes = _unscanned(body, 1 + len(state), lambda x: [x.input("", (), INT64), going, *state])
+    likes = _unscanned(
+        body, 1 + len(state), lambda x: [_as_declared(x.input("", (), INT64), body), going, *state]
+    )
     return [*state, *(_empty_stack(like, 0) for like in likes)]
 
 
@@ -228,7 +248,7 @@ def _open_loop(
     state, bound = _tensors(carried), results[-1].bound
 
     def iterate(number: Tensor, current: Sequence[Tensor]) -> Iteration:
-        going, *made = _tensors(body(number, constant(True, BOOL), *current))
+        going, *made = _tensors(body(_as_declared(number, body), constant(True, BOOL), *current))
         again = TRUE if condition is None else as_expr(_holds(going), BOOL)
         return Iteration(again, made[: len(state)], made[len(state) :])
 
@@ -274,14 +294,29 @@ def scan(
     out_axes, prepend = (_each(x, produced) for x in (scan_output_axes, scan_output_directions))
     axes = [axis_in(axis, x.rank) for axis, x in zip(axes, scanned, strict=True)]
     sources = list(zip(scanned, axes, backward, strict=True))
-    length, *others = {x.shape[axis] for x, axis, _ in sources}
-    expect(not others, "its scanned inputs differ in length")
-    _check_unrolled(body, capacity(length))
+    lengths = [x.shape[axis] for x, axis, _ in sources]
+    expect(is_dynamic(*lengths) or len({*lengths}) == 1, "its scanned inputs differ in length")
+    length = reduce(same_size, lengths)
+
+    def items(at: int) -> list[Tensor]:
+        return [item(x, axis, length - 1 - at if back else at) for x, axis, back in sources]
+
+    def iterate(number: Tensor, current: Sequence[Tensor]) -> Iteration:
+        made = _tensors(body(*current, *items(bounded(number[()], 0, capacity(length) - 1))))
+        return Iteration(TRUE, made[: len(state)], made[len(state) :])
+
+    def largest(at: int) -> Shape:
+        raise ModelError(f"its state {at} changes shape")
+
+    if is_dynamic(length) or length > _MAX_UNROLLED_SCAN:
+        made = repeat(const(length, INT64), TRUE, state, iterate, lambda: capacity(length), largest)
+        rows = zip(made[len(state) :], out_axes, prepend, strict=True)
+        return [*made[: len(state)], *(_placed(x, length, axis, back) for x, axis, back in rows)]
+    _check_unrolled(body, length)
 
     stacks = [_Stack(axis) for axis in out_axes]
     for at in range(length):
-        items = (item(x, axis, length - 1 - at if back else at) for x, axis, back in sources)
-        results = _tensors(_iterate(body, *state, *items))
+        results = _tensors(_iterate(body, *state, *items(at)))
         state = results[: len(state)]
         for output, row in zip(stacks, results[len(state) :], strict=True):
             output.push(row)
@@ -290,10 +325,15 @@ def scan(
         return [*state, *(output.joined(backward=bool(back)) for output, back in outputs)]
 
     def placeholders(trial: GraphBuilder) -> list[Tensor]:
-        items = (trial.input("", with_item(x.shape, axis), x.dtype) for x, axis, _ in sources)
-        return [*state, *items]
+        likes = (trial.input("", with_item(x.shape, axis), x.dtype) for x, axis, _ in sources)
+        return [*state, *likes]
 
     return [*state, *map(_empty_stack, _unscanned(body, len(state), placeholders), out_axes)]
+
+
+def _placed(rows: Tensor, length: int, axis: int, backward: int) -> Tensor:
+    rows = strided(rows, 0, length - 1, length, -1) if backward else strided(rows, 0, 0, length)
+    return move_axis(rows, 0, axis_in(axis, rows.rank))
 
 
 def _each(given: Sequence[int] | None, count: int) -> list[int]:

@@ -18,7 +18,8 @@ from mlfc.frontend.ops.operands import expect_at_most, of_shape
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.dim import bounded, capacity, greatest, is_dynamic, least, size_of
 from mlfc.relay_ir.dynamic import resized, sizes_in
-from mlfc.relay_ir.library import concatenate, scalar, strided, take, with_item
+from mlfc.relay_ir.library import concatenate, reshape, scalar, strided, take, with_item
+from mlfc.relay_ir.reach import distance
 from mlfc.relay_ir.tensor import Index, Tensor, compute, current_builder, elementwise, require
 from mlfc.tir.dtype import INDEX, INT64
 from mlfc.tir.expr import Expr, as_expr, cast, op
@@ -121,11 +122,15 @@ def slice_of(
     strides = [1] * len(firsts) if steps is None else ints(steps, "steps")
     expect(len(firsts) == len(lasts) == len(along) == len(strides), "its lists differ in length")
     expect(0 not in strides, "a step is zero")
-    for axis, start, end, step in zip(along, firsts, lasts, strides, strict=True):
+    for n, (axis, start, end, step) in enumerate(zip(along, firsts, lasts, strides, strict=True)):
         extent, back = x.shape[axis], int(step < 0)
         step = max(-_FAR, min(step, _FAR))
         first = _clamped(start, extent, 0, extent - back)
         count = greatest(-((first - _clamped(end, extent, -back, extent - back)) // step), 0)
+        if is_dynamic(count) and isinstance(starts, Tensor) and isinstance(ends, Tensor):
+            # A window that moves, such as `x[at : at + 1]`, needs room only for its width.
+            width = distance(*(reshape(y, [y.size])[n] for y in (starts, ends)))
+            count = least(count, ceil_div(width, step)) if width and width * step > 0 else count
         x = strided(x, axis, first, 0 if extent == 0 else count, 1 if count == 1 else step)
     return x
 

@@ -12,6 +12,7 @@ from mlfc.errors import ModelError
 from mlfc.frontend.arguments import expect, fitting
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir import library
+from mlfc.relay_ir.dim import capacity
 from mlfc.relay_ir.library import cast, move_axis, reshape
 from mlfc.relay_ir.tensor import Index, Tensor, broadcast_shapes, compute, reduce
 from mlfc.tir.dtype import FLOAT64
@@ -68,7 +69,7 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
         return tuple(dict.fromkeys(label for n in chosen for label in pending[n][1]))
 
     def work(pair: tuple[int, int]) -> int:
-        return math.prod(extents[label] for label in labels_of(pair))
+        return math.prod(capacity(extents[label]) for label in labels_of(pair))
 
     while len(pending) > 2:
         pair = min(itertools.combinations(range(len(pending)), 2), key=work)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from mlfc.frontend.arguments import Ints, axes_in, axis_in, expect, ints
+from mlfc.frontend.arguments import Ints, axes_in, axis_in, ints
+from mlfc.frontend.ops.operands import expect_at_most
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.library import cast, exp, mean, reduce_axes, reshape, where, with_item
 from mlfc.relay_ir.tensor import Index, Tensor, primitive, reduce_tuple
@@ -70,7 +71,7 @@ def arg_extreme(
     reducer: str, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
     axis = axis_in(axis, x.rank)
-    expect(x.shape[axis] > 0, "the axis is empty")
+    expect_at_most(1, x.shape[axis], "the axis is empty")
     # The reducer keeps the least position, so positions are negated to find the last.
     sign = -1 if select_last_index else 1
 

@@ -11,7 +11,7 @@ from mlfc.frontend.values import Absent, TensorSequence, Value, sequence_of
 from mlfc.limits import check_node_count
 from mlfc.relay_ir.dim import Dim, capacity, greatest, is_dynamic, least
 from mlfc.relay_ir.dynamic import either, either_size, resized
-from mlfc.relay_ir.library import concatenate, reshape, scalar, strided, take, with_item
+from mlfc.relay_ir.library import concatenate, reshape, scalar, strided, with_item
 from mlfc.relay_ir.tensor import Tensor, constant
 from mlfc.tir.dtype import BOOL, INT64
 from mlfc.tir.expr import as_expr, op
@@ -24,7 +24,7 @@ def stack(parts: list[Tensor], axis: int) -> Tensor:
 
 
 def item(x: Tensor, axis: int, at: int) -> Tensor:
-    return reshape(take(x, axis, range(at, at + 1)), with_item(x.shape, axis))
+    return reshape(strided(x, axis, at, 1), with_item(x.shape, axis))
 
 
 def fixed_items(sequence: TensorSequence) -> tuple[Tensor, ...]:

@@ -126,7 +126,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @onnx_op("Squeeze")
 def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
-    if axes is None:
+    if axes is None or axes == []:
         dropped = [axis for axis, extent in enumerate(x.shape) if extent <= 1 and extent != 0]
     else:
         dropped = axes_in(ints(axes, "axes"), x.rank)
