@@ -226,6 +226,14 @@ def test_the_bound_of_a_later_tensor_settles_an_earlier_size():
         model.run({"x": i64(6, 1)})
 
 
+def test_the_room_that_a_size_has_before_it_is_settled_breaks_no_limit():
+    net = Net()
+    count = net.ReduceSum(net.input(i64(2, 3), "x"))
+    y = net.Neg(net.Expand(normal(4096, 1), net.Concat(i64(4096), count, axis=0)))
+    model = mlfc.load(mlfc.build(net.model(), bounds={y: (4096, 6)}))
+    assert_same(model.run(net.feeds), reference(net.model(), net.feeds))
+
+
 def test_the_bound_of_a_tensor_that_does_not_grow_settles_nothing():
     net, samples = upsampled_steps()
     greatest = net.ReduceMax(samples)

@@ -74,7 +74,7 @@ def import_model(
     with _each_message_once():
         first = OpenSizes(None if limits else [])
         result = imported(first)
-        if solved := first.solved():
+        if limits and (solved := first.solved()):
             result = imported(OpenSizes(solved))
     return legalize_types(result)
 

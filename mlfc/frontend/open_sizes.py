@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from mlfc.relay_ir.dim import Dim
+from mlfc.relay_ir.tensor import current_builder
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.expr import Expr, const
 from mlfc.tir.visit import replace_node
@@ -58,6 +59,7 @@ def limit_of(value: Expr, most: float) -> int | None:
         return derived
     sizes._values.append(value)
     if sizes._limits is None:
+        current_builder().is_trial = True
         return MAX_OPEN_SIZE if derived is None else derived
     solved = next(iter(sizes._limits[len(sizes._values) - 1 :]), None)
     return derived if solved is None else solved

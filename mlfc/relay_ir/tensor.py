@@ -131,6 +131,8 @@ class GraphBuilder:
         """What the stages made from now on are credited to."""
         self.predicate = TRUE
         """Whether the stages made from now on matter: in a branch, that it is taken."""
+        self.is_trial = False
+        """Whether the graph will be thrown away, so that its tensors may have any size."""
         self.producers: dict[Buffer, Stage] = {}
         self._inputs: list[Port] = []
         self._given: dict[Buffer, Array] = {}
@@ -171,7 +173,7 @@ class GraphBuilder:
         return Tensor(buffer)
 
     def add(self, stage: Stage, fault: str | None = None) -> tuple[Tensor, ...]:
-        for output in stage.outputs:
+        for output in () if self.is_trial else stage.outputs:
             check_tensor_size("its result", output.shape, output.dtype.numpy.itemsize)
         stage = stage.simplified()
         self._nodes.append(Node(stage, (self.origin,), fault))
