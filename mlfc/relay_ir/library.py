@@ -207,6 +207,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def scalar(x: Tensor) -> Expr:
-    if x.size != 1:
+    if x.buffer.size != 1:
         raise ModelError(f"a scalar is needed, not a tensor of shape {x.shape}")
+    same_size(x.size, 1)
     return x[(ZERO,) * x.rank]

@@ -49,6 +49,11 @@ CASES = {
     "moving window": """flat = Neg(v1)
         all = ArgMax <axis = 3> (x) list = Reshape(all, flat) at = Slice(list, v0, v1)
         end = Add(at, v1) column = Slice(x, at, end, v3) y = Mul(x, column)""",
+    "branch on a moving window": """flat = Neg(v1) all = ArgMax <axis = 1> (x)
+        list = Reshape(all, flat) at = Slice(list, v0, v1) end = Add(at, v1)
+        k = Slice(list, at, end) c = Greater(k, v0)
+        y = If(c) <then_branch = a () => (float[] t) { t = Slice(x, k, ws, v3) },
+                   else_branch = b () => (float[] u) { u = Neg(x) }>""",
     "best of those found": """above = Greater(x, f0) places = NonZero(above)
         rows = Transpose(places) found = GatherND(x, rows) y = ArgMax(found)""",
     "three factors": 'y = Einsum <equation = "nchw,ncgw,ncgv->nhv"> (x, x, x)',
@@ -81,6 +86,12 @@ CASES = {
             t = SequenceInsert(s, soft)
         }>
         y = ConcatFromSequence <axis = 1, new_axis = 1> (all)""",
+    "list that a size ends": """none = SequenceEmpty()
+        all = Loop("", yes, none) <body = g (int64 i, bool c, seq(float[]) s)
+                                          => (bool d, seq(float[]) t) {
+            row = Gather <axis = 2> (x, i) t = SequenceInsert(s, row) k = Add(i, i1) d = Less(k, h)
+        }>
+        y = ConcatFromSequence <axis = 2> (all)""",
     "last chunk": """chunks = SplitToSequence <axis = 3> (x, i3) last = Neg(i1)
         y = SequenceAt(chunks, last)""",
     "list that may grow": """one = SequenceConstruct(x) odd = Mod(h, i2) c = Cast <to = 9> (odd)

@@ -57,7 +57,7 @@ _MAX_ROWS = 1 << 20
 
 
 def _boolean(condition: Value) -> Tensor:
-    if not isinstance(condition, Tensor) or (condition.dtype, condition.size) != (BOOL, 1):
+    if not isinstance(condition, Tensor) or (condition.dtype, condition.buffer.size) != (BOOL, 1):
         raise ModelError("its condition must be one boolean")
     return condition
 
@@ -220,7 +220,9 @@ def loop(
         if holds is not True and (limit is None or limit > MAX_ITERATIONS):
             if can_repeat:
                 return repeated()
-            raise UnknownConditionError("condition, without a trip count to unroll by,", runs)
+            # A condition on sizes alone, such as `i < len(x)`, turns false at their limits.
+            if sizes_in(_boolean(going)) is None:
+                raise UnknownConditionError("condition, without a trip count to unroll by,", runs)
         with nullcontext() if isinstance(holds, bool) else only_if(holds):
             going, *made = _iterate(body, _as_declared(constant(count, INT64), body), going, *state)
         state, rows, count = tuple(made[: len(state)]), made[len(state) :], count + 1

@@ -20,7 +20,15 @@ from mlfc.relay_ir.dim import bounded, capacity, greatest, is_dynamic, least, si
 from mlfc.relay_ir.dynamic import resized, sizes_in
 from mlfc.relay_ir.library import concatenate, reshape, scalar, strided, take, with_item
 from mlfc.relay_ir.reach import distance
-from mlfc.relay_ir.tensor import Index, Tensor, compute, current_builder, elementwise, require
+from mlfc.relay_ir.tensor import (
+    Index,
+    Tensor,
+    compute,
+    current_builder,
+    elementwise,
+    require,
+    same_size,
+)
 from mlfc.tir.dtype import INDEX, INT64
 from mlfc.tir.expr import Expr, as_expr, cast, op
 from mlfc.tir.indexing import ceil_div
@@ -141,7 +149,8 @@ def _positions(given: Ints, what: str, x: Tensor) -> list[int]:
         if given.buffer not in current_builder().producers:
             raise UnknownValueError(what, given)
         reach = max(x.buffer.shape, default=0) + 1
-        return [bounded(given[at], -reach, reach) for at in range(given.size)]
+        count = same_size(given.size, given.buffer.size)
+        return [bounded(given[at], -reach, reach) for at in range(count)]
     return [n if is_dynamic(n) else max(-_FAR, min(n, _FAR)) for n in sizes(given, what)]
 
 
