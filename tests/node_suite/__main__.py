@@ -33,7 +33,7 @@ def main():
     parser.add_argument("--update", action="store_true", help="record the outcomes, and the docs")
     args = parser.parse_args()
     if args.update and args.target not in TARGETS:
-        parser.error(f"outcomes are recorded only for {' and '.join(TARGETS)}")
+        parser.error(f"outcomes are recorded only for {', '.join(TARGETS)}")
     names = [name for name in case_names() if re.search("|".join(args.patterns), name)]
     verdicts = {}
     for name, outcome in outcomes(names, args.target):

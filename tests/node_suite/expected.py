@@ -14,7 +14,8 @@ from tests.node_suite.cases import CRASH, PASS, REFUSED, WRONG, case_names, load
 
 HERE = Path(__file__).parent
 PAGE = HERE.parents[1] / "docs" / "operators.md"
-TARGETS = ("llvm", "c")
+ON_PAGE = ("llvm", "c")
+TARGETS = (*ON_PAGE, "opencl")
 SPECIALISED, FAULTY = "specialised", "faulty"
 
 FAULTY_VALUES = {
@@ -66,7 +67,7 @@ def _counts():
         CRASH: "Crash",
         None: "Not run",
     }
-    counts = [Counter(map(recorded(target).get, case_names())) for target in TARGETS]
+    counts = [Counter(map(recorded(target).get, case_names())) for target in ON_PAGE]
     rows = [(text, *(count[key] for count in counts)) for key, text in meanings.items()]
     return [row for row in rows if row[0] != meanings[None] or any(row[1:])]
 

@@ -8,12 +8,17 @@ from tests.node_suite.expected import FAULTY, TARGETS, recorded, verdict
 from tests.sampling import sample
 
 EXPECTED = {target: recorded(target) for target in TARGETS}
-QUICK = {"llvm": 120, "c": 20}
+QUICK = {"llvm": 120, "c": 20, "opencl": 30}
+MARKS = {"opencl": [pytest.mark.uses_gpu, pytest.mark.slow]}
 
 
 @pytest.mark.parametrize(
     ("target", "name"),
-    [(target, name) for target in TARGETS for name in sample(case_names(), QUICK[target])],
+    [
+        pytest.param(target, name, marks=MARKS.get(target, ()))
+        for target in TARGETS
+        for name in sample(case_names(), QUICK[target])
+    ],
 )
 def test_a_node_case(target, name):
     if not device_enabled(target):
