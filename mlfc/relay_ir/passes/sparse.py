@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlfc.relay_ir.graph import Graph
+from mlfc.relay_ir.graph import Graph, Node
 from mlfc.relay_ir.passes.layout import assign_layouts
 from mlfc.target import Machine
 from mlfc.tir.dtype import INDEX, INT32, Array, DType
@@ -61,7 +61,8 @@ class _Plan(NamedTuple):
 
 
 def use_sparsity(graph: Graph, machine: Machine) -> Graph:
-    constants, nodes = dict(graph.constants), []
+    constants = dict(graph.constants)
+    nodes: list[Node] = []
     for node in graph.nodes:
         product, stages = _recognize(node.stage, graph), [node.stage]
         if product and (plan := min(_plans(product, machine), default=None)):
