@@ -3,14 +3,17 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from mlfc.frontend.arguments import expect, one_of
 from mlfc.relay_ir.dim import capacity, greatest, least
 from mlfc.relay_ir.library import padded_to
 from mlfc.relay_ir.tensor import Index, Tensor, compute, reduce
 from mlfc.tir.expr import Expr, op
-from mlfc.tir.indexing import ceil_div, round_up
+from mlfc.tir.indexing import ceil_div, ravel, round_up, unravel
 from mlfc.tir.visit import conjunction
+
+_FEW_CHANNELS = 16
 
 
 @dataclass(frozen=True)
@@ -207,20 +210,38 @@ def overlap_add(
     """
     axes, rank = [_Phases(slide) for slide in window.slides], len(window.slides)
 
+    counts, whole = [x.count for x in axes], all(x.slide.size % x.count == 0 for x in axes)
+    # Each phase follows its cell, which makes the sums an image. But a few channels would leave
+    # most of a vector empty, and so take the phases beside them, if those read the same data.
+    merged = bool(over) and whole and math.prod(channels) == channels[-1] < _FEW_CHANNELS
+
+    def place(n: Expr, cells: Index, phases: Index, channel: Index) -> Index:
+        if merged:
+            return (n, *cells, ravel([*phases, *channel], [*counts, *channels]))
+        return (n, *chain.from_iterable(zip(cells, phases, strict=True)), *channel)
+
+    def parts(i: Index) -> tuple[Index, Index, Index]:
+        if merged:
+            last = unravel(i[-1], [*counts, *channels])
+            return i[1:-1], last[:rank], last[rank:]
+        return i[1 : 1 + 2 * rank : 2], i[2 : 2 + 2 * rank : 2], i[1 + 2 * rank :]
+
     def sources(i: Index, r: Index) -> tuple[Index, ...]:
-        return tuple(zip(*map(_Phases.source, axes, i[1:], i[1 + rank :], r), strict=True))
+        return tuple(zip(*map(_Phases.source, axes, *parts(i)[:2], r), strict=True))
 
     def added(i: Index, r: Index) -> Expr:
         at, tap, _ = sources(i, r)
-        return term((i[0], *at, *i[1 + 2 * rank :]), (*tap, *r[rank:]))
+        return term((i[0], *at, *parts(i)[2]), (*tap, *r[rank:]))
 
-    shape = (batch, *(x.cells for x in axes), *(x.count for x in axes), *channels)
+    shape = (batch, *(n for x in axes for n in (x.cells, x.count)), *channels)
+    if merged:
+        shape = (batch, *(x.cells for x in axes), math.prod([*counts, *channels]))
     steps = (*(x.steps for x in axes), *over)
     sums = reduce("add", shape, steps, added, lambda i, r: conjunction([*sources(i, r)[2]]))
 
     def pixel(i: Index) -> Expr:
         cells, phases, reached = zip(*map(_Phases.locate, axes, i[1:]), strict=True)
-        value = sums[(i[0], *cells, *phases, *i[1 + rank :])]
+        value = sums[place(i[0], cells, phases, i[1 + rank :])]
         return op("guard", conjunction([*reached]), value, 0)
 
     return compute((batch, *window.extents, *channels), pixel)

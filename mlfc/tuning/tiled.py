@@ -55,7 +55,7 @@ class _Roles:
     """The reduced axis that slides along `row`, if it is short enough to unroll."""
 
 
-def _assign_roles(stage: Reduce) -> _Roles:
+def _assign_roles(stage: Reduce, lanes: int) -> _Roles:
     *others, column = stage.axes
     data, weights = as_contraction(stage) or (next(iter(stage.loads), None), None)
     groups = tuple(axis for axis in others if weights is not None and axis in weights.vars)
@@ -74,6 +74,10 @@ def _assign_roles(stage: Reduce) -> _Roles:
         if axis in bounded or (stride(axis) and stride(row) in (stride(axis), 2 * stride(axis)))
     ]
     window = sliding[-1] if sliding else None
+    broadcasts = lanes > 1 and data is not None and column not in data.vars
+    if broadcasts and window is not None and window is over[-1]:
+        # Neighbouring taps would share their broadcasts, which are too many to keep in registers.
+        over = (window, *over[:-1])
     return _Roles(stage, data, weights, groups, tuple(rows), row, column, over, window)
 
 
@@ -81,8 +85,8 @@ class TiledSketch:
     def __init__(self, task: Task) -> None:
         stage = task.kernel.stages[0]
         assert isinstance(stage, Reduce)
-        self._task, self._roles = task, _assign_roles(stage)
-        self._lanes = task.lanes(stage)
+        self._task, self._lanes = task, task.lanes(stage)
+        self._roles = _assign_roles(stage, self._lanes)
         self._threads = task.threads_for(points(stage) / self._lanes)
         self._workload = self._describe()
 

@@ -7,6 +7,7 @@ it through the model, and the transposes, ours and the exporter's, meet and canc
 """
 
 import math
+from collections.abc import Container
 from dataclasses import replace
 
 from mlfc.relay_ir.graph import Graph, Node, Origin, Port
@@ -104,7 +105,7 @@ class _Layouts:
         source = self._views[view].stage.inputs
         if not source or source[0] in self._constants:
             return False
-        stage, _ = _split_axes(self._look_through(stage))
+        stage, _ = _split_axes(self._look_through(stage), self._constants)
         assert isinstance(stage, Reduce)
         if any(x.buffer in source and not reads_affinely(stage, x) for x in stage.loads):
             return True
@@ -125,7 +126,7 @@ class _Layouts:
 
     def _emit(self, node: Node, stage: Stage, *, follow: bool) -> None:
         original = stage
-        stage, places = _split_axes(stage)
+        stage, places = _split_axes(stage, self._constants)
         leader = self._leader(stage) if follow else None
         if leader is not None:
             stage = stage.reindexed(_in_order_of(stage, leader), {})
@@ -150,10 +151,10 @@ class _Layouts:
         return max(operands, key=weight, default=None)
 
 
-def _split_axes(stage: Stage) -> tuple[Stage, Places]:
+def _split_axes(stage: Stage, constants: Container[Buffer]) -> tuple[Stage, Places]:
     """Split each axis that a load takes apart with `//` and `%`, so that the load is affine."""
     places: Places = dict(zip(stage.axes, positions(stage.axes), strict=True))
-    while found := _divided_axis(stage):
+    while found := _divided_axis(stage, constants):
         axis, factor = found
         high, low = Axis(f"{axis.name}a", axis.extent // factor), Axis(f"{axis.name}b", factor)
         if axis in places:
@@ -166,8 +167,12 @@ def _split_axes(stage: Stage) -> tuple[Stage, Places]:
     return stage, places
 
 
-def _divided_axis(stage: Stage) -> tuple[Axis, int] | None:
+def _divided_axis(stage: Stage, constants: Container[Buffer]) -> tuple[Axis, int] | None:
+    contraction = as_contraction(stage)
     for load in stage.loads:
+        # Constant weights are packed in whatever order their reader wants.
+        if contraction and load is contraction.weights and load.buffer in constants:
+            continue
         for atom, _ in terms_of(offset_in(stage, load))[0]:
             while isinstance(atom, Op) and atom.name in ("floordiv", "mod"):
                 match atom.args:
