@@ -70,12 +70,14 @@ class ChainSketch:
 
         *guests, root = (nest for nest in schedule.nests if nest.site is None)
         results = {link.outputs[0] for link in self._links}
+        *outer, axis = root.stage.axes[: blocking.depth + 1]
+        # Blocks of a matrix's rows all use the same weights.
         packings = [
             x
             for x in guests
-            if x.stage.output not in results and results.isdisjoint(x.stage.inputs)
+            if axis is root.stage.axes[-2]
+            if results.isdisjoint((x.stage.output, *x.stage.inputs))
         ]
-        *outer, axis = root.stage.axes[: blocking.depth + 1]
         tasks = blocks = schedule.enclose(root.name, axis.name, blocking.size)
         if packings:
             tasks = schedule.enclose(root.name, axis.name, self._task_size(blocking))
