@@ -18,10 +18,10 @@ import numpy as np
 
 import mlfc
 from apps.benchmarks.__main__ import FLOAT_MODELS, positive
+from mlfc.codegen.fitting import kernels_for
 from mlfc.codegen.options import Options
 from mlfc.frontend import import_model
 from mlfc.mlf import Module
-from mlfc.relay_ir.passes import optimize
 from mlfc.target import parse_target
 from mlfc.tir.schedule import Schedule
 from mlfc.tune import extract_tasks, tune
@@ -138,7 +138,7 @@ def poor(options: argparse.Namespace) -> None:
     """Tune from 1x1 register tiles with the ranking off, and compare with the normal build."""
     start, (path, shapes) = time.monotonic(), model_of(options, options.model)
     build = Options(parse_target("llvm"), "default", options.threads)
-    graph = optimize(import_model(path, shapes, None, None))
+    graph = kernels_for(import_model(path, shapes, None, None), build.target, None)
     settings = {"threads": build.threads, "flush_bytes": FLUSH_BYTES, "baseline": poor_schedule}
     strategy = GuidedSearch()
     contexts = [

@@ -38,7 +38,7 @@ def pooled_convolution(net):
 
 
 def winograd(net):
-    y = net.Relu(net.Conv(net.input(normal(1, 64, 35, 22)), normal(64, 64, 3, 3), pads=[1] * 4))
+    y = net.Relu(net.Conv(net.input(normal(1, 64, 27, 22)), normal(64, 64, 3, 3), pads=[1] * 4))
     net.Transpose(y, perm=[0, 2, 3, 1])
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
+from mlfc.codegen.llvm import elf
 from mlfc.codegen.memory import Pool
 from mlfc.codegen.thread_pool import thread_pool_ir
 from mlfc.mlf import ALIGNMENT
@@ -71,18 +72,23 @@ def constants_object(
 ) -> tuple[memoryview, int]:
     """The object, and where the pool starts in it.
 
-    LLVM writes a pool of zeros, which is then filled in: as text, the weights would take minutes.
+    The pool is made of zeros, and then filled in: as text, the weights would take minutes.
     """
-    zeros = max(pool.size - len(_MARKER), 0)
-    marker, rest = f"[{len(_MARKER)} x i8]", f"[{zeros} x i8]"
-    value = f'{{{marker} c"{_MARKER.decode()}", {rest} zeroinitializer}}'
-    blank = compile_object(
-        f"@{symbol} = constant {{{marker}, {rest}}} {value}, align {ALIGNMENT}", target
-    )
-    start = blank.index(_MARKER)
-    data = np.frombuffer(blank, np.uint8).copy()
-    data[start : start + len(_MARKER)] = 0
+    small = _blank_object(symbol, 0, target)
+    if small.startswith(elf.MAGIC):
+        data, start = elf.with_longer_section(small, small.index(_MARKER), pool.size, ALIGNMENT)
+    else:
+        blank = _blank_object(symbol, pool.size, target)
+        data, start = np.frombuffer(blank, np.uint8).copy(), blank.index(_MARKER)
+        data[start : start + len(_MARKER)] = 0
     for buffer, offset in pool.offsets.items():
         place = data[start + offset :][: buffer.nbytes]
         place.view(buffer.dtype.numpy).reshape(buffer.shape)[...] = arrays[buffer]
     return data.data.toreadonly(), start
+
+
+def _blank_object(symbol: str, size: int, target: Target) -> bytes:
+    marker, rest = f"[{len(_MARKER)} x i8]", f"[{max(size - len(_MARKER), 0)} x i8]"
+    value = f'{{{marker} c"{_MARKER.decode()}", {rest} zeroinitializer}}'
+    text = f"@{symbol} = constant {{{marker}, {rest}}} {value}, align {ALIGNMENT}"
+    return compile_object(text, target)
