@@ -272,7 +272,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--points", type=positive, default=4, help="moments at which to build and time")
     add("--plot", type=Path, default="build/tuning.svg", help="latency against tuning time")
     add = adders[search]
-    add("--tasks", type=int, nargs="+", default=[2, 8, 17], help="as `--tasks list` numbers them")
+    add("--tasks", type=int, nargs="+", default=[3, 6, 22], help="as `--tasks list` numbers them")
     add("--sample", type=positive, default=1000, help="the most candidates to time for a task")
     add("--trials", type=positive, default=32, help="trials of each search")
     add("--seeds", type=positive, default=10, help="random searches to average")

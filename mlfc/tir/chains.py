@@ -12,15 +12,14 @@ from itertools import accumulate, pairwise
 
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.caches import FAR_BYTES_PER_CYCLE, missed
-from mlfc.tir.expr import ONE, Var, op
-from mlfc.tir.indexing import ceil_div
+from mlfc.tir.expr import ONE, Var, const
 from mlfc.tir.patterns import as_contraction, block_of
-from mlfc.tir.region import Span, Spans, greatest_extent, spans_needed, whole_spans
+from mlfc.tir.region import Span, Spans, greatest_extents, spans_needed, whole_spans
 from mlfc.tir.skipping import typical_extents
 from mlfc.tir.stage import ROW, Axis, Kernel, Reduce, Stage
 from mlfc.tir.visit import conjuncts
 
-_SIZES = (1, 2, 4, 8, 12, 16, 24, 48, 64, 96, 128, 192, 384, 768, 1536)
+_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 48, 64, 96, 128, 192, 384, 768, 1536)
 """Most are multiples of the usual register tiles."""
 _ALIGNED = 12
 """A size that every Winograd tile divides. If it cannot be followed, no larger one can."""
@@ -122,18 +121,17 @@ def _block_extents(
     analyzer, spans = Analyzer(), whole_spans(root)
     for axis, step in zip(root.axes, [1] * depth + [size], strict=False):
         number = Var(axis.name)
-        analyzer = analyzer.within(number, 0, ceil_div(axis.extent, step))
-        length = analyzer.simplify(op("min", axis.extent - number * step, step))
-        spans[axis] = block = Span(number * step, length)
+        analyzer = analyzer.within(number, 0, axis.extent // step)
+        spans[axis] = block = Span(analyzer.simplify(number * step), const(step))
     needed: dict[Stage, Spans] = {root: spans}
     for stage in reversed(others):
         needed[stage] = spans_needed(stage, needed.items(), analyzer)
     if not all(_can_follow(link, needed[link.stages[-1]], block, analyzer) for link in links):
         return None
     return {
-        axis: greatest_extent(span, axis, analyzer)
-        for spans in needed.values()
-        for axis, span in spans.items()
+        axis: extent
+        for stage, spans in needed.items()
+        for axis, extent in greatest_extents(stage, spans, analyzer).items()
     }
 
 

@@ -17,7 +17,7 @@ from mlfc.tir.dtype import INDEX, INT32
 from mlfc.tir.expr import FALSE, ONE, ZERO, Buffer, Const, Expr, Load, Op, Var, address, const, op
 from mlfc.tir.indexing import coefficient, offset_of
 from mlfc.tir.procedure import Procedure
-from mlfc.tir.region import Span, Spans, clip, greatest_extent, spans_needed, whole, whole_spans
+from mlfc.tir.region import Span, Spans, clip, greatest_extents, spans_needed, whole, whole_spans
 from mlfc.tir.rewrites import is_always_read
 from mlfc.tir.schedule import Loop, Nest, Schedule
 from mlfc.tir.skipping import size_conditions, somewhere
@@ -234,10 +234,8 @@ class _Lowering:
         parts = []
         for nest in guests:
             spans = [needed[nest][axis] for axis in nest.stage.axes]
-            shape = tuple(
-                greatest_extent(needed[nest][axis], axis, place.analyzer)
-                for axis in nest.stage.axes
-            )
+            greatest = greatest_extents(nest.stage, needed[nest], place.analyzer)
+            shape = tuple(greatest[axis] for axis in nest.stage.axes)
             for buffer in nest.stage.outputs:
                 parts.append(replace(buffer, shape=shape))
                 windows[buffer] = parts[-1], tuple(span.start for span in spans)

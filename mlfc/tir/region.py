@@ -1,5 +1,7 @@
 """Which part of a buffer a stage reads, when its axes cover only part of their range."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from functools import cache, partial, reduce
 from typing import NamedTuple
@@ -8,6 +10,8 @@ from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.expr import ONE, TRUE, ZERO, Const, Expr, Load, Op, Var, const, op, terms_of
 from mlfc.tir.stage import Axis, Reduce, Stage
 from mlfc.tir.visit import substitute, walk
+
+_WORTH_A_PROOF = 1024
 
 
 class Span(NamedTuple):
@@ -44,8 +48,20 @@ def spans_needed(
     return needed
 
 
-def greatest_extent(span: Span, axis: Axis, analyzer: Analyzer) -> int:
-    return int(max(0, min(analyzer.bounds(span.extent).high, axis.extent)))
+def greatest_extents(stage: Stage, spans: Spans, analyzer: Analyzer) -> dict[Axis, int]:
+    """A proof can see that the two ends of a clipped span move together. Bounds cannot."""
+
+    def bounded(axis: Axis) -> int:
+        return int(max(0, min(analyzer.bounds(spans[axis].extent).high, axis.extent)))
+
+    def proven(axis: Axis) -> int:
+        extent = spans[axis].extent
+        if isinstance(extent, Const):
+            return bounded(axis)
+        return bisect_left(range(bounded(axis)), True, key=lambda n: analyzer.proves(extent <= n))
+
+    large = math.prod(map(bounded, stage.axes)) >= _WORTH_A_PROOF
+    return {axis: proven(axis) if large else bounded(axis) for axis in stage.all_axes}
 
 
 def _regions_read(
