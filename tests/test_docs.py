@@ -139,6 +139,15 @@ def test_the_examples_run(page, files, tmp_path, monkeypatch):
             run_line(text)
 
 
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_help_has_examples_that_parse(name):
+    lines = typer.main.get_command(app).commands[name].help.replace("\\\n", " ").splitlines()
+    examples = [x.strip() for x in lines if x.strip().startswith("mlfc ")]
+    assert examples
+    for example in examples:
+        check_flags(example)
+
+
 def anchors(page):
     titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}

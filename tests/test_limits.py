@@ -2,6 +2,7 @@
 
 import sys
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -186,3 +187,20 @@ def test_each_node_of_a_chain_costs_as_many_calls_as_the_last(target):
 @pytest.mark.slow
 def test_a_chain_longer_than_the_recursion_limit():
     chain(10_000 if FULL else 2 * sys.getrecursionlimit()).check()
+
+
+def test_a_quantizer_after_a_long_chain_of_views():
+    net = Net()
+    x = net.Neg(net.input(normal(4, 4)))
+    for _ in range(sys.getrecursionlimit()):
+        x = net.Transpose(x)
+    net.QuantizeLinear(x, np.float32(0.125), np.int8(0))
+    net.check()
+
+
+def test_a_workspace_that_no_machine_has():
+    net = Net()
+    net.Neg(net.input(X))
+    module = replace(mlfc.build(net.model()).module, workspace_bytes=1 << 60)
+    with pytest.raises(mlfc.ArchiveError, match="bytes of memory"):
+        mlfc.load(mlfc.Library(module))

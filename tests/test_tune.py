@@ -132,14 +132,14 @@ def test_a_killed_tuner_loses_no_record_leaves_no_process_and_resumes(tmp_path, 
     eventually(lambda: all(map(is_gone, descendants)))
     if ending == signal.SIGINT:
         assert (tuner.returncode, b"Traceback" in errors) == (130, False)
-        assert b"\nstopped; " in errors
+        assert b"stopped; " in errors
     kept = JSONDatabase(path).records()
     assert all(record in kept for record in committed)
 
     resumed = subprocess.run(command(tmp_path, "-o", path, "--trials", "4"), capture_output=True)
     assert resumed.returncode == 0, resumed.stderr
     assert b"4 trials" in resumed.stdout
-    assert b"gain" in resumed.stderr
+    assert b"gain" not in resumed.stderr
     trials = [x for x in JSONDatabase(path).records() if not x.verdict]
     assert len({(x.kernel, str(x.choices)) for x in trials}) == len(trials) == len(kept) + 4
     NET.check(records=path)

@@ -16,7 +16,12 @@ def list_devices(
         str | None, Option(metavar="ADDRESS", help="Check the devices of this Dask scheduler.")
     ] = None,
 ) -> None:
-    """List and check the devices of this machine, or of a cluster."""
+    """List and check the devices of this machine, or of a cluster.
+
+    \b
+    mlfc devices
+    mlfc devices --cluster 192.168.1.2:8786
+    """
     if cluster is None:
         _list_local()
     else:

@@ -16,7 +16,7 @@ import mlfc
 from mlfc.cli.feeds import Fill, FillMode, Inputs, feeds_for
 from mlfc.cli.files import check_destination, read_arrays, write_arrays
 from mlfc.cli.project import BOARD_HELP
-from mlfc.cli.terminal import node_list, plain, print_table
+from mlfc.cli.terminal import node_list, plain, print_table, working
 from mlfc.errors import OptionError
 from mlfc.inspection import kernel_label
 from mlfc.mlf import Module
@@ -82,7 +82,8 @@ def run_model(
 
         module = read_module(archive, module_name)
         arrays = feeds_for(module.inputs, arrays, fill_mode)
-        measured = run_on_board(module, board, arrays, profile=profile)
+        with working("building and running on the board"):
+            measured = run_on_board(module, board, arrays, profile=profile)
         results = measured.outputs
     else:
         model = mlfc.load(archive, threads=threads, name=module_name)

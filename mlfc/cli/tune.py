@@ -74,6 +74,10 @@ def tune_model(
     """Search for faster schedules within a time budget.
 
     Give the records to `mlfc compile --tuning-records`. Running again resumes.
+
+    \b
+    mlfc tune model.onnx -o tuning.jsonl --seconds 300
+    mlfc tune model.onnx --tasks list
     """
     # Starting Python, importing the compiler and connecting count against the budget too.
     start = time.monotonic() - time.thread_time()
@@ -113,7 +117,7 @@ def tune_model(
                 settings["runner"] = stack.enter_context(closing(farm))
             if seconds is not None and seconds > 0:
                 settings["seconds"] = max(seconds - (time.monotonic() - start), seconds / 2)
-            result = tune(model, records=output, progress=True, **settings)
+            result = tune(model, records=output, progress=sys.stderr.isatty(), **settings)
     except KeyboardInterrupt:
         print(f"stopped; {output} has all that was measured. Run again to resume", file=sys.stderr)
         raise typer.Exit(_INTERRUPTED) from None

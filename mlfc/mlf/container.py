@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from mlfc.errors import ArchiveError
-from mlfc.files import replacing
+from mlfc.files import HEAD_BYTES, mistaken_for, replacing
 from mlfc.mlf.module import Blob
 
 Members = Callable[[str], Blob | None]
@@ -137,7 +137,8 @@ def _tar_members(image: mmap.mmap) -> dict[str, Blob]:
 
 def _tar_entries(image: mmap.mmap) -> Iterator[tarfile.TarInfo]:
     if image[257:262] != b"ustar":
-        raise ArchiveError("it is not a tar file; give an archive that `mlfc compile` wrote")
+        unknown = "not a tar file; give an archive that `mlfc compile` wrote"
+        raise ArchiveError(f"it is {mistaken_for(image[:HEAD_BYTES]) or unknown}")
     try:
         with tarfile.TarFile(fileobj=image) as tar:
             yield from tar

@@ -6,13 +6,21 @@ import mmap
 import numpy as np
 from numpy.typing import NDArray
 
+from mlfc.errors import ArchiveError
+
 _HUGE_PAGE = 2 << 20
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
     """At least page-aligned. A large block asks for huge pages, which spare the TLB."""
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else mmap.PAGESIZE
-    block = mmap.mmap(-1, size + 2 * alignment, flags=mmap.MAP_PRIVATE)
+    try:
+        block = mmap.mmap(-1, size + 2 * alignment, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise ArchiveError(
+            f"the model needs {size:,} bytes of memory, which this machine cannot give; compile it "
+            "for smaller shapes, or run it on a larger machine"
+        ) from error
     if alignment == _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             block.madvise(mmap.MADV_HUGEPAGE)

@@ -58,9 +58,10 @@ def test_a_file_that_is_no_model(cli, message):
 
 
 @pytest.mark.parametrize("message", ["empty", "web page", "git lfs pull"])
-def test_a_failed_download_in_place_of_arrays(cli, message):
-    Path("in.npz").write_bytes(WRONG_FILES[message])
-    assert message in cli("run m.tar -i in.npz", status=1).err
+def test_a_failed_download_in_place_of_arrays_or_an_archive(cli, message):
+    Path("file").write_bytes(WRONG_FILES[message])
+    assert message in cli("run m.tar -i file", status=1).err
+    assert message in cli("run file", status=1).err
 
 
 def test_a_name_cannot_add_a_line_to_a_note(cli):

@@ -21,6 +21,9 @@ from mlfc.tir.expr import Buffer, Expr, Load, op
 from mlfc.tir.stage import Stage, make_axes, make_map, positions
 from mlfc.tir.visit import replace_node
 
+_MAX_PASSED = 32
+"""The stages that a quantiser moves through, which bounds the depth of recursion."""
+
 
 def hoist_quantizers(graph: Graph, known: Constants) -> Graph:
     hoister = _Hoister(graph, known)
@@ -59,27 +62,28 @@ class _Hoister:
         def direct(value: Expr) -> Expr:
             return replace_node(quantizer.stage.value, operand, value)
 
-        def element(value: Expr) -> Expr:
+        def element(value: Expr, passed: int) -> Expr:
             if is_choice(value):
-                return op("guard", value.args[0], *map(element, value.args[1:]))
+                return op("guard", value.args[0], *(element(x, passed) for x in value.args[1:]))
             if not isinstance(value, Load):
                 return direct(value)
             key = value.buffer, dtype, parameters
             if key not in self._quantized:
-                self.nodes.append(node := tensor(value.buffer))
+                self.nodes.append(node := tensor(value.buffer, passed))
                 self._quantized[key] = node.stage.output
             return self._quantized[key][value.indices]
 
-        def tensor(buffer: Buffer) -> Node:
+        def tensor(buffer: Buffer, passed: int) -> Node:
             source = self._computed.get(buffer)
-            if source and self._can_pass(source.stage):
-                outputs, values = (replace(buffer, dtype=dtype),), (element(source.stage.value),)
+            if source and passed < _MAX_PASSED and self._can_pass(source.stage):
+                outputs = (replace(buffer, dtype=dtype),)
+                values = (element(source.stage.value, passed + 1),)
                 return source.with_stage(replace(source.stage, outputs=outputs, values=values))
             axes = make_axes(buffer.shape)
             name = quantizer.stage.output.name
             return quantizer.with_stage(make_map(name, axes, direct(buffer[positions(axes)])))
 
-        return element(operand)
+        return element(operand, 0)
 
     def _can_pass(self, stage: Stage) -> bool:
         """Whether the stage picks by position alone, and nothing else needs its floats."""
