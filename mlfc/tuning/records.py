@@ -43,7 +43,8 @@ class RecordScheduler:
         for record in self._nearest(workload):
             own = record.kernel == workload.digest
             if schedule := (_recorded if own else _borrowed)(record, task):
-                self._sources[workload.digest] = "own" if own else "borrowed"
+                source = "own" if own else "borrowed"
+                self._sources[workload.digest] = "confirmed" if own and record.default else source
                 self._useful.add(record.key)
                 return schedule
             if own:
@@ -69,10 +70,13 @@ class RecordScheduler:
             return
         counts = Counter(self._sources.values())
         log.info(
-            "%d of %d kernels used a tuning record%s",
-            counts["own"] + counts["borrowed"],
+            "%d of %d kernels used a tuning record%s%s",
+            counts.total() - counts["default"],
             len(self._sources),
             f", {counts['borrowed']} of them from another shape" if counts["borrowed"] else "",
+            f"; for {kept}, nothing had beaten the default"
+            if (kept := counts["confirmed"])
+            else "",
         )
         reasons = Counter(map(self._objection, self._database.records()))
         del reasons[None]
