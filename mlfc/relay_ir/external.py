@@ -3,13 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from mlfc.errors import ModelError, UnsupportedError
+from mlfc.errors import ModelError
 from mlfc.relay_ir.dim import is_dynamic
-from mlfc.relay_ir.graph import Graph
 from mlfc.relay_ir.tensor import Tensor, current_builder, primitive, require
 from mlfc.tir.dtype import FLOAT64, INT32, INT64, DType
 from mlfc.tir.expr import Buffer, Expr, address, const
-from mlfc.tir.passes.packed_calls import LowerPackedCalls, call_packed, packed_callees
+from mlfc.tir.passes.packed_calls import LowerPackedCalls, call_packed
 from mlfc.tir.procedure import Procedure, Writer
 from mlfc.tir.stmt import Function, Return, Stmt, Store, branch, map_children
 
@@ -31,16 +30,6 @@ def call_external(name: str, args: Sequence[Tensor | int | float], dtype: DType)
     result, outcome = builder.add(Procedure((value, status), (), (), body))
     require(primitive("eq", outcome, 0), f"the packed function {name} failed")
     return result
-
-
-def refuse_external_calls(graph: Graph) -> None:
-    """For a target whose kernels run where the host's functions cannot be reached."""
-    for node in graph.nodes:
-        if isinstance(node.stage, Procedure) and (names := packed_callees(node.stage.body)):
-            raise UnsupportedError(
-                f"the node {node.origins[0].name!r} calls the packed function {names[0]}, which "
-                "a GPU kernel cannot; compile for 'llvm' or 'c'"
-            )
 
 
 def _plain(dtype: DType) -> DType:
