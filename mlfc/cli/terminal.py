@@ -4,6 +4,8 @@ import sys
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 
+from mlfc.wording import clipped
+
 _NODES_WIDTH = 60
 """Exporters write names of hundreds of characters, which would bury the figures."""
 
@@ -14,8 +16,7 @@ def plain(text: str) -> str:
 
 
 def node_list(nodes: Sequence[str]) -> str:
-    text = ", ".join(nodes)
-    return text if len(text) <= _NODES_WIDTH else f"{text[: _NODES_WIDTH - 3]}..."
+    return clipped(", ".join(nodes), _NODES_WIDTH)
 
 
 def print_table(rows: Sequence[Sequence[str]], figures: Container[int] = ()) -> None:

@@ -17,6 +17,7 @@ from mlfc.relay_ir.graph import FusedGraph, Graph
 from mlfc.relay_ir.passes import optimize
 from mlfc.target import Target
 from mlfc.tir.passes.manager import Observer
+from mlfc.wording import first_few
 
 _NEAR_PEAK = 0.95
 _MAX_NAMED = 6
@@ -93,12 +94,10 @@ def _refusal(program: Program, least: int, max_ram: int, options: Options) -> st
     peak = max(needs, default=0) * _NEAR_PEAK
     calls = (call for call, need in zip(program.calls, needs, strict=True) if need >= peak)
     names = list(dict.fromkeys(f"{x.op} {x.name!r}" for call in calls for x in call.origins[:1]))
-    if len(names) > _MAX_NAMED:
-        names[_MAX_NAMED:] = [f"{len(names) - _MAX_NAMED} more"]
     remedy = "raise max_ram (--max-ram) to that, or make those layers smaller"
     if not options.io_in_workspace:
         remedy += "; io_in_workspace (--io-in-workspace) may also help"
     return (
         f"the model does not fit in {max_ram:,} bytes of RAM. The least reached is {least:,}, "
-        f"set by {', '.join(names) or 'its inputs and outputs'}; {remedy}"
+        f"set by {first_few(names, _MAX_NAMED) or 'its inputs and outputs'}; {remedy}"
     )

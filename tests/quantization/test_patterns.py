@@ -313,6 +313,29 @@ def test_one_warning_names_what_stays_in_float_and_nothing_else(caplog):
     ]
 
 
+def test_the_warning_is_short_and_starts_with_the_costliest(caplog):
+    net = Quantized()
+    y = net.DequantizeLinear(net.q(net.input(normal(4, 8))), f32(0.11), i8(3))
+    for number in range(5):
+        y = net.Sin(y, name=f"{number}" * 200)
+    net.MatMul(y, normal(8, 8), name="dense")
+    mlfc.build(net.model())
+    (message,) = caplog.messages
+    assert message.startswith("these nodes stay in float: MatMul 'dense', Sin '000")
+    assert message.endswith("...' and 3 more") and len(message) < 200
+
+
+def test_no_warning_where_floats_are_no_news(caplog):
+    net = Quantized()
+    weights = net.DequantizeLinear(integers(8, 8), f32(0.01))
+    x, scale, zero = net.DynamicQuantizeLinear(
+        net.MatMul(net.input(normal(4, 8)), weights), outputs=3
+    )
+    net.Sin(net.Mul(net.Cast(net.MatMulInteger(x, integers(8, 8), zero), to=1), scale))
+    mlfc.build(net.model())
+    assert not caplog.records
+
+
 def test_a_sum_that_could_overflow_stays_in_float(caplog):
     net = Quantized()
     w = net.DequantizeLinear(np.full((70_000, 2), 127, i8), f32(0.01))

@@ -1,6 +1,8 @@
 """The pass. It adds integer stages, and leaves the float ones that they replace to die."""
 
 import logging
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -25,11 +27,13 @@ from mlfc.tir.expr import Buffer, Expr, Load, cast
 from mlfc.tir.patterns import is_view, points
 from mlfc.tir.stage import Map, Reduce, Stage, element_of
 from mlfc.tir.visit import rewrite_loads, walk
+from mlfc.wording import clipped, first_few
 
 log = logging.getLogger("mlfc")
 
 _MAX_NODES = 400
-_NAMES_SHOWN = 20
+_NAMES_SHOWN, _NAME_WIDTH = 3, 48
+_DYNAMIC = "DynamicQuantize"
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 _SOFTMAXES = ("Softmax", "QLinearSoftmax")
 
@@ -43,6 +47,8 @@ def fuse_quantization(graph: Graph, rounding: str) -> Graph:
     known = Constants(graph.constants)
     for node in graph.nodes:
         known.consider(node.stage)
+    # Where only weights are quantised, or scales are found as it runs, floats are no news.
+    meant_for_integers = any(_is_calibrated(node, known) for node in graph.nodes)
     graph = remove_dead_code(hoist_quantizers(annotate_ports(graph, known), known))
     rewriter = _Rewriter(graph, known, ROUNDINGS[rounding])
     with np.errstate(all="ignore"):
@@ -50,14 +56,27 @@ def fuse_quantization(graph: Graph, rounding: str) -> Graph:
             rewriter.add(node)
     constants = {**graph.constants, **rewriter.made}
     graph = remove_dead_code(replace(graph, constants=constants, nodes=tuple(rewriter.nodes)))
-    _report(merge_origins(filter(rewriter.is_float_work, graph.nodes)))
+    if meant_for_integers:
+        _report(filter(rewriter.is_float_work, graph.nodes))
     return graph
 
 
-def _report(origins: tuple[Origin, ...]) -> None:
-    if names := [f"{origin.op} {origin.name!r}" for origin in origins]:
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        log.warning("these nodes stay in float: %s%s", ", ".join(names[:_NAMES_SHOWN]), more)
+def _is_calibrated(node: Node, known: Constants) -> bool:
+    """Whether it rounds an activation to a scale that was chosen before the run."""
+    conversion = as_quantize(node.stage)
+    return (
+        conversion is not None
+        and not node.origins[0].op.startswith(_DYNAMIC)
+        and any(x not in known for x in conversion.operand.buffers)
+    )
+
+
+def _report(nodes: Iterable[Node]) -> None:
+    work: Counter[Origin] = Counter()
+    for node in nodes:
+        work.update(dict.fromkeys(node.origins, points(node.stage)))
+    if names := [f"{x.op} {clipped(x.name, _NAME_WIDTH)!r}" for x, _ in work.most_common()]:
+        log.warning("these nodes stay in float: %s", first_few(names, _NAMES_SHOWN))
 
 
 class _Rewriter:

@@ -1,0 +1,12 @@
+"""Keeps the names and lists that a model supplies short enough for one line of a message."""
+
+from collections.abc import Sequence
+
+
+def clipped(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def first_few(items: Sequence[str], most: int) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
