@@ -7,7 +7,8 @@ from mlfc.build import build
 from mlfc.errors import InputError, OptionError
 from mlfc.frontend import ModelSource, boundary
 from mlfc.frontend.arguments import UnknownConditionError, UnknownValueError
-from mlfc.frontend.reader import initializers, read_model
+from mlfc.frontend.protos import initializers
+from mlfc.frontend.reader import read_model
 from mlfc.runtime import Model, load
 from mlfc.tir.dtype import Array
 

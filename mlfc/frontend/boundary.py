@@ -10,7 +10,8 @@ from onnx import helper
 
 from mlfc.errors import InputError, UnsupportedError
 from mlfc.frontend.ops.sequence import fixed_items
-from mlfc.frontend.reader import ModelFile, initializers
+from mlfc.frontend.protos import initializers
+from mlfc.frontend.reader import ModelFile
 from mlfc.frontend.values import TensorSequence, Value, describe
 from mlfc.relay_ir.tensor import Tensor
 from mlfc.tir.dtype import Array

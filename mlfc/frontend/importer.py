@@ -19,7 +19,8 @@ from mlfc.frontend.inputs import (
     resolve_shapes,
 )
 from mlfc.frontend.open_sizes import OpenSizes
-from mlfc.frontend.reader import ModelSource, initializers, read_model
+from mlfc.frontend.protos import initializers
+from mlfc.frontend.reader import ModelSource, read_model
 from mlfc.frontend.schemas import opsets_of
 from mlfc.frontend.scope import Scope, Subgraph
 from mlfc.frontend.structure import functions_of, output_names, refuse_unsupported

@@ -9,7 +9,7 @@ import onnx
 from numpy.typing import ArrayLike
 
 from mlfc.errors import OptionError, UnsupportedError
-from mlfc.frontend.reader import element_type
+from mlfc.frontend.protos import element_type
 from mlfc.tir.dtype import Array, DType
 
 log = logging.getLogger("mlfc")

@@ -13,7 +13,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, shape_inference, version_converter
 
-from mlfc.frontend.reader import initializers
+from mlfc.frontend.protos import initializers
 from mlfc.frontend.reference import Model, open_session, using_onnxruntime
 from mlfc.frontend.schemas import opsets_of
 

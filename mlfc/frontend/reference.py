@@ -9,7 +9,8 @@ from onnx import numpy_helper
 
 from mlfc.errors import Error, OptionError, UnsupportedError
 from mlfc.frontend.extent import check_extent
-from mlfc.frontend.reader import ModelSource, array_of, external_tensors, initializers, read_model
+from mlfc.frontend.protos import array_of, initializers
+from mlfc.frontend.reader import ModelSource, external_tensors, read_model
 from mlfc.frontend.structure import functions_of, needed_nodes, output_names
 
 Model = onnx.ModelProto

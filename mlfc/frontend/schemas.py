@@ -6,7 +6,7 @@ import onnx
 from onnx.defs import OpSchema
 
 from mlfc.errors import ModelError, UnsupportedError
-from mlfc.frontend.reader import element_type
+from mlfc.frontend.protos import element_type
 from mlfc.frontend.values import Value, describe, spelling, type_of
 from mlfc.relay_ir.tensor import Tensor
 from mlfc.tir.dtype import DType

@@ -16,14 +16,13 @@ from mlfc.errors import Error, ModelError, UnsupportedError
 from mlfc.frontend import schemas
 from mlfc.frontend.arguments import UnboundedSizeError
 from mlfc.frontend.open_sizes import note_bound
-from mlfc.frontend.reader import array_of, attribute_value, initializers
+from mlfc.frontend.protos import array_of, attribute_value, initializers
 from mlfc.frontend.registry import Result, apply_definition, definition_of
 from mlfc.frontend.structure import (
     Functions,
     called_function,
     names_read,
     needed_nodes,
-    outer_names,
     output_names,
 )
 from mlfc.frontend.values import Value
@@ -74,11 +73,6 @@ class Subgraph:
         self._used = _names_used(self._nodes, output_names(graph))
         self._weights: dict[str, Tensor] = {}
         self._calls = 0
-
-    @property
-    def captured(self) -> list[Value | None]:
-        """What it reads from the graphs around it."""
-        return [self.scope.lookup(name) for name in outer_names(self.graph)]
 
     def __call__(self, *inputs: Value) -> list[Value]:
         names = [info.name for info in self.graph.input]

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import onnx
 
 from mlfc.errors import ModelError, UnsupportedError
-from mlfc.frontend.reader import initializers
+from mlfc.frontend.protos import initializers
 from mlfc.frontend.registry import definition_of
 from mlfc.frontend.schemas import domain_of, has_function_body
+from mlfc.wording import first_few
 
 Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
 """A model's own functions, by domain, name and overload."""
@@ -103,9 +104,7 @@ def refuse_unsupported(model: onnx.ModelProto) -> None:
     visit(model.graph.node, output_names(model.graph), "")
     if missing:
         lines = [
-            f"  {op}: {', '.join(names[:_NAMES_SHOWN])}"
-            + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")
-            for op, names in sorted(missing.items())
+            f"  {op}: {first_few(names, _NAMES_SHOWN)}" for op, names in sorted(missing.items())
         ]
         remedy = "Export the model without them, or define them with mlfc.register_op."
         if "ai.onnx.ml.ZipMap" in missing:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx
 from onnx import helper
 
-from mlfc.frontend.reader import type_code
+from mlfc.frontend.protos import type_code
 from mlfc.relay_ir.dim import capacity, is_dynamic
 from mlfc.relay_ir.tensor import Tensor
 from mlfc.tir.dtype import DType

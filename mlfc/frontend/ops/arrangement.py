@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mlfc.frontend.arguments import axis_in, expect, one_of, sizes
-from mlfc.frontend.reader import element_type
+from mlfc.frontend.protos import element_type
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.library import reshape, scalar, transpose, with_item
 from mlfc.relay_ir.tensor import Index, Shape, Tensor, compute

@@ -24,10 +24,13 @@ ML = "ai.onnx.ml"
 TRANSFORMS = "NONE", "SOFTMAX", "LOGISTIC"
 
 
+def _real(x: Tensor) -> Tensor:
+    return x if x.dtype.is_float else cast(x, FLOAT32)
+
+
 def as_rows(x: Tensor) -> Tensor:
     expect(x.rank in (1, 2), f"{x.shape} is not a batch of rows")
-    x = reshape(x, (1, x.size)) if x.rank == 1 else x
-    return x if x.dtype.is_float else cast(x, FLOAT32)
+    return _real(reshape(x, (1, x.size)) if x.rank == 1 else x)
 
 
 def transformed(scores: Tensor, name: str) -> Tensor:
@@ -59,12 +62,12 @@ def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
 
 @onnx_op("Binarizer", domain=ML)
 def binarizer(x: Tensor, *, threshold: float = 0.0) -> Tensor:
-    return cast((x if x.dtype.is_float else cast(x, FLOAT32)) > threshold, x.dtype)
+    return cast(_real(x) > threshold, x.dtype)
 
 
 @onnx_op("Scaler", domain=ML)
 def scaler(x: Tensor, *, offset: Sequence[float] = (0,), scale: Sequence[float] = (1,)) -> Tensor:
-    x = x if x.dtype.is_float else cast(x, FLOAT32)
+    x = _real(x)
     shift, factor = (fitting(constant(values, x.dtype), x) for values in (offset, scale))
     return cast((x - shift) * factor, FLOAT32)
 

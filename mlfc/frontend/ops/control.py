@@ -16,7 +16,7 @@ from mlfc.frontend.arguments import (
 )
 from mlfc.frontend.extent import check_extent
 from mlfc.frontend.ops.sequence import item, stack
-from mlfc.frontend.reader import element_type
+from mlfc.frontend.protos import element_type
 from mlfc.frontend.registry import Results, onnx_op
 from mlfc.frontend.scope import Subgraph
 from mlfc.frontend.values import TensorSequence, Value, sequence_of

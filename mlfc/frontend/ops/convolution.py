@@ -5,15 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from mlfc.frontend.arguments import expect, ints, sizes
+from mlfc.frontend.overlap import in_whole_steps, overlap_add
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.taps import joined, linear_taps, short_sum
-from mlfc.frontend.window import (
-    Window,
-    in_whole_steps,
-    make_transposed_window,
-    make_window,
-    overlap_add,
-)
+from mlfc.frontend.window import Window, make_transposed_window, make_window
 from mlfc.relay_ir.library import along, move_axis, reshape, transpose
 from mlfc.relay_ir.tensor import Index, Tensor, compute, reduce
 from mlfc.tir.expr import Expr, cast
@@ -46,7 +41,7 @@ def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     return y + along(bias, 1, y.rank)
 
 
-def _window_size(w: Tensor, kernel_shape: Sequence[int] | None) -> tuple[int, ...]:
+def window_size(w: Tensor, kernel_shape: Sequence[int] | None) -> tuple[int, ...]:
     size = w.shape[2:]
     expect(tuple(kernel_shape or size) == size, f"kernel_shape is not the weights' {size}")
     return size
@@ -65,7 +60,7 @@ def conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    size = _window_size(w, kernel_shape)
+    size = window_size(w, kernel_shape)
     window = make_window(x.shape[2:], size, strides, dilations, pads, auto_pad)
     return add_bias(convolve(x, w, window, group), bias)
 
@@ -85,7 +80,7 @@ def conv_transpose(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    size = _window_size(w, kernel_shape)
+    size = window_size(w, kernel_shape)
     window = make_transposed_window(
         x.shape[2:], size, strides, dilations, pads, auto_pad, output_padding, output_shape
     )
@@ -145,7 +140,7 @@ def deform_conv(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     """Samples the pixel under each tap of each position, and convolves those samples."""
-    size = _window_size(w, kernel_shape)
+    size = window_size(w, kernel_shape)
     window = make_window(x.shape[2:], size, strides, dilations, pads, "NOTSET")
     (batch, channels), rank = x.shape[:2], len(size)
     expect(offset_group > 0 and channels % offset_group == 0, f"offset_group is {offset_group}")

@@ -1,23 +1,24 @@
-"""Arithmetic, comparisons and logic."""
+"""Arithmetic, comparisons, logic and operators on bits."""
 
 import functools
 import math
 
 from mlfc.frontend.arguments import one_of
-from mlfc.frontend.reader import element_type
 from mlfc.frontend.registry import onnx_op
-from mlfc.relay_ir.library import cast, maximum, minimum, reshape, sqrt, where
-from mlfc.relay_ir.tensor import Tensor, broadcast_shapes, primitive
-from mlfc.tir.dtype import FLOAT8_E8M0, FLOAT32, FLOAT64, INT32, DType
+from mlfc.relay_ir.library import cast, reshape, sqrt, where
+from mlfc.relay_ir.tensor import Tensor, broadcast_shapes, full, primitive
+from mlfc.tir.dtype import BOOL, FLOAT32, FLOAT64
 
 _PRIMITIVES = {
     "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Neg": "neg", "Abs": "abs",
     "Sqrt": "sqrt", "Exp": "exp", "Log": "log", "Tanh": "tanh", "Erf": "erf",
+    "Expm1": "expm1", "Log1p": "log1p",
     "Floor": "floor", "Ceil": "ceil", "Round": "round",
     "Sin": "sin", "Cos": "cos", "Tan": "tan", "Asin": "asin", "Acos": "acos", "Atan": "atan",
     "Sinh": "sinh", "Cosh": "cosh", "Asinh": "asinh", "Acosh": "acosh", "Atanh": "atanh",
     "Equal": "eq", "Less": "lt", "LessOrEqual": "le",
     "Not": "not", "And": "and", "Or": "or", "Xor": "xor", "Where": "select",
+    "BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor", "BitwiseNot": "not",
 }  # fmt: skip
 _MAX_MULTIPLIED_POWER = 4
 
@@ -87,55 +88,26 @@ def clip(
     return x
 
 
-def saturated(x: Tensor, dtype: DType) -> Tensor:
-    """A cast to a float, in which what is too large becomes the largest finite value."""
-    least, greatest = dtype.finite_limits
-    return cast(minimum(maximum(_as_float(x), least), greatest), dtype)
+@onnx_op("Mod")
+def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    return primitive("rem" if one_of(fmod, "fmod", 0, 1) else "mod", a, b)
 
 
-def _as_float(x: Tensor) -> Tensor:
-    return cast(x, FLOAT32 if x.dtype == FLOAT32 or x.dtype.bits <= 16 else FLOAT64)
+@onnx_op("BitShift")
+def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
+    left = one_of(direction, "direction", "LEFT", "RIGHT") == "LEFT"
+    return primitive("shl" if left else "shr", x, count)
 
 
-def _power_of_two(x: Tensor, round_mode: str, saturate: int) -> Tensor:
-    one_of(round_mode, "round_mode", "up", "down", "nearest")
-    least, greatest = FLOAT8_E8M0.limits
-    x = _as_float(x)
-    inside = minimum(maximum(x, least), greatest)
-    near = cast(cast(inside, FLOAT8_E8M0), x.dtype)
-    power = where(near > inside, near * 0.5, near)
-    if round_mode != "down":
-        rises = inside > power if round_mode == "up" else inside >= power * 1.5
-        power = where(rises, power * 2, power)
-    if not saturate:
-        power = where((x >= least) & (x <= greatest), power, math.nan)
-    return cast(power, FLOAT8_E8M0)
+@onnx_op("Sign")
+def sign(x: Tensor) -> Tensor:
+    return where(is_nan(x), x, cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
 
 
-def _convert(x: Tensor, dtype: DType, saturate: int, round_mode: str, opset: int) -> Tensor:
-    if x.dtype == dtype:
-        return x
-    if dtype == FLOAT8_E8M0:
-        return _power_of_two(x, round_mode, saturate)
-    if dtype.is_float and dtype.bits == 8 and saturate:
-        if opset < 24 and dtype.encoding.endswith("fnuz"):
-            x = _as_float(x)
-            x = where(primitive("abs", x) < math.inf, x, math.nan)
-        return saturated(x, dtype)
-    if dtype.bits < 8 and not dtype.is_float and x.dtype.is_float:
-        # ONNX leaves a float that does not fit undefined. Its reference makes it zero.
-        x, (least, greatest) = cast(x, INT32), dtype.limits
-        x = where((x >= least) & (x <= greatest), x, 0)
-    return cast(x, dtype)
-
-
-@onnx_op("Cast")
-def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up", opset: int) -> Tensor:
-    return _convert(x, element_type(to), saturate, round_mode, opset)
-
-
-@onnx_op("CastLike")
-def cast_like(
-    x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up", opset: int
-) -> Tensor:
-    return _convert(x, like.dtype, saturate, round_mode, opset)
+@onnx_op("IsInf")
+def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    found = full(x.shape, False, BOOL)
+    for wanted, infinity in ((detect_negative, -math.inf), (detect_positive, math.inf)):
+        if wanted:
+            found |= primitive("eq", x, infinity)
+    return found

@@ -6,10 +6,10 @@ is taken off its result.
 
 from collections.abc import Callable, Sequence
 
-from mlfc.frontend.arguments import expect, fitting
-from mlfc.frontend.ops.convolution import convolve
+from mlfc.frontend.arguments import fitting
+from mlfc.frontend.ops.convolution import convolve, window_size
 from mlfc.frontend.ops.indexing import pad
-from mlfc.frontend.ops.linear import matmul
+from mlfc.frontend.ops.linear import as_matrices, matmul
 from mlfc.frontend.ops.quantization import spread
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.window import make_window
@@ -55,21 +55,20 @@ def _centred_product(
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    expect(a.rank > 0 and b.rank > 0, "a scalar is not a matrix")
-    a_zero = a_zero and by_row(a_zero)
-    left, left_zero = _widened(reshape(a, (1, a.size)) if a.rank == 1 else a, a_zero)
-    right, right_zero = _widened(reshape(b, (b.size, 1)) if b.rank == 1 else b, b_zero)
-    y = _centred_product(
-        lambda: matmul(left, right),
-        left.shape[-1],
-        (left_zero, right_zero),
-        (
-            lambda: reduce_axes("add", left, [left.rank - 1]),
-            lambda: reduce_axes("add", right, [right.rank - 2]),
-        ),
-    )
-    *batch, rows, columns = y.shape
-    return reshape(y, batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))
+    def multiply(left: Tensor, right: Tensor) -> Tensor:
+        left, left_zero = _widened(left, a_zero and by_row(a_zero))
+        right, right_zero = _widened(right, b_zero)
+        return _centred_product(
+            lambda: matmul(left, right),
+            left.shape[-1],
+            (left_zero, right_zero),
+            (
+                lambda: reduce_axes("add", left, [left.rank - 1]),
+                lambda: reduce_axes("add", right, [right.rank - 2]),
+            ),
+        )
+
+    return as_matrices(multiply, a, b)
 
 
 def by_row(parameter: Tensor) -> Tensor:
@@ -91,8 +90,7 @@ def conv_integer(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    size, filters = w.shape[2:], w.shape[0]
-    expect(tuple(kernel_shape or size) == size, f"kernel_shape is not the weights' {size}")
+    size, filters = window_size(w, kernel_shape), w.shape[0]
     slides = make_window(x.shape[2:], size, strides, dilations, pads, auto_pad).slides
     # With the zero point as padding, its share of every sum is the same.
     x = pad(x, [0, 0, *(s.before for s in slides), 0, 0, *(s.after for s in slides)], x_zero)

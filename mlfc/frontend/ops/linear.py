@@ -6,7 +6,7 @@ import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from mlfc.errors import ModelError
 from mlfc.frontend.arguments import expect, fitting
@@ -24,9 +24,14 @@ _Labels = tuple[str, ...]
 
 @onnx_op("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return as_matrices(library.matmul, a, b)
+
+
+def as_matrices(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """Their product, where a vector counts as a row on the left and as a column on the right."""
     expect(a.rank > 0 and b.rank > 0, "a scalar is not a matrix")
     left = reshape(a, (1, a.size)) if a.rank == 1 else a
-    product = library.matmul(left, reshape(b, (b.size, 1)) if b.rank == 1 else b)
+    product = multiply(left, reshape(b, (b.size, 1)) if b.rank == 1 else b)
     *batch, rows, columns = product.shape
     return reshape(product, batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))
 

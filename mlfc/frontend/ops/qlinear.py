@@ -17,6 +17,7 @@ from mlfc.frontend.ops.linear import gemm, matmul
 from mlfc.frontend.ops.normalization import softmax
 from mlfc.frontend.ops.pooling import average_pool, global_average_pool
 from mlfc.frontend.ops.quantization import MICROSOFT, dequantize_linear, quantize_linear
+from mlfc.frontend.ops.reduction import without_axes
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.library import cast, dequantize, mean, move_axis, quantize, reshape, where
 from mlfc.relay_ir.tensor import Tensor, constant, primitive
@@ -217,4 +218,4 @@ def qlinear_reduce_mean(
 ) -> Tensor:  # fmt: skip
     along = axes_in(axes or range(x.rank), x.rank)
     y = _like(x, mean(_real(x, x_scale, x_zero), along), y_scale, y_zero)
-    return y if keepdims else reshape(y, [n for at, n in enumerate(y.shape) if at not in along])
+    return y if keepdims else without_axes(y, along)

@@ -1,8 +1,8 @@
 """Conversions between floats and quantised integers."""
 
 from mlfc.frontend.arguments import axis_in, expect
-from mlfc.frontend.ops.elementwise import saturated
-from mlfc.frontend.reader import element_type
+from mlfc.frontend.ops.casts import saturated
+from mlfc.frontend.protos import element_type
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.library import (
     along,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from mlfc.errors import UnsupportedError
-from mlfc.frontend.reader import element_type
+from mlfc.frontend.protos import element_type
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.tensor import Index, Tensor, compute, current_builder, full
 from mlfc.tir.dtype import FLOAT32, DType

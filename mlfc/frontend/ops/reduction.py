@@ -49,7 +49,7 @@ _REDUCTIONS: dict[str, Reduction] = {
 }
 
 
-def _without(x: Tensor, axes: Sequence[int]) -> Tensor:
+def without_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
     return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
 
 
@@ -64,7 +64,7 @@ def _reduce(
     along = [] if axes is None else axes_in(ints(axes, "axes"), x.rank)
     along = along if along or noop_with_empty_axes else list(range(x.rank))
     result = reduction(x, along)
-    return result if keepdims else _without(result, along)
+    return result if keepdims else without_axes(result, along)
 
 
 def arg_extreme(
@@ -79,7 +79,7 @@ def arg_extreme(
         return [x[with_item(i, axis, r[0])], expr.cast(r[0] * sign, INT64)]
 
     _, found = reduce_tuple(reducer, with_item(x.shape, axis, 1), [x.shape[axis]], terms)
-    return found * sign if keepdims else _without(found * sign, [axis])
+    return found * sign if keepdims else without_axes(found * sign, [axis])
 
 
 for _op, _reduction in _REDUCTIONS.items():

@@ -10,6 +10,7 @@ import numpy as np
 from mlfc.frontend.arguments import expect, one_of, sizes
 from mlfc.frontend.ops.indexing import position
 from mlfc.frontend.ops.operands import of_shape
+from mlfc.frontend.ops.sequence import item
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.taps import (
     Taps,
@@ -36,10 +37,6 @@ from mlfc.relay_ir.tensor import Index, Tensor, compute, constant, full, primiti
 from mlfc.tir import expr
 from mlfc.tir.dtype import FLOAT64, INDEX, INT32
 from mlfc.tir.expr import TRUE, ZERO, Expr, op
-
-
-def _column(x: Tensor, n: int) -> Tensor:
-    return reshape(take(x, x.rank - 1, range(n, n + 1)), x.shape[:-1])
 
 
 @onnx_op("AffineGrid")
@@ -82,7 +79,7 @@ def grid_sample(
     one_of(padding_mode, "padding_mode", "zeros", "border", "reflection")
 
     def axis_taps(axis: int, extent: int) -> Taps:
-        at = _column(grid, len(extents) - 1 - axis) + 1
+        at = item(grid, grid.rank - 1, len(extents) - 1 - axis) + 1
         taps = taps_at(at / 2 * (extent - 1) if align_corners else (at * extent - 1) / 2)
         if padding_mode == "reflection":
             # The mirrors stand on the centres of the end pixels, or else on their outer edges.
@@ -210,7 +207,7 @@ def max_roi_pool(
 ) -> Tensor:
     _check_regions(x, rois, 5)
     expect(len(pooled_shape) == 2 and min(pooled_shape) > 0, f"pooled_shape is {pooled_shape}")
-    images = cast(_column(rois, 0), INT32)
+    images = cast(item(rois, 1, 0), INT32)
     _check_images(x, images)
     scaled = rois * spatial_scale
     corners = where(scaled < 0, primitive("ceil", scaled - 0.5), primitive("floor", scaled + 0.5))

@@ -5,7 +5,7 @@ import onnx
 from mlfc.frontend.arguments import UnknownConditionError, axis_in, expect, ints, sizes
 from mlfc.frontend.ops.indexing import checked_indices, position, split_along
 from mlfc.frontend.ops.operands import expect_at_most
-from mlfc.frontend.reader import element_type
+from mlfc.frontend.protos import element_type
 from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.values import Absent, TensorSequence, Value, sequence_of
 from mlfc.limits import check_node_count

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from mlfc.frontend.arguments import axis_in, expect, known
-from mlfc.frontend.reader import element_type
+from mlfc.frontend.protos import element_type
 from mlfc.frontend.registry import onnx_op
 from mlfc.limits import check_folded
 from mlfc.relay_ir.library import cast, concatenate, move_axis, padded_to, reshape, take, with_item
