@@ -29,7 +29,7 @@ def mistaken_for(head: bytes, lookalikes: Mapping[bytes, str] | None = None) -> 
 def write_remedy(error: OSError) -> str:
     if error.errno in NO_ROOM:
         return "free some space, or write to another disk"
-    return "choose a folder that you can write to"
+    return "name a folder that you can write to"
 
 
 @contextmanager

@@ -33,6 +33,7 @@ def _report(summary: Summary, module: Module | None) -> Report:
         "executors": list(summary.executors),
         "workspace_bytes": summary.workspace_bytes,
         "io_bytes": summary.io_bytes,
+        "io_in_workspace": module and module.io_in_workspace,
         "constants_bytes": summary.constants_bytes,
         "sizes": encode((*module.input_sizes, *module.output_sizes)) if module else [],
         "buffers": encode(module.buffers) if module else [],
@@ -80,7 +81,11 @@ def match_profile(reports: Sequence[Report], profile: Profile | None) -> list[Pr
 
 def overview(report: Report, profile: Profile | None) -> list[tuple[str, str]]:
     """The facts about a whole module, each with its label."""
-    ram = "{workspace_bytes:,} bytes of workspace; inputs and outputs take {io_bytes:,}"
+    ram = "{workspace_bytes:,} bytes of workspace"
+    if report["io_in_workspace"]:
+        ram += ", which holds the inputs and outputs too"
+    else:
+        ram += "; inputs and outputs take {io_bytes:,}"
     return [
         ("module", "{name}, format {format_version}, exported {exported}".format(**report)),
         *(("target", target) for target in report["targets"]),

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 from mlfc.boards.board import Board, BoardError
 from mlfc.mlf import Blob, KernelInfo, Module
+from mlfc.mlf.names import symbol_prefix
 
 STACK_BYTES = 64 * 1024
 
@@ -19,14 +20,13 @@ class Firmware:
     files: dict[str, Blob]
     """The model's sources and header, under `src/` and `include/`."""
     caller_owns_pool: bool
-    io_in_workspace: bool
     calls: tuple[KernelInfo, ...]
 
     @property
     def workspace_bytes(self) -> int:
         """With the inputs and outputs, wherever they lie."""
-        ports = () if self.io_in_workspace else (*self.module.inputs, *self.module.outputs)
-        return self.module.workspace_bytes + sum(port.nbytes for port in ports)
+        module = self.module
+        return module.workspace_bytes + (0 if module.io_in_workspace else module.io_bytes)
 
 
 def describe(module: Module, board: Board) -> Firmware:
@@ -40,7 +40,7 @@ def describe(module: Module, board: Board) -> Firmware:
             f"was compiled for {module.target!r}, and a board needs C source",
             f"compile it again with --target '{board.target}'",
         )
-    prefix = f"tvmgen_{module.name}"
+    prefix = symbol_prefix(module.name)
     files = {
         f"{_FOLDERS[str(path.parent)]}/{path.name}": data
         for name, data in module.files.items()
@@ -48,7 +48,7 @@ def describe(module: Module, board: Board) -> Firmware:
         and re.fullmatch(r"\w+\.[ch]", path.name)
     }
     # The header is what tells an application how to call, so it is what tells us.
-    header = _text(files.get(f"include/{prefix}.h", b""))
+    header = bytes(files.get(f"include/{prefix}.h", b"")).decode(errors="replace")
 
     def declares(start: str) -> bool:
         return f"\n{start}" in header
@@ -58,7 +58,7 @@ def describe(module: Module, board: Board) -> Firmware:
             "has no C interface for firmware to call",
             "compile it again with --executor aot and the C interface, which are the defaults",
         )
-    if declares(f"struct {prefix}_dims"):
+    if module.input_sizes or module.output_sizes:
         raise refusal(
             "has dynamic dimensions, and a board project needs static ones",
             "compile it again with one size for each, as in --dim NAME=N",
@@ -68,8 +68,7 @@ def describe(module: Module, board: Board) -> Firmware:
         prefix,
         files,
         caller_owns_pool=declares(f"struct {prefix}_workspace_pools {{"),
-        io_in_workspace=declares(f"struct {prefix}_inputs {prefix}_map_inputs("),
-        calls=_calls(module, "".join(map(_text, files.values()))),
+        calls=_calls(module),
     )
     for memory, needed, size in (
         ("RAM", firmware.workspace_bytes, board.ram.size - STACK_BYTES),
@@ -83,16 +82,6 @@ def describe(module: Module, board: Board) -> Firmware:
     return firmware
 
 
-def _text(data: Blob) -> str:
-    return bytes(data).decode(errors="replace")
-
-
-def _calls(module: Module, source: str) -> tuple[KernelInfo, ...]:
-    """The kernel that is called last before each use of the profiler's hook."""
-    kernels = {kernel.name: kernel for kernel in module.kernels}
-    calls, latest = [], None
-    for name in re.findall(r"\b(tvmgen_\w+(?=\()|MLFC_AFTER_CALL(?=\(\d))", source):
-        if name == "MLFC_AFTER_CALL" and latest:
-            calls.append(latest)
-        latest = kernels.get(name, latest)
-    return tuple(calls)
+def _calls(module: Module) -> tuple[KernelInfo, ...]:
+    callers = {place: kernel for kernel in module.kernels for place in kernel.calls}
+    return tuple(callers[place] for place in sorted(callers))

@@ -10,7 +10,7 @@ import jinja2
 from mlfc.boards.board import Board, find_board, install_hint
 from mlfc.boards.firmware import STACK_BYTES, Firmware, describe
 from mlfc.errors import OptionError
-from mlfc.files import write_remedy
+from mlfc.files import writing
 from mlfc.mlf import POOL_NAME, Blob, Module, TensorInfo, io_names
 from mlfc.mlf.templating import code_templates
 
@@ -26,6 +26,7 @@ def project_files(firmware: Firmware, board: Board) -> dict[str, Blob]:
     input_names, output_names = io_names(module.inputs, module.outputs)
     values = {
         **vars(firmware),
+        "io_in_workspace": module.io_in_workspace,
         "board": board,
         "install_hint": install_hint(board),
         "stack_bytes": STACK_BYTES,
@@ -52,22 +53,20 @@ def project_files(firmware: Firmware, board: Board) -> dict[str, Blob]:
 
 def write_files(files: dict[str, Blob], folder: Path) -> None:
     existed = os.path.lexists(folder)
-    try:
+    with writing(folder):
         if existed and (not folder.is_dir() or any(folder.iterdir())):
             raise OptionError(f"{folder} already exists; name a new or empty folder")
         folder.mkdir(exist_ok=existed)
-    except OSError as error:
-        raise _unwritable(folder, error) from error
-    try:
-        for name, data in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(data)
-    except OSError as error:
-        for name in {name.partition("/")[0] for name in files}:
-            _remove(folder / name)
-        if not existed:
-            _remove(folder)
-        raise _unwritable(folder, error) from error
+        try:
+            for name, data in files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(data)
+        except OSError:
+            for name in {name.partition("/")[0] for name in files}:
+                _remove(folder / name)
+            if not existed:
+                _remove(folder)
+            raise
 
 
 def _remove(path: Path) -> None:
@@ -75,10 +74,6 @@ def _remove(path: Path) -> None:
         path.unlink()
     else:
         shutil.rmtree(path, ignore_errors=True)
-
-
-def _unwritable(folder: Path, error: OSError) -> OptionError:
-    return OptionError(f"cannot write {folder}: {error.strerror}; {write_remedy(error)}")
 
 
 def _c_type(tensor: TensorInfo) -> str | None:

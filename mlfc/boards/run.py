@@ -18,7 +18,7 @@ from mlfc.boards.firmware import Firmware, describe
 from mlfc.boards.project import project_files, write_files
 from mlfc.errors import InputError
 from mlfc.mlf import Module, TensorInfo
-from mlfc.runtime.model import checked_inputs
+from mlfc.runtime.inputs import checked_inputs
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -108,7 +108,7 @@ def _run(folder: Path, variant: str, firmware: Firmware, board: Board, timeout: 
             f"the firmware was still running on {board.name} after {timeout:g} s; {advice}"
         ) from None
     for code in _figures(text, "status"):
-        raise InputError(firmware.module.faults.get(code, f"the model failed with status {code}"))
+        raise InputError(firmware.module.fault(code))
     if status or not _figures(text, "instructions"):
         raise BoardError(f"the firmware failed on {board.name}; {advice}\n{text[:2000]}")
     return text

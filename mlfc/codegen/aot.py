@@ -11,6 +11,7 @@ from mlfc.codegen.packed import as_tensor, call_kernel, make_packed, parameters,
 from mlfc.codegen.ports import size_infos, tensor_infos
 from mlfc.codegen.program import Program
 from mlfc.mlf import AFTER_CALL, POOL_NAME, BufferInfo, io_names
+from mlfc.mlf.names import main_symbol
 from mlfc.tir.dtype import INT32, UINT8
 from mlfc.tir.expr import Buffer, Expr, address, call, const
 from mlfc.tir.passes.packed_abi import dtype_fields
@@ -20,7 +21,7 @@ from mlfc.tir.stmt import Evaluate, Function, Return, Stmt, seq
 def aot_executable(program: Program, backend: Backend, options: Options) -> Executable:
     workspace = plan_memory(program, options)
     constants = backend.addresses(program.constants)
-    main = aot_main(program, options.prefix, workspace, constants)
+    main = aot_main(program, main_symbol(options.name), workspace, constants)
     values = _interface_values(program, main, workspace, options)
     if options.interface == "packed":
         glue = _packed_interface(program, main, values, backend, options)
@@ -35,12 +36,8 @@ def aot_executable(program: Program, backend: Backend, options: Options) -> Exec
     return Executable(code, workspace.size, kernel_infos(program.calls, names), buffers=buffers)
 
 
-def main_name(prefix: str) -> str:
-    return f"{prefix}___tvm_main__"
-
-
 def aot_main(
-    program: Program, prefix: str, workspace: Pool, constants: Mapping[Buffer, Expr]
+    program: Program, name: str, workspace: Pool, constants: Mapping[Buffer, Expr]
 ) -> Function:
     """It takes the inputs, the outputs, and then the workspace."""
     ports = {
@@ -55,7 +52,7 @@ def aot_main(
     for number, step in enumerate(program.calls):
         body.append(call_kernel(step, (places[buffer] for buffer in step.buffers)))
         body.append(Evaluate(call(AFTER_CALL, INT32, const(number))))
-    return Function(main_name(prefix), (*ports.values(), pool), seq(*body))
+    return Function(name, (*ports.values(), pool), seq(*body))
 
 
 def _port_names(program: Program) -> tuple[list[str], list[str]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from mlfc.errors import OptionError
 from mlfc.mlf import ALIGNMENT, module_name
 from mlfc.mlf.device import DEVICE_TYPES
+from mlfc.mlf.names import symbol_prefix
 from mlfc.target import Target, parse_target, thread_count
 
 _C_ALIGNMENT = 16
@@ -23,7 +24,7 @@ class Options:
 
     @property
     def prefix(self) -> str:
-        return f"tvmgen_{self.name}"
+        return symbol_prefix(self.name)
 
     @property
     def file_stem(self) -> str:

@@ -14,6 +14,7 @@ from mlfc.codegen.products import products_of
 from mlfc.codegen.program import Program
 from mlfc.errors import UnsupportedError
 from mlfc.mlf import Blob, Module, relay_signature, render_header, write_params
+from mlfc.mlf.params import params_member
 
 _EXECUTORS = {"aot": aot_executable, "graph": graph_executable, "none": operator_executable}
 
@@ -57,14 +58,15 @@ def package(program: Program, backend: Backend | GPUBackend, options: Options) -
         device=code.device,
         input_sizes=size_infos(program.inputs),
         output_sizes=size_infos(program.outputs),
+        io_in_workspace=options.io_in_workspace,
     )
     files: dict[str, Blob] = {**code.files, **_runtime_files()}
     files[f"src/{options.name}.relay"] = _relay_text(program, module).encode()
     if options.executor != "none":
-        files[f"parameters/{options.name}.params"] = write_params(executable.params)
+        files[params_member(options.name)] = write_params(executable.params)
     if (options.executor, options.interface) == ("aot", "c"):
         files[f"codegen/host/include/{options.prefix}.h"] = render_header(
-            module, workspace=options.workspace, io_in_workspace=options.io_in_workspace
+            module, caller_owns_pool=options.caller_owns_workspace
         ).encode()
     return replace(module, files=files)
 

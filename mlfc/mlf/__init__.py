@@ -1,4 +1,7 @@
-"""The Model Library Format: the description of a module, its members, and the archive."""
+"""The Model Library Format: the description of a module, its members, and the archive.
+
+Only `read_archive`, `read_params` and `read_summaries` are public.
+"""
 
 from mlfc.mlf.archive import read_archive, read_summaries, write_archive
 from mlfc.mlf.header import render_header

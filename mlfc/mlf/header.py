@@ -3,30 +3,25 @@
 from functools import cache
 from typing import TYPE_CHECKING
 
-from mlfc.errors import OptionError
 from mlfc.mlf.module import Module
-from mlfc.mlf.names import POOL_NAME, c_names, io_names, module_name
+from mlfc.mlf.names import POOL_NAME, c_names, io_names, symbol_prefix
 from mlfc.mlf.templating import code_templates
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
 
-def render_header(
-    module: Module, *, workspace: str = "static", io_in_workspace: bool = False
-) -> str:
-    """The header's text. With `io_in_workspace` the caller owns the pool in any case."""
-    if workspace not in ("static", "caller"):
-        raise OptionError(f"workspace is {workspace!r}; choose 'static' or 'caller'")
+def render_header(module: Module, *, caller_owns_pool: bool = False) -> str:
+    """The header's text. The caller owns a pool that holds the inputs and outputs in any case."""
     input_names, output_names = io_names(module.inputs, module.outputs)
     sizes = (*module.input_sizes, *module.output_sizes)
     return _template().render(
         module=module,
-        prefix=f"tvmgen_{module_name(module.name)}",
+        prefix=symbol_prefix(module.name),
         inputs=list(zip(input_names, module.inputs, strict=True)),
         outputs=list(zip(output_names, module.outputs, strict=True)),
-        pool=POOL_NAME if workspace == "caller" or io_in_workspace else None,
-        io_in_workspace=io_in_workspace,
+        pool=POOL_NAME if caller_owns_pool or module.io_in_workspace else None,
+        io_in_workspace=module.io_in_workspace,
         sizes=list(zip(c_names([size.name for size in sizes]), sizes, strict=True)),
     )
 

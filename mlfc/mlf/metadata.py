@@ -95,7 +95,7 @@ def _model_memory(module: Module) -> dict[str, Any]:
         "device": device,
         "workspace_size_bytes": module.workspace_bytes,
         "constants_size_bytes": module.constants_bytes,
-        "io_size_bytes": sum(tensor.nbytes for tensor in (*module.inputs, *module.outputs)),
+        "io_size_bytes": module.io_bytes,
         "inputs": _sizes(module.inputs),
         "outputs": _sizes(module.outputs),
     }

@@ -134,3 +134,12 @@ class Module:
     """Of a GPU module, whose workspace and constants are device memory."""
     buffers: tuple[BufferInfo, ...] = ()
     """The plan of the workspace, where the AOT executor runs on a CPU."""
+    io_in_workspace: bool = False
+    """Whether `workspace_bytes` includes the inputs and the outputs."""
+
+    @property
+    def io_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self.inputs, *self.outputs))
+
+    def fault(self, status: int) -> str:
+        return self.faults.get(status, f"the model failed with status {status}")

@@ -100,6 +100,15 @@ def module_name(text: str) -> str:
     return name
 
 
+def symbol_prefix(name: str) -> str:
+    return f"tvmgen_{module_name(name)}"
+
+
+def main_symbol(name: str) -> str:
+    """The AOT executor's function of inputs, outputs and workspace, which the interfaces wrap."""
+    return f"{symbol_prefix(name)}___tvm_main__"
+
+
 def _escape(text: str, special: bytes) -> str:
     # Always three octal digits: a hexadecimal escape would swallow the digits that follow it.
     return "".join(

@@ -27,6 +27,10 @@ _CODES = {
 _DTYPES = {(*code, 1): np.dtype(name).newbyteorder("<") for name, code in _CODES.items()}
 
 
+def params_member(name: str) -> str:
+    return f"parameters/{name}.params"
+
+
 def write_params(tensors: Mapping[str, NDArray[Any]]) -> bytes:
     """The file that holds `tensors`, in their order."""
     parts = [struct.pack("<QQQ", _LIST_MAGIC, 0, len(tensors))]

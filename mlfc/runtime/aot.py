@@ -4,13 +4,14 @@ import ctypes
 from collections.abc import Sequence
 
 from mlfc.mlf import Module
+from mlfc.mlf.names import main_symbol
 from mlfc.runtime.code import load_code
 from mlfc.runtime.memory import allocate
 
 
 class AotExecutor:
     def __init__(self, module: Module, threads: int, after_call: int | None = None) -> None:
-        main = f"tvmgen_{module.name}___tvm_main__"
+        main = main_symbol(module.name)
         self._code = load_code(module, [main], threads, after_call)
         self._workspace = allocate(module.workspace_bytes)
         self._pool = self._workspace.ctypes.data

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from mlfc.errors import ArchiveError
 from mlfc.mlf import Blob, Module, TensorInfo, read_params
 from mlfc.mlf.graph import Graph, graph_member, read_graph
+from mlfc.mlf.params import params_member
 from mlfc.runtime.code import Hook, load_code
 from mlfc.runtime.memory import allocate
 
@@ -106,7 +107,7 @@ class GraphExecutor:
 
 def graph_params(graph: Graph, module: Module) -> dict[int, NDArray[np.uint8]]:
     """The bytes of each storage that holds a parameter."""
-    params, found = read_params(member(module, f"parameters/{module.name}.params")), {}
+    params, found = read_params(member(module, params_member(module.name))), {}
     # The first argument is never a parameter, not even in a model without inputs.
     for entry in graph.arguments[max(len(module.inputs), 1) :]:
         info, array = entry.tensor, params.get(entry.tensor.name)

@@ -12,6 +12,7 @@ import numpy as np
 
 from mlfc.errors import ArchiveError
 from mlfc.mlf import AFTER_CALL, Linkage, Module
+from mlfc.mlf.names import symbol_prefix
 from mlfc.runtime.memory import allocate, release
 from mlfc.target import missing_features, runs_here
 
@@ -31,7 +32,7 @@ class LinkedCode:
         imports = {AFTER_CALL: after_call} if after_call else {}
         if holder := linkage.constants_member:
             self._constants = _copy_constants(module, holder, linkage.constants_offset)
-            imports[f"tvmgen_{module.name}_constants"] = self._constants.ctypes.data
+            imports[f"{symbol_prefix(module.name)}_constants"] = self._constants.ctypes.data
         self._errors = deque([b""], maxlen=1)
         self._report = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._errors.append)
         imports["TVMAPISetLastError"] = ctypes.cast(self._report, ctypes.c_void_p).value or 0

@@ -1,27 +1,23 @@
-"""A loaded model, which checks its inputs and runs."""
+"""Loads a module as a model that can be run."""
 
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from mlfc.arrays import as_array, converted
 from mlfc.errors import ArchiveError, InputError, OptionError
 from mlfc.library import Library
-from mlfc.mlf import Module, TensorInfo, module_name, read_archive
+from mlfc.mlf import Module, module_name, read_archive
 from mlfc.runtime.aot import AotExecutor
 from mlfc.runtime.gpu.arrays import DeviceArray, device_array, is_on_device
 from mlfc.runtime.gpu.executor import GpuExecutor
 from mlfc.runtime.graph import GraphExecutor
-from mlfc.runtime.sizes import fits, input_sizes, trimmed
+from mlfc.runtime.inputs import check_names, checked_input, checked_inputs
+from mlfc.runtime.sizes import input_sizes, trimmed
 from mlfc.target import thread_count
-
-_UNTYPED = frozenset([list, tuple, bool, int, float])
-"""Python's own values have no dtype, so they take the model's. An array's may be a mistake."""
 
 
 class Executor(Protocol):
@@ -63,7 +59,7 @@ class Model:
         return {info.name: trimmed(results[info.name], info, sizes) for info in self.outputs}
 
     def _run_on_cuda(self, inputs: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-        _check_names(inputs, self.inputs)
+        check_names(inputs, self.inputs)
         names = [info.name for info in self.outputs]
         if not isinstance(given, Mapping) or given.keys() - set(names):
             raise InputError(f"outputs= takes a dict of device arrays, with keys among {names}")
@@ -72,7 +68,7 @@ class Model:
             value = inputs[info.name]
             on_device = is_on_device(value)
             arrays.append(
-                device_array(value, info, "input") if on_device else _checked(value, info)
+                device_array(value, info, "input") if on_device else checked_input(value, info)
             )
         results = {}
         for info in self.outputs:
@@ -90,28 +86,7 @@ class Model:
         with self._lock:
             status = self._executor.run(places)
         if status:
-            faults = self._module.faults
-            raise InputError(faults.get(status, f"the model failed with status {status}"))
-
-
-def checked_inputs(inputs: Mapping[str, Any], infos: Sequence[TensorInfo]) -> list[NDArray[Any]]:
-    """Dense arrays in this machine's byte order, in the model's order."""
-    _check_names(inputs, infos)
-    return [_checked(inputs[info.name], info) for info in infos]
-
-
-def _check_names(inputs: object, infos: Sequence[TensorInfo]) -> None:
-    names = {info.name for info in infos}
-    if not isinstance(inputs, Mapping):
-        problem = f"run takes a dict of arrays by name, not a {type(inputs).__name__}"
-    elif inputs.keys() == names:
-        return
-    elif unknown := [name for name in inputs if name not in names]:
-        problem = f"the model has no input {unknown[0]!r}"
-    else:
-        problem = f"the input {min(names - inputs.keys())!r} is missing"
-    expected = ", ".join(f"{x.name!r} ({x.dtype}, shape {_shape_text(x)})" for x in infos)
-    raise InputError(f"{problem}; the model takes {expected or 'no inputs'}")
+            raise InputError(self._module.fault(status))
 
 
 def executor_for(module: Module, threads: int, after_call: int | None = None) -> Executor:
@@ -126,29 +101,6 @@ def executor_for(module: Module, threads: int, after_call: int | None = None) ->
         f"the module {module.name!r} holds bare kernels, and nothing that runs them in order; "
         "compile it again with the executor 'aot' or 'graph'"
     )
-
-
-def _shape_text(info: TensorInfo) -> str:
-    return str(tuple(name or n for name, n in zip_longest(info.dims, info.shape)))
-
-
-def _checked(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
-    if type(value) in _UNTYPED:
-        value = converted(value, info.dtype, info.name)
-    array = as_array(value, info.name)
-    if array.dtype != info.dtype and array.dtype != info.dtype.newbyteorder():
-        raise InputError(
-            f"the input {info.name!r} has dtype {array.dtype}, but the model takes {info.dtype}; "
-            f"convert it with .astype({info.dtype.name!r}), since run changes no array's type"
-        )
-    if not fits(array.shape, info):
-        raise InputError(
-            f"the input {info.name!r} has shape {array.shape}, but the model was compiled for "
-            f"{_shape_text(info)}; reshape it, or compile again with shapes= (--input-shapes)"
-        )
-    if array.flags.carray and array.dtype.isnative:
-        return array
-    return np.require(array, info.dtype, ["C", "A"])
 
 
 def load(

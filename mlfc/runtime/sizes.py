@@ -32,13 +32,6 @@ def input_sizes(module: Module, arrays: Sequence[NDArray[Any]]) -> dict[str, int
     return found
 
 
-def fits(shape: tuple[int, ...], info: TensorInfo) -> bool:
-    """Whether the rank and the fixed extents are right."""
-    if not info.dims or len(shape) != len(info.shape):
-        return shape == info.shape
-    return all(name or a == b for name, a, b in zip(info.dims, shape, info.shape, strict=True))
-
-
 def trimmed(array: NDArray[Any], info: TensorInfo, sizes: Mapping[str, int]) -> NDArray[Any]:
     """An output that has room for its capacity, cut down to what the run wrote."""
     if not info.dims:

@@ -34,7 +34,8 @@ def test_random_clashes(seed):
         first = pick.randint(-1, 20)
         spans[buffer] = Lifetime(first, first + pick.choice([0, 1, 1, 2, 9]))
     pairs = list(itertools.combinations(spans, 2))
-    clashes = apart((a, b) for a, b in pairs if spans[a].meets(spans[b]))
+    alive = {x: set(range(first, last + 1)) for x, (first, last) in spans.items()}
+    clashes = apart((a, b) for a, b in pairs if alive[a] & alive[b])
     for pair, ((start, stop),) in clashes.items():
         narrower = Span(*sorted(pick.sample(range(start, stop + 1), 2)))
         clashes[pair] = pick.choice([clashes[pair], {narrower}, {Span(start, 0), Span(0, stop)}])

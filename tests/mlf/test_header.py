@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mlfc.errors import OptionError
 from mlfc.mlf import Quantization, read_archive, render_header, write_archive
 from tests.external import tool
 from tests.mlf.modules import module, tensor
@@ -43,15 +42,17 @@ def test_macros_and_members():
 
 
 @pytest.mark.parametrize(
-    ("options", "body"),
+    ("fields", "options", "body"),
     [
-        ({}, "(void)pool; return tvmgen_m_run(&in, &out);"),
+        ({}, {}, "(void)pool; return tvmgen_m_run(&in, &out);"),
         (
-            {"workspace": "caller"},
+            {},
+            {"caller_owns_pool": True},
             "struct tvmgen_m_workspace_pools p = {pool}; return tvmgen_m_run(&in, &out, &p);",
         ),
         (
             {"io_in_workspace": True},
+            {},
             "struct tvmgen_m_workspace_pools p = {pool};"
             "in = tvmgen_m_map_inputs(&p); out = tvmgen_m_map_outputs(&p);"
             "return in.a == out.logits ? TVMGEN_M_GLOBAL_WORKSPACE_WORKSPACE_POOL_SIZE"
@@ -59,9 +60,9 @@ def test_macros_and_members():
         ),
     ],
 )
-def test_each_variant_is_callable(options, body):
+def test_each_variant_is_callable(fields, options, body):
     compiles(
-        render_header(module("m"), **options)
+        render_header(module("m", **fields), **options)
         + "const int scalar[] = TVMGEN_M_A_SHAPE;\n"
         + "int f(struct tvmgen_m_inputs in, struct tvmgen_m_outputs out, void* pool)"
         + f"{{ {body} }}\n"
@@ -78,7 +79,7 @@ def test_each_variant_is_callable(options, body):
 )
 def test_any_names_compile(compiler, language):
     tensors = tuple(map(tensor, HOSTILE))
-    header = render_header(module(inputs=tensors, outputs=tensors), workspace="caller")
+    header = render_header(module(inputs=tensors, outputs=tensors), caller_owns_pool=True)
     assert header.count("void*") == 2 * len(HOSTILE) + 1
     no_inputs = render_header(module("9 */ Ünï", inputs=(), faults={1: "*/"}))
     compiles(INCLUDES + header + no_inputs, compiler, language)
@@ -97,8 +98,3 @@ def test_quantisation(tmp_path):
     )
     write_archive([made], tmp_path / "m.tar")
     assert read_archive(tmp_path / "m.tar") == [made]
-
-
-def test_an_unknown_workspace_is_refused():
-    with pytest.raises(OptionError, match="'static' or 'caller'"):
-        render_header(module(), workspace="heap")

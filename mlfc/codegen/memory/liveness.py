@@ -17,9 +17,6 @@ class Lifetime(NamedTuple):
     first: int
     last: int
 
-    def meets(self, other: "Lifetime") -> bool:
-        return self.first <= other.last and other.first <= self.last
-
 
 def lifetimes(program: Program, *, with_ports: bool) -> dict[Buffer, Lifetime]:
     """Of the buffers that calls write, and with `with_ports` of the inputs and outputs too.

@@ -1,0 +1,65 @@
+"""Checks the names, types and shapes of what a run is given."""
+
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from mlfc.arrays import as_array, converted
+from mlfc.errors import InputError
+from mlfc.mlf import TensorInfo
+
+_UNTYPED = frozenset([list, tuple, bool, int, float])
+"""Python's own values have no dtype, so they take the model's. An array's may be a mistake."""
+
+
+def checked_inputs(inputs: Mapping[str, Any], infos: Sequence[TensorInfo]) -> list[NDArray[Any]]:
+    """Dense arrays in this machine's byte order, in the model's order."""
+    check_names(inputs, infos)
+    return [checked_input(inputs[info.name], info) for info in infos]
+
+
+def check_names(inputs: object, infos: Sequence[TensorInfo]) -> None:
+    names = {info.name for info in infos}
+    if not isinstance(inputs, Mapping):
+        problem = f"run takes a dict of arrays by name, not a {type(inputs).__name__}"
+    elif inputs.keys() == names:
+        return
+    elif unknown := [name for name in inputs if name not in names]:
+        problem = f"the model has no input {unknown[0]!r}"
+    else:
+        problem = f"the input {min(names - inputs.keys())!r} is missing"
+    expected = ", ".join(f"{x.name!r} ({x.dtype}, shape {_shape_text(x)})" for x in infos)
+    raise InputError(f"{problem}; the model takes {expected or 'no inputs'}")
+
+
+def _shape_text(info: TensorInfo) -> str:
+    return str(tuple(name or n for name, n in zip_longest(info.dims, info.shape)))
+
+
+def checked_input(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
+    if type(value) in _UNTYPED:
+        value = converted(value, info.dtype, info.name)
+    array = as_array(value, info.name)
+    if array.dtype != info.dtype and array.dtype != info.dtype.newbyteorder():
+        raise InputError(
+            f"the input {info.name!r} has dtype {array.dtype}, but the model takes {info.dtype}; "
+            f"convert it with .astype({info.dtype.name!r}), since run changes no array's type"
+        )
+    if not _fits(array.shape, info):
+        raise InputError(
+            f"the input {info.name!r} has shape {array.shape}, but the model was compiled for "
+            f"{_shape_text(info)}; reshape it, or compile again with shapes= (--input-shapes)"
+        )
+    if array.flags.carray and array.dtype.isnative:
+        return array
+    return np.require(array, info.dtype, ["C", "A"])
+
+
+def _fits(shape: tuple[int, ...], info: TensorInfo) -> bool:
+    """Whether the rank and the fixed extents are right."""
+    if not info.dims or len(shape) != len(info.shape):
+        return shape == info.shape
+    return all(name or a == b for name, a, b in zip(info.dims, shape, info.shape, strict=True))
