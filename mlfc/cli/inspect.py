@@ -5,8 +5,9 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
+from mlfc.cli import flags
 from mlfc.cli.files import check_destination
 from mlfc.cli.terminal import node_list, print_table
 from mlfc.files import replacing, writing
@@ -18,7 +19,7 @@ log = logging.getLogger("mlfc")
 
 
 def inspect_archive(
-    archive: Annotated[Path, Argument(metavar="MODEL.tar", show_default=False)],
+    archive: flags.ArchivePath,
     as_json: Annotated[bool, Option("--json", help="Print everything as JSON.")] = False,
     html: Annotated[
         Path | None, Option(metavar="REPORT.html", help="Also write a page with a memory map.")

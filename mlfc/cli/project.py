@@ -3,20 +3,17 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
+from mlfc.cli import flags
 from mlfc.runtime.model import read_module
-
-BOARD_HELP = "cortex-m4, cortex-m55 or rv32, or QEMU's name for one."
 
 
 def project_model(
-    archive: Annotated[Path, Argument(metavar="MODEL.tar", show_default=False)],
-    board: Annotated[str, Option("--board", metavar="BOARD", help=BOARD_HELP)],
+    archive: flags.ArchivePath,
+    board: Annotated[str, Option("--board", metavar="BOARD", help=flags.BOARD_HELP)],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
-    module_name: Annotated[
-        str | None, Option(metavar="NAME", help="The module to use, if there are several.")
-    ] = None,
+    module_name: flags.ChosenModule = None,
 ) -> None:
     """Write a bare-metal project, and the model as a CMake library.
 

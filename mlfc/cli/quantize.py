@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import mlfc
+from mlfc.cli import flags
 from mlfc.cli.files import check_destination, read_arrays
 from mlfc.cli.terminal import plain, print_table, working
 
@@ -15,7 +16,7 @@ _LAYERS_SHOWN = 5
 
 
 def quantize_model(
-    model: Annotated[Path, Argument(metavar="MODEL.onnx", show_default=False)],
+    model: flags.ModelPath,
     calibration: Annotated[
         Path, Option(metavar="DATA.npz", help="Typical inputs, stacked along the first axis.")
     ],

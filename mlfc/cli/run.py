@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from typer import Argument, Option
+from typer import Option
 
 import mlfc
+from mlfc.cli import flags
 from mlfc.cli.feeds import Fill, FillMode, Inputs, feeds_for
 from mlfc.cli.files import check_destination, read_arrays, write_arrays
-from mlfc.cli.project import BOARD_HELP
 from mlfc.cli.terminal import node_list, plain, print_table, working
 from mlfc.errors import OptionError
 from mlfc.inspection import kernel_label
@@ -31,7 +31,7 @@ log = logging.getLogger("mlfc")
 
 
 def run_model(
-    archive: Annotated[Path, Argument(metavar="MODEL.tar", show_default=False)],
+    archive: flags.ArchivePath,
     inputs: Inputs = None,
     outputs: Annotated[
         Path | None, Option("--outputs", "-o", metavar="OUT.npz", help="Save the outputs here.")
@@ -44,11 +44,9 @@ def run_model(
     repeat: Annotated[int, Option(min=1, metavar="N", help="Timings to take.")] = 10,
     number: Annotated[int, Option(min=1, metavar="N", help="Runs in each timing.")] = 1,
     threads: Annotated[int | None, Option(min=1, metavar="N", help="Threads to run on.")] = None,
-    module_name: Annotated[
-        str | None, Option(metavar="NAME", help="The module to run, if there are several.")
-    ] = None,
+    module_name: flags.ChosenModule = None,
     board: Annotated[
-        str | None, Option("--board", metavar="BOARD", help=f"Run under QEMU on {BOARD_HELP}")
+        str | None, Option("--board", metavar="BOARD", help=f"Run under QEMU on {flags.BOARD_HELP}")
     ] = None,
     profile: Annotated[
         bool, Option("--profile", help="Print each kernel's time, or on a board its instructions.")
@@ -56,7 +54,7 @@ def run_model(
     save_profile: Annotated[
         Path | None, Option(metavar="PROFILE.json", help="Save the kernels' times, for inspect.")
     ] = None,
-    device: Annotated[str, Option(hidden=True)] = "cpu",
+    device: Annotated[str | None, Option(hidden=True)] = None,
     end_to_end: Annotated[bool, Option("--end-to-end", hidden=True)] = False,
 ) -> None:
     """Run an archive on this machine, or on an emulated board.
@@ -66,8 +64,8 @@ def run_model(
     mlfc run model.tar --profile --threads 1
     mlfc run model.tar --board cortex-m4 --profile
     """
-    if device != "cpu":
-        raise OptionError(f"--device {device} is not supported: archives run on the CPU; drop it")
+    if device is not None:
+        _check_device(device, read_module(archive, module_name))
     if end_to_end:
         log.warning("--end-to-end has no effect: times always include passing inputs and outputs")
     timing = {"--print-time": print_time, "--threads": threads, "--save-profile": save_profile}
@@ -116,6 +114,16 @@ def run_model(
             write_profile(save_profile, times)
         if profile:
             _print_profile(module, times)
+
+
+def _check_device(asked: str, module: Module) -> None:
+    """`tvmc run` is told the device, and calls OpenCL `cl`. Here the archive's target decides."""
+    own = module.device.kind if module.device else "cpu"
+    if {"cl": "opencl"}.get(asked, asked) != own:
+        raise OptionError(
+            f"--device is {asked}, but the archive is for {own}; drop the flag, or compile for "
+            "another --target"
+        )
 
 
 def _print_top(name: str, array: NDArray[Any], count: int) -> None:

@@ -1,33 +1,9 @@
-"""The flags that fix a model's shapes, and their syntax."""
+"""The syntax of shapes and dimensions on the command line."""
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Annotated
 
 import typer
-
-InputShapes = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input-shapes", metavar="SHAPES", help='Fix inputs, as in "x:[1,3,224,224] y:[2]".'
-    ),
-]
-Dims = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--dim", metavar="NAME=N", help="Fix a named dimension, or give LOW:HIGH. Repeatable."
-    ),
-]
-Constants = Annotated[
-    Path | None, typer.Option(metavar="FILE.npz", help="Inputs to fix at compile time.")
-]
-Bounds = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar='"NAME:[1,9]"', help="Largest shapes of tensors whose size depends on data."
-    ),
-]
 
 _SIZE = r"\s*[0-9]{1,18}\s*"
 _BETWEEN = "[,xX\N{MULTIPLICATION SIGN}]"

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from mlfc.cli.files import read_arrays
-from mlfc.cli.shapes import Bounds, Constants, Dims, InputShapes, parse_dims, parse_shapes
-from mlfc.cli.sizes import parse_size
+from mlfc.cli import flags
+from mlfc.cli.terminal import print_table
 
 if TYPE_CHECKING:
     from mlfc.tune import TuneResult
@@ -21,16 +20,13 @@ _INTERRUPTED = 130
 
 
 def tune_model(
-    model: Annotated[Path, Argument(metavar="MODEL.onnx", show_default=False)],
+    model: flags.ModelPath,
     output: Annotated[
         str | None,
         Option("--output", "-o", metavar="RECORDS.jsonl", help="The file or folder to add to."),
     ] = None,
-    target: Annotated[str, Option(metavar="T", help="As for `mlfc compile`.")] = "llvm",
-    threads: Annotated[
-        int | None,
-        Option(min=1, metavar="N", help="Threads to tune for.", show_default="the cores here"),
-    ] = None,
+    target: flags.Target = "llvm",
+    threads: flags.Threads = None,
     seconds: Annotated[
         float | None, Option(metavar="N", help="The time for everything.", show_default="300")
     ] = None,
@@ -40,19 +36,13 @@ def tune_model(
     tasks: Annotated[
         str | None, Option(metavar="list|0,3-5", help="List the tasks, or tune only these.")
     ] = None,
-    input_shapes: InputShapes = None,
-    dim: Dims = None,
-    constants: Constants = None,
-    bounds: Bounds = None,
-    io_in_workspace: Annotated[
-        bool, Option("--io-in-workspace", help="As for `mlfc compile`.")
-    ] = False,
-    max_ram: Annotated[
-        str | None, Option(metavar="SIZE", help="The RAM that the tuned model must fit in.")
-    ] = None,
-    rounding: Annotated[
-        str, Option(metavar="onnx|tflite-micro", help="How quantised models round.")
-    ] = "onnx",
+    input_shapes: flags.InputShapes = None,
+    dim: flags.Dims = None,
+    constants: flags.Constants = None,
+    bounds: flags.Bounds = None,
+    io_in_workspace: flags.IoInWorkspace = False,
+    max_ram: flags.MaxRam = None,
+    rounding: flags.Rounding = "onnx",
     flush: Annotated[
         bool, Option(help="Time kernels with their weights as cold as in a run of the model.")
     ] = True,
@@ -83,15 +73,7 @@ def tune_model(
     start = time.monotonic() - time.thread_time()
     if (cluster is None) != (device_key is None):
         raise typer.BadParameter("give both or neither", param_hint="--cluster, --device-key")
-    settings: dict[str, Any] = {
-        "shapes": parse_shapes(input_shapes),
-        "dims": parse_dims(dim),
-        "target": target,
-        "max_ram": parse_size(max_ram),
-        "constants": read_arrays(constants) if constants else None,
-        "bounds": parse_shapes(bounds, "--bounds"),
-        "rounding": rounding,
-    }
+    settings = flags.model_options(target, input_shapes, dim, constants, bounds, max_ram, rounding)
     if tasks == "list":
         return _list_tasks(model, settings)
     if output is None:
@@ -140,11 +122,11 @@ def _parse_tasks(text: str | None) -> list[int] | None:
 def _list_tasks(model: Path, settings: dict[str, Any]) -> None:
     from mlfc.tune import extract_tasks
 
-    workloads = extract_tasks(model, **settings)
-    width = max([4, *(len(x.name) for x in workloads)])
-    print(f"{'task':{width}}  calls  {'kernel':12}  sizes")
-    for x in workloads:
-        print(f"{x.name:{width}}  {x.count:5}  {x.digest[:12]}  {' '.join(map(str, x.sizes))}")
+    rows = [
+        (x.name, str(x.count), x.digest[:12], " ".join(map(str, x.sizes)))
+        for x in extract_tasks(model, **settings)
+    ]
+    print_table([("task", "calls", "kernel", "sizes"), *rows], [1])
 
 
 def _summary(result: "TuneResult") -> str:

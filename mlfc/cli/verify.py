@@ -1,40 +1,36 @@
 """`mlfc verify`: builds a model, and checks its results against onnxruntime's."""
 
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 import mlfc
 from mlfc.arrays import Arrays
+from mlfc.cli import flags
 from mlfc.cli.feeds import Fill, FillMode, Inputs, feeds_for
 from mlfc.cli.files import read_arrays
-from mlfc.cli.shapes import Bounds, Constants, Dims, InputShapes, parse_dims, parse_shapes
-from mlfc.cli.sizes import parse_size
 from mlfc.cli.terminal import print_table, working
 from mlfc.errors import Error
 
-_AS_COMPILE = "As for `mlfc compile`."
-
 
 def verify_model(
-    model: Annotated[Path, Argument(metavar="MODEL.onnx", show_default=False)],
+    model: flags.ModelPath,
     inputs: Inputs = None,
     fill_mode: FillMode = Fill.random,
     tolerance: Annotated[
         float | None,
         Option(min=0, metavar="X", help="The difference allowed, over the largest magnitude."),
     ] = None,
-    target: Annotated[str, Option(metavar="T", help=_AS_COMPILE)] = "llvm",
-    executor: Annotated[str, Option(metavar="aot|graph", help=_AS_COMPILE)] = "aot",
-    input_shapes: InputShapes = None,
-    dim: Dims = None,
-    constants: Constants = None,
-    bounds: Bounds = None,
-    threads: Annotated[int | None, Option(min=1, metavar="N", help=_AS_COMPILE)] = None,
-    max_ram: Annotated[str | None, Option(metavar="SIZE", help=_AS_COMPILE)] = None,
-    tuning_records: Annotated[Path | None, Option(metavar="PATH", help=_AS_COMPILE)] = None,
-    rounding: Annotated[str, Option(metavar="onnx|tflite-micro", help=_AS_COMPILE)] = "onnx",
+    target: flags.Target = "llvm",
+    executor: Annotated[str, Option(metavar="aot|graph", help="As for `mlfc compile`.")] = "aot",
+    input_shapes: flags.InputShapes = None,
+    dim: flags.Dims = None,
+    constants: flags.Constants = None,
+    bounds: flags.Bounds = None,
+    threads: flags.Threads = None,
+    max_ram: flags.MaxRam = None,
+    tuning_records: flags.Records = None,
+    rounding: flags.Rounding = "onnx",
 ) -> None:
     """Compare a build with onnxruntime, and name the first node that differs.
 
@@ -45,23 +41,12 @@ def verify_model(
     from mlfc.frontend.reference import Model, reference_runner, self_contained
     from mlfc.verify import compare, first_difference
 
-    given, fixed = (read_arrays(path) if path else {} for path in (inputs, constants))
-    options: dict[str, Any] = {
-        "target": target,
-        "executor": executor,
-        "shapes": parse_shapes(input_shapes),
-        "dims": parse_dims(dim),
-        "constants": fixed,
-        "bounds": parse_shapes(bounds, "--bounds"),
-        "threads": threads,
-        "records": tuning_records,
-        "rounding": rounding,
-    }
+    options = flags.model_options(target, input_shapes, dim, constants, bounds, max_ram, rounding)
+    options |= {"executor": executor, "threads": threads, "records": tuning_records}
+    given, fixed = read_arrays(inputs) if inputs else {}, options["constants"] or {}
     with working("verifying"):
         source = self_contained(model)
-        built = mlfc.load(
-            mlfc.build(source, max_ram=parse_size(max_ram), **options), threads=threads
-        )
+        built = mlfc.load(mlfc.build(source, **options), threads=threads)
         feeds = feeds_for(built.inputs, given, fill_mode)
         actual = built.run(feeds)
         differences = compare(source, actual, reference_runner(source)(feeds | fixed), tolerance)
@@ -72,6 +57,9 @@ def verify_model(
     print_table([("output", "difference", "tolerance", ""), *rows], [1, 2])
     if not any(x.matters for x in differences):
         return
+
+    # A probe's extra outputs need not fit in the RAM of the model itself.
+    del options["max_ram"]
 
     def run(probe: Model) -> Arrays:
         return mlfc.load(mlfc.build(probe, **options), threads=threads).run(feeds)

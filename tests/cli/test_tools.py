@@ -131,3 +131,29 @@ def test_inspect_reads_the_archives_of_tvm(cli, shared, version):
     assert f"{functions['main'][0]['workspace_size_bytes']:,} bytes of workspace" in result.out
     assert all(x["function_name"] in result.out for x in functions["operator_functions"])
     assert "not written by mlfc" in result.err
+
+
+def test_inspect_does_not_count_inputs_and_outputs_twice(cli, model):
+    cli("compile m.onnx -o apart.tar --target c")
+    cli("compile m.onnx -o pooled.tar --target c --io-in-workspace")
+    assert "inputs and outputs take 80" in cli("inspect apart.tar").out
+    assert "holds the inputs and outputs too" in cli("inspect pooled.tar").out
+    assert json.loads(cli("inspect pooled.tar --json").out)["modules"][0]["io_in_workspace"]
+
+
+def test_every_command_reads_a_target_from_a_file(cli, model):
+    Path("target.json").write_text('{"kind": "llvm"}')
+    assert "agrees" in cli("verify m.onnx --target target.json").out
+    assert "calls" in cli("tune m.onnx --tasks list --target target.json").out
+
+
+def test_the_device_flag_of_tvmc_must_suit_the_archive(cli, model):
+    cli("compile m.onnx -o cpu.tar")
+    cli("run cpu.tar --device cpu")
+    assert "is for cpu" in cli("run cpu.tar --device cuda", status=1).err
+    cli("compile m.onnx -o gpu.tar --target opencl")
+    assert "is for opencl" in cli("run gpu.tar --device cpu", status=1).err
+
+
+def test_an_unknown_workspace_is_refused(cli, model):
+    assert "'static' or 'caller'" in cli("compile m.onnx --workspace heap", status=1).err

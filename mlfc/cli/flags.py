@@ -1,0 +1,83 @@
+"""The arguments and flags that several commands share, and what they mean to `mlfc.build`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from mlfc.cli.files import read_arrays
+from mlfc.cli.shapes import parse_dims, parse_shapes
+from mlfc.cli.sizes import parse_size
+from mlfc.errors import OptionError
+
+BOARD_HELP = "cortex-m4, cortex-m55 or rv32, or QEMU's name for one."
+
+ModelPath = Annotated[Path, Argument(metavar="MODEL.onnx", show_default=False)]
+ArchivePath = Annotated[Path, Argument(metavar="MODEL.tar", show_default=False)]
+ChosenModule = Annotated[
+    str | None, Option(metavar="NAME", help="The module to use, if there are several.")
+]
+Target = Annotated[
+    str, Option(metavar="T", help='"llvm" is this CPU; also "llvm -mcpu=haswell", "c" ...')
+]
+Threads = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="Threads to schedule for.", show_default="the cores here"),
+]
+IoInWorkspace = Annotated[
+    bool, Option("--io-in-workspace", help="Keep inputs and outputs in the caller's pool too.")
+]
+MaxRam = Annotated[
+    str | None, Option(metavar="SIZE", help="Fit workspace, inputs and outputs in, say, 32K.")
+]
+Records = Annotated[
+    Path | None, Option(metavar="PATH", help="A file or folder that `mlfc tune` wrote.")
+]
+Rounding = Annotated[str, Option(metavar="onnx|tflite-micro", help="How quantised models round.")]
+InputShapes = Annotated[
+    list[str] | None,
+    Option("--input-shapes", metavar="SHAPES", help='Fix inputs, as in "x:[1,3,224,224] y:[2]".'),
+]
+Dims = Annotated[
+    list[str] | None,
+    Option("--dim", metavar="NAME=N", help="Fix a named dimension, or give LOW:HIGH. Repeatable."),
+]
+Constants = Annotated[
+    Path | None, Option(metavar="FILE.npz", help="Inputs to fix at compile time.")
+]
+Bounds = Annotated[
+    list[str] | None,
+    Option(metavar='"NAME:[1,9]"', help="Largest shapes of tensors whose size depends on data."),
+]
+
+
+def model_options(
+    target: str,
+    input_shapes: list[str] | None,
+    dim: list[str] | None,
+    constants: Path | None,
+    bounds: list[str] | None,
+    max_ram: str | None,
+    rounding: str,
+) -> dict[str, Any]:
+    """The arguments that decide which kernels a model has, so tuning must have the same."""
+    return {
+        "shapes": parse_shapes(input_shapes),
+        "dims": parse_dims(dim),
+        "bounds": parse_shapes(bounds, "--bounds"),
+        "max_ram": parse_size(max_ram),
+        "target": _target_text(target),
+        "constants": read_arrays(constants) if constants else None,
+        "rounding": rounding,
+    }
+
+
+def _target_text(target: str) -> str:
+    """The target itself, or the content of the JSON file that it names."""
+    if not (target.endswith(".json") and os.path.isfile(target)):
+        return target
+    try:
+        return Path(target).read_text(encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise OptionError(f"cannot read {target}: {error.strerror}; check its access") from error
