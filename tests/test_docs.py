@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import textwrap
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import typer
 import mlfc
 from mlfc.cli import app, main
 from mlfc.frontend import registry
+from mlfc.mlf import KernelInfo, Module, TensorInfo
 from tests.external import tool
 from tests.models import Net, normal
 
@@ -146,6 +148,17 @@ def test_help_has_examples_that_parse(name):
     assert examples
     for example in examples:
         check_flags(example)
+
+
+def test_all_that_is_public_is_in_the_manual():
+    """It stays for good, so nothing may become public by accident."""
+    commands = typer.main.get_command(app).commands.values()
+    flags = [max(x.opts + x.secondary_opts, key=len) for c in commands for x in c.params]
+    keys = [x.name for kind in (Module, KernelInfo, TensorInfo) for x in fields(kind)]
+    names = {*mlfc.__all__, *mlfc.tensor.__all__, *mlfc.backend.__all__, *keys}
+    names |= {x for x in flags if x.startswith("--")} - {"--end-to-end"}
+    manual = " ".join(page.read_text() for page in PAGES)
+    assert names - {*re.findall(r"--[\w-]+|\w+", manual)} == set()
 
 
 def anchors(page):

@@ -1,4 +1,7 @@
-"""Targets: what to compile for, and whether this machine can run the result."""
+"""Targets: what to compile for, and whether this machine can run the result.
+
+Only `parse_target` is public.
+"""
 
 from mlfc.target.host import available_cores, missing_features, runs_here, thread_count
 from mlfc.target.parse import parse_target, split_target
