@@ -1,6 +1,5 @@
 """Tensors whose sizes vary from run to run: reading them as shapes, and passing them in and out."""
 
-import operator
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -21,7 +20,7 @@ from mlfc.relay_ir.tensor import (
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import BOOL, INDEX, INT32, INT64
 from mlfc.tir.expr import Const, Expr, Load, Op, as_expr, cast, const, op
-from mlfc.tir.indexing import ravel
+from mlfc.tir.indexing import fixed_position, ravel
 from mlfc.tir.stage import Map, Reduce, element_of, extents
 from mlfc.tir.stmt import LoopKind
 from mlfc.tir.visit import rewrite_loads, substitute
@@ -94,17 +93,14 @@ def sizes_in(x: Tensor) -> list[int] | None:
         return size
 
     def looked_up(load: Load) -> Expr:
-        at = tuple(index.value for index in load.indices if isinstance(index, Const))
-        is_fixed = len(at) == len(load.indices) and all(map(operator.lt, at, load.buffer.shape))
-        if is_fixed and load.buffer in builder.constants:
+        if (at := fixed_position(load)) is not None and load.buffer in builder.constants:
             return const(builder.constants[load.buffer][at], load.dtype)
         return load
 
     def element(load: Load) -> Expr:
         indices = [analyzer.simplify(rewrite_loads(index, looked_up)) for index in load.indices]
-        at = tuple(index.value for index in indices if isinstance(index, Const))
         stage = builder.producers.get(load.buffer)
-        if len(at) < len(indices) or not all(map(operator.lt, at, load.buffer.shape)):
+        if fixed_position(load.buffer[indices]) is None:
             raise _NotASizeError
         if load.buffer in builder.constants:
             return lift(looked_up(load.buffer[indices]))

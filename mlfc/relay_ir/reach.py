@@ -12,6 +12,7 @@ from mlfc.relay_ir.tensor import current_builder
 from mlfc.tir.analyzer import Analyzer, Bounds
 from mlfc.tir.dtype import BOOL, FLOAT32, INDEX, INT32, INT64
 from mlfc.tir.expr import Buffer, Const, Expr, Load, Op, cast, const, op
+from mlfc.tir.indexing import fixed_position
 from mlfc.tir.stage import Map, Reduce, element_of, extents
 
 _MONOTONIC: dict[str, Callable[..., float]] = {
@@ -37,13 +38,12 @@ def reach(value: Expr) -> Bounds:
                 return Bounds(0, 1)
             case Load(buffer, indices):
                 stage = builder.producers.get(buffer)
-                if not all(isinstance(index, Const) for index in indices):
+                if (at := fixed_position(expr)) is None:
                     return anywhere_in(buffer)
                 if isinstance(stage, Map):
                     return of(analyzer.simplify(element_of(stage, indices)), analyzer)
-                if (array := builder.constants.get(buffer)) is not None and array.size:
-                    number = float(array[tuple(int(analyzer.bounds(i).low) for i in indices)])
-                    return Bounds(number, number)
+                if (array := builder.constants.get(buffer)) is not None:
+                    return Bounds(float(array[at]), float(array[at]))
                 return anywhere_in(buffer)
             case Op("select" | "guard", (_, a, b)):
                 ends = *of(a, analyzer), *of(b, analyzer)
@@ -90,7 +90,7 @@ def distance(start: Expr, end: Expr) -> int | None:
     @cache
     def linear(expr: Expr) -> Expr:
         match expr:
-            case Load(buffer, indices) if all(isinstance(index, Const) for index in indices):
+            case Load(buffer, indices) if fixed_position(expr) is not None:
                 stage = builder.producers.get(buffer)
                 if buffer in builder.constants and math.isfinite(number := reach(expr).low):
                     return const(number)

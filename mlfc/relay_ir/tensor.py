@@ -227,8 +227,7 @@ def _stays_inside(expr: Expr, stage: Stage, known: Expr = TRUE) -> bool:
         analyzer = stage.analyzer.assuming(
             known & stage.where if isinstance(stage, Reduce) else known
         )
-        pairs = zip(expr.indices, expr.buffer.shape, strict=True)
-        if not all(analyzer.proves((index >= 0) & (index < extent)) for index, extent in pairs):
+        if not analyzer.proves_in_range(expr):
             return False
     return all(_stays_inside(arg, stage, known) for arg in expr.args if arg.buffers)
 

@@ -12,6 +12,7 @@ from mlfc.tir.expr import (
     TRUE,
     Const,
     Expr,
+    Load,
     Op,
     Operand,
     Sum,
@@ -110,6 +111,10 @@ class Analyzer:
     def proves(self, condition: Expr) -> bool:
         """Whether `condition` certainly holds. False means only that no proof was found."""
         return self.simplify(condition) is TRUE
+
+    def proves_in_range(self, load: Load) -> bool:
+        pairs = zip(load.indices, load.buffer.shape, strict=True)
+        return all(self.proves((index >= 0) & (index < extent)) for index, extent in pairs)
 
     def _is_nonnegative(self, index: Expr, depth: int = _PROOF_DEPTH) -> bool:
         low, high = self.bounds(index)

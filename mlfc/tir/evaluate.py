@@ -23,6 +23,18 @@ def evaluate(expr: Expr, values: Mapping[Expr, Array]) -> Array:
     return _Evaluator({}, {}, values).value(expr)
 
 
+def apply_node(expr: Expr, args: Sequence[Array]) -> Array:
+    """The value of a constant, a sum or a primitive, given those of its operands."""
+    match expr:
+        case Const(value):
+            return np.array(value, expr.dtype.numpy)
+        case Sum(terms, constant):
+            return np.asarray(sum((x * n for x, (_, n) in zip(args, terms, strict=True)), constant))
+        case Op(name):
+            return primitives.apply(name, expr.dtype, *args)
+    raise TypeError(f"cannot evaluate a {type(expr).__name__}")
+
+
 def evaluate_stage(stage: Stage, arrays: Mapping[Buffer, Array]) -> list[Array]:
     """The stage's outputs. They may be read-only views of `arrays`."""
     box = {axis: range(axis.extent) for axis in stage.all_axes}
@@ -64,8 +76,8 @@ def _reduce(stage: Reduce, arrays: Mapping[Buffer, Array], box: Box) -> list[Arr
 
 def _combine(stage: Reduce, first: Sequence[Array], second: Sequence[Array]) -> list[Array]:
     so_far, new = ([Var("part", value.dtype) for value in stage.values] for _ in range(2))
-    evaluator = _Evaluator({}, {}, dict(zip([*so_far, *new], [*first, *second], strict=True)))
-    return [evaluator.value(value) for value in stage.combine(so_far, new)]
+    known: dict[Expr, Array] = dict(zip([*so_far, *new], [*first, *second], strict=True))
+    return [evaluate(value, known) for value in stage.combine(so_far, new)]
 
 
 class _Evaluator:
@@ -88,16 +100,9 @@ class _Evaluator:
         return self._known[expr]
 
     def _compute(self, expr: Expr) -> Array:
-        match expr:
-            case Const(value):
-                return np.array(value, expr.dtype.numpy)
-            case Sum(terms, constant):
-                return np.asarray(sum((self.value(a) * factor for a, factor in terms), constant))
-            case Op(name, args):
-                return primitives.apply(name, expr.dtype, *map(self.value, args))
-            case Load():
-                return self._load(expr)
-        raise TypeError(f"cannot evaluate a {type(expr).__name__}")
+        if isinstance(expr, Load):
+            return self._load(expr)
+        return apply_node(expr, list(map(self.value, expr.args)))
 
     def _load(self, load: Load) -> Array:
         flat = np.ravel(self._arrays[load.buffer])

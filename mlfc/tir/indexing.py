@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from mlfc.tir.expr import ZERO, Expr, Load, Var, terms_of
+from mlfc.tir.expr import ZERO, Const, Expr, Load, Var, terms_of
 
 
 def strides(shape: Sequence[int]) -> list[int]:
@@ -30,6 +30,13 @@ def unravel(offset: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
 
 def offset_of(load: Load) -> Expr:
     return ravel(load.indices, load.buffer.shape)
+
+
+def fixed_position(load: Load) -> tuple[int, ...] | None:
+    """The load's indices, if they are constants in range. Under a guard they may be outside it."""
+    pairs = zip(load.indices, load.buffer.shape, strict=True)
+    at = tuple(x.value for x, extent in pairs if isinstance(x, Const) and 0 <= x.value < extent)
+    return at if len(at) == len(load.indices) else None
 
 
 def coefficient(index: Expr, var: Var) -> int | None:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mlfc.tir import primitives
 from mlfc.tir.dtype import Array
-from mlfc.tir.expr import Buffer, Const, Expr, Load, Op, Sum
+from mlfc.tir.evaluate import apply_node
+from mlfc.tir.expr import Buffer, Expr, Load
 from mlfc.tir.procedure import Procedure, is_elementwise, work
 from mlfc.tir.stmt import Allocate, For, If, Let, Seq, Stmt, Store
 
@@ -61,17 +61,8 @@ class _Interpreter:
 
     def _compute(self, expr: Expr, known: dict[Expr, Array]) -> object:
         args = [self._value(arg, known) for arg in expr.args]
-        match expr:
-            case Const(value):
-                return value
-            case Sum(terms, constant):
-                return (
-                    sum(x * factor for x, (_, factor) in zip(args, terms, strict=True)) + constant
-                )
-            case Op(name):
-                return primitives.apply(name, expr.dtype, *args)
-            case Load(buffer):
-                # An index can be out of range only under a guard, which discards what is read.
-                at = tuple(x % max(n, 1) for x, n in zip(args, buffer.shape, strict=True))
-                return self._memory[buffer][at] if buffer.size else 0
-        raise TypeError(f"cannot interpret a {type(expr).__name__}")
+        if not isinstance(expr, Load):
+            return apply_node(expr, args)
+        # An index can be out of range only under a guard, which discards what is read.
+        at = tuple(x % max(n, 1) for x, n in zip(args, expr.buffer.shape, strict=True))
+        return self._memory[expr.buffer][at] if expr.buffer.size else 0

@@ -30,7 +30,7 @@ from mlfc.tir.stmt import (
     statements,
     written,
 )
-from mlfc.tir.visit import loads, rewrite_loads, substitute, walk
+from mlfc.tir.visit import loads, node_count, rewrite_loads, substitute, walk
 
 Element = Callable[[tuple[Expr, ...]], Operand]
 
@@ -126,7 +126,7 @@ def work(stmt: Stmt, lanes: int = 1, analyzer: Analyzer | None = None) -> float:
     if repeats <= 0:
         return 0
     inner = sum(work(child, lanes, analyzer) for child in children(stmt))
-    return len(list(walk(*expressions(stmt)))) + repeats * (1 + inner)
+    return node_count(*expressions(stmt)) + repeats * (1 + inner)
 
 
 def _retarget(body: Stmt, buffers: Mapping[Buffer, Buffer]) -> Stmt:

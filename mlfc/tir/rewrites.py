@@ -13,11 +13,7 @@ Layout = Sequence[tuple[Axis, int]]
 
 def is_always_read(stage: Stage, source: Expr) -> bool:
     """Whether the load is in range at every point, so that copying it needs no guard."""
-    return all(
-        stage.analyzer.proves((index >= 0) & (index < extent))
-        for load in loads(source)
-        for index, extent in zip(load.indices, load.buffer.shape, strict=True)
-    )
+    return all(map(stage.analyzer.proves_in_range, loads(source)))
 
 
 def is_layout(layout: Layout) -> bool:
@@ -44,10 +40,9 @@ def packed(stage: Stage, source: Load, layout: Layout, name: str) -> tuple[Map, 
     old: dict[Var, Expr] = {axis: linear(above) for axis, above in parts.items()}
     inside = conjunction([old[axis] < axis.extent for axis in parts])
     copy = make_map(name, axes, op("guard", inside, substitute(source, old), 0)).simplified()
-    needed = stage.domain & stage.where if isinstance(stage, Reduce) else stage.domain
-    limits = [x for x in conjuncts(needed) if x.buffers and x.vars <= old.keys()]
+    limits = [x for x in conjuncts(stage.needed) if x.buffers and x.vars <= old.keys()]
     copy = replace(copy, domain=substitute(conjunction(limits), old))
-    return copy, stage.map_exprs(lambda expr: replace_node(expr, source, copy.output[digits]))
+    return copy, stage.replacing(source, copy.output[digits])
 
 
 def factored(stage: Reduce, whole: Axis, lanes: int) -> tuple[Reduce, Reduce]:
@@ -58,7 +53,7 @@ def factored(stage: Reduce, whole: Axis, lanes: int) -> tuple[Reduce, Reduce]:
     over = tuple(turn if axis is whole else axis for axis in stage.over)
     where = (whole < whole.extent) & stage.where
     first = replace(stage, outputs=outputs, axes=axes, over=over, where=where, initial=())
-    first = first.map_exprs(lambda expr: substitute(expr, {whole: turn * lanes + lane}))
+    first = first.substituted({whole: turn * lanes + lane})
     values = tuple(output[positions(axes)] for output in outputs)
     return first.simplified(), replace(stage, values=values, over=(lane,), where=TRUE)
 
@@ -76,5 +71,5 @@ def with_bias(total: Stage, reader: Stage, inputs: Container[Buffer]) -> tuple[S
             movable = all(x in inputs for x in bias.buffers) and is_always_read(reader, bias)
             if movable and total.output not in rest.buffers:
                 started = replace(total, initial=(sum(total.initial, bias),))
-                return started, reader.map_exprs(lambda expr: replace_node(expr, biased, load))
+                return started, reader.replacing(biased, load)
     return None

@@ -16,20 +16,8 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 from mlfc.tir import block_tiles, dot, rewrites
 from mlfc.tir.expr import TRUE, Buffer, Load
 from mlfc.tir.procedure import Procedure
-from mlfc.tir.stage import (
-    Axis,
-    Check,
-    Kernel,
-    Map,
-    Reduce,
-    Stage,
-    positions,
-)
+from mlfc.tir.stage import Axis, Check, Kernel, Map, Reduce, Stage, positions
 from mlfc.tir.stmt import BOUND, LoopKind
-from mlfc.tir.visit import (
-    replace_node,
-    substitute,
-)
 
 
 class ScheduleError(ValueError):
@@ -351,15 +339,12 @@ class Schedule:
             nest.stage, row, interleaved=data_layout == "interleaved"
         )
         if data_layout == "unpacked":
-            words = data.output[data.axes]
-            total = total.map_exprs(lambda expr: replace_node(expr, words, data.value))
+            total = total.replacing(data.output[data.axes], data.value)
         nest.stage, nest.loops = total, _plain_loops(total)
+        self._add_producer(weights, nest)
         if operands.data.dtype == row.offset_type:
             correction, nest.stage = dot.corrected(total, weights, row)
-            self._add_producer(weights, nest)
             self._add_producer(correction, nest)
-        else:
-            self._add_producer(weights, nest)
         return None if data_layout == "unpacked" else self._add_producer(data, nest)
 
     @_primitive
@@ -396,7 +381,7 @@ class Schedule:
             raise ScheduleError(f"{stage} does not reduce over lanes")
         (lane,) = old.over
         part = Axis("part", lane.extent)
-        old = replace(old, over=(part,)).map_exprs(lambda expr: substitute(expr, {lane: part}))
+        old = replace(old, over=(part,)).substituted({lane: part})
         return self._factor(nest, old, part, lanes)
 
     def _factor(self, nest: Nest, old: Reduce, whole: Axis, lanes: int) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from mlfc.tir.expr import ONE, TRUE, ZERO, Const, Expr, Op, Var, terms_of
 from mlfc.tir.indexing import ceil_div, coefficient
 from mlfc.tir.region import Spans
-from mlfc.tir.stage import Axis, Reduce, Stage
+from mlfc.tir.stage import Axis, Stage
 from mlfc.tir.visit import conjuncts, loads, substitute
 
 _CAPACITY_PER_USE = 4
@@ -19,8 +19,7 @@ def size_conditions(condition: Expr) -> list[Expr]:
 
 def typical_extents(stage: Stage, limits: Mapping[Axis, int] | None = None) -> dict[Axis, int]:
     """How much of each axis a run is expected to cover, or a part of one that has `limits`."""
-    needed = stage.domain & stage.where if isinstance(stage, Reduce) else stage.domain
-    varying = {x for part in size_conditions(needed) for x in part.vars}
+    varying = {x for part in size_conditions(stage.needed) for x in part.vars}
     return {
         x: min(
             ceil_div(x.extent, _CAPACITY_PER_USE if x in varying else 1),

@@ -10,7 +10,7 @@ from typing import Self
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INDEX, DType
 from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Var, const, op
-from mlfc.tir.visit import loads, substitute
+from mlfc.tir.visit import loads, replace_node, rewrite_loads, substitute
 
 ROW = "row"
 """In stages that can run one row at a time, the name of the last axis that they all share."""
@@ -37,8 +37,8 @@ def positions(axes: Iterable[Axis]) -> tuple[Expr, ...]:
     return tuple(ZERO if axis.extent == 1 else axis for axis in axes)
 
 
-def analyzer_over(axes: Iterable[Axis], outer: Analyzer | None = None) -> Analyzer:
-    analyzer = outer or Analyzer()
+def analyzer_over(axes: Iterable[Axis]) -> Analyzer:
+    analyzer = Analyzer()
     for axis in axes:
         analyzer = analyzer.within(axis, 0, axis.extent)
     return analyzer
@@ -70,6 +70,11 @@ class Stage:
     def exprs(self) -> tuple[Expr, ...]:
         return (*self.values, self.domain)
 
+    @property
+    def needed(self) -> Expr:
+        """The points of `all_axes` whose values matter."""
+        return self.domain
+
     @cached_property
     def loads(self) -> list[Load]:
         return loads(*self.exprs)
@@ -85,6 +90,15 @@ class Stage:
     def map_exprs(self, function: Callable[[Expr], Expr]) -> Self:
         return replace(self, values=tuple(map(function, self.values)), domain=function(self.domain))
 
+    def map_loads(self, rule: Callable[[Load], Expr]) -> Self:
+        return self.map_exprs(lambda expr: rewrite_loads(expr, rule))
+
+    def substituted(self, values: Mapping[Var, Expr]) -> Self:
+        return self.map_exprs(lambda expr: substitute(expr, values))
+
+    def replacing(self, node: Expr, replacement: Expr) -> Self:
+        return self.map_exprs(lambda expr: replace_node(expr, node, replacement))
+
     def with_outputs(self, outputs: Sequence[Buffer]) -> Self:
         return replace(self, outputs=tuple(outputs))
 
@@ -94,8 +108,7 @@ class Stage:
     def reindexed(self, axes: Sequence[Axis], old: Mapping[Var, Expr]) -> Self:
         """The same elements over other axes, in new buffers. `old` gives each axis that goes."""
         outputs = tuple(replace(output, shape=extents(axes)) for output in self.outputs)
-        moved = replace(self, outputs=outputs, axes=tuple(axes))
-        return moved.map_exprs(lambda expr: substitute(expr, old)).simplified()
+        return replace(self, outputs=outputs, axes=tuple(axes)).substituted(old).simplified()
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,6 +137,10 @@ class Reduce(Stage):
     @property
     def exprs(self) -> tuple[Expr, ...]:
         return (*self.values, self.where, self.domain, *self.initial)
+
+    @property
+    def needed(self) -> Expr:
+        return self.domain & self.where
 
     def map_exprs(self, function: Callable[[Expr], Expr]) -> Self:
         initial = tuple(map(function, self.initial))

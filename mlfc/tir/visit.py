@@ -22,6 +22,10 @@ def walk(*roots: Expr) -> Iterator[Expr]:
             stack.extend((arg, False) for arg in reversed(node.args))
 
 
+def node_count(*roots: Expr) -> int:
+    return sum(1 for _ in walk(*roots))
+
+
 def loads(*roots: Expr) -> list[Load]:
     return [node for node in walk(*roots) if isinstance(node, Load)]
 

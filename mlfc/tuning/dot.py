@@ -30,6 +30,7 @@ from mlfc.tuning.sketch import (
     Candidate,
     Choices,
     Task,
+    accumulator,
     prefetch_panels,
     share_out,
     vectorize,
@@ -145,8 +146,7 @@ class DotSketch:
     def schedule(self, choices: Choices) -> Schedule:
         rows, vectors = choices["rows"], choices["vectors"]
         schedule = Schedule(self._task.kernel)
-        root = schedule.nests[-1].name
-        total = schedule.nests[0].name if len(schedule.nests) > 1 else schedule.cache_write(root)
+        root, total = schedule.nests[-1].name, accumulator(schedule)
         layout = "interleaved" if self._lanes == self._instruction.lanes == 1 else "rows"
         data = schedule.tensorize(
             total, self._name, "unpacked" if self._reads_in_place() else layout

@@ -12,7 +12,7 @@ from mlfc.tir.patterns import stride_along
 from mlfc.tir.schedule import Schedule
 from mlfc.tir.skipping import typical_extents
 from mlfc.tir.stage import ROW, Axis, Kernel, Reduce, Stage, extents
-from mlfc.tir.visit import walk
+from mlfc.tir.visit import node_count, walk
 from mlfc.tuning.words import runs_in_words
 
 Choices = Mapping[str, int]
@@ -67,6 +67,12 @@ class Sketch(Protocol):
     def schedule(self, choices: Choices) -> Schedule: ...
 
 
+def accumulator(schedule: Schedule) -> str:
+    """The reduction's stage. If the kernel has no epilogue to store its tiles, a copy is added."""
+    first = schedule.nests[0].name
+    return first if len(schedule.nests) > 1 else schedule.cache_write(first)
+
+
 def vectorize(schedule: Schedule, stage: str, loop: str, lanes: int) -> str:
     """Give the loop an inner loop of one vector, and return what is left of it."""
     if lanes == 1:
@@ -91,7 +97,7 @@ def vectorize_copy(schedule: Schedule, stage: str, lanes: int) -> list[str]:
         if min(axis.extent, last.extent) >= lanes >= _MIN_SQUARE and axis.name != ROW
         if any(stride_along(nest.stage, x, axis) == 1 for x in strided)
     ]
-    if across and sum(1 for _ in walk(nest.stage.value)) <= _MAX_SQUARED_NODES:
+    if across and node_count(nest.stage.value) <= _MAX_SQUARED_NODES:
         at = others.index(across[0])
         loops[at], within = schedule.split(stage, loops[at], lanes)
         schedule.reorder(stage, [*loops[at + 1 :], within])

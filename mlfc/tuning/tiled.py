@@ -27,6 +27,7 @@ from mlfc.tuning.sketch import (
     Candidate,
     Choices,
     Task,
+    accumulator,
     prefetch_panels,
     share_out,
     vectorize,
@@ -170,8 +171,7 @@ class TiledSketch:
     def schedule(self, choices: Choices) -> Schedule:
         tiling, roles = Tiling(**choices), self._roles
         schedule = Schedule(self._task.kernel)
-        root = schedule.nests[-1].name
-        total = schedule.nests[0].name if len(schedule.nests) > 1 else schedule.cache_write(root)
+        root, total = schedule.nests[-1].name, accumulator(schedule)
         packed = self._pack(schedule, total, tiling) if self._packs() else None
         if not roles.stage.value.dtype.is_float:
             schedule.start_from_bias(total)

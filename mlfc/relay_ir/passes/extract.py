@@ -5,9 +5,8 @@ and everything is named by its position.
 """
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from mlfc.tir.expr import ZERO, Buffer, Expr, Load, Sum, Var
 from mlfc.tir.indexing import offset_of, unravel
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import ROW, Axis, Kernel, Reduce, Stage, extents, make_axes
-from mlfc.tir.visit import rewrite_loads, substitute, walk
+from mlfc.tir.visit import walk
 
 
 class Link(NamedTuple):
@@ -52,7 +51,7 @@ def extract_kernel(
 
     stages: list[Stage] = []
     for members, rows in links:
-        link = Link([_map_loads(stage, flatten) for stage in members], rows)
+        link = Link([stage.map_loads(flatten).simplified() for stage in members], rows)
         stages += _squeezed(link) if shaped else _coalesced(link)
 
     params: dict[Buffer, Buffer] = {}
@@ -76,8 +75,8 @@ def extract_kernel(
         outputs = tuple(replace(x, name=name + "_" * n) for n, x in enumerate(stage.outputs))
         if isinstance(stage, Reduce):
             over, old = _coalesce(stage.over, [stage], "r")
-            stage = replace(stage, over=over).map_exprs(partial(substitute, values=old))
-        done.append(_map_loads(stage.with_outputs(outputs), rebind))
+            stage = replace(stage, over=over).substituted(old)
+        done.append(stage.with_outputs(outputs).map_loads(rebind).simplified())
     known = frozenset(param for key, param in params.items() if sources[key] in constants)
     counts = tuple(len(link.stages) for link in links) if shaped else ()
     kernel = Kernel(tuple(params.values()), tuple(done), known, counts)
@@ -106,10 +105,6 @@ def _squeezed(link: Link) -> list[Stage]:
         old: dict[Var, Expr] = dict.fromkeys(stage.axes, ZERO)
         stages.append(stage.reindexed(axes, old | dict(zip(kept, axes, strict=True))))
     return stages
-
-
-def _map_loads(stage: Stage, rule: Callable[[Load], Expr]) -> Stage:
-    return stage.map_exprs(lambda expr: rewrite_loads(expr, rule)).simplified()
 
 
 def _by_rows(stage: Stage, rows: int) -> Stage:

@@ -7,10 +7,10 @@ import numpy as np
 
 from mlfc.relay_ir.constants import Constants
 from mlfc.relay_ir.graph import Graph
-from mlfc.tir.expr import Buffer, Const, Expr, Load, const
+from mlfc.tir.expr import Buffer, Expr, Load, const
+from mlfc.tir.indexing import fixed_position
 from mlfc.tir.patterns import is_view
 from mlfc.tir.stage import Map, Stage
-from mlfc.tir.visit import rewrite_loads
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -29,10 +29,8 @@ def fold_constants(graph: Graph) -> Graph:
         # A reduction keeps its operands, so that it stays recognisable.
         if load.buffer not in known or not (isinstance(stage, Map) or load.buffer.size == 1):
             return load
-        if all(isinstance(index, Const) for index in load.indices):
-            at = tuple(index.value for index in load.indices if isinstance(index, Const))
-            if all(0 <= n < extent for n, extent in zip(at, load.buffer.shape, strict=True)):
-                return const(known[load.buffer][at], load.dtype)
+        if (at := fixed_position(load)) is not None:
+            return const(known[load.buffer][at], load.dtype)
         value = uniform_value(load.buffer)
         return load if value is None else value
 
@@ -46,8 +44,7 @@ def fold_constants(graph: Graph) -> Graph:
     for node in graph.nodes:
         stage = node.stage
         if node not in folded:
-            rule = partial(literal, stage)
-            nodes.append(node.with_stage(stage.map_exprs(partial(rewrite_loads, rule=rule))))
+            nodes.append(node.with_stage(stage.map_loads(partial(literal, stage))))
         elif is_view(stage) and stage.output.size:
             nodes.append(node)
         else:

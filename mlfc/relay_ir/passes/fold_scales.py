@@ -10,7 +10,7 @@ from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.expr import Buffer, Const, Expr, Load, Op, Var, const, op
 from mlfc.tir.patterns import Contraction, as_contraction, reads_in_place
 from mlfc.tir.stage import Axis, Stage, make_map
-from mlfc.tir.visit import replace_node, substitute, walk
+from mlfc.tir.visit import substitute, walk
 
 Arrays = dict[Buffer, Array]
 
@@ -52,7 +52,7 @@ def _fold(
     if not all(np.isfinite(constants[x.buffer]).all() for x in (weights, offsets)):
         return None
     shifted = uses[0] + offsets if constants[offsets.buffer].any() else uses[0]
-    return _replaced(product, contraction.weights, weights), _replaced(reader, result, shifted)
+    return product.replacing(contraction.weights, weights), reader.replacing(result, shifted)
 
 
 def _affine_chain(
@@ -86,7 +86,3 @@ def _tabulate(value: Expr, stage: Stage, constants: Arrays) -> Load:
     table = make_map("constant", axes, value)
     (constants[table.output],) = evaluate_stage(table, constants)
     return table.output[axes]
-
-
-def _replaced(stage: Stage, old: Expr, new: Expr) -> Stage:
-    return stage.map_exprs(lambda expr: replace_node(expr, old, new))

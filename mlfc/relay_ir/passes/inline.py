@@ -17,7 +17,7 @@ from mlfc.tir.patterns import (
 )
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import Map, Reduce, Stage, element_of
-from mlfc.tir.visit import rewrite_loads, walk
+from mlfc.tir.visit import node_count
 
 _MAX_NODES = 160
 """Bounds the size of an expression, and with it compile time."""
@@ -41,7 +41,7 @@ def inline_maps(graph: Graph) -> Graph:
         ):
             at = users[0]
             reader = nodes[at]
-            inlined = reader.stage.map_exprs(partial(rewrite_loads, rule=partial(_expand, stage)))
+            inlined = reader.stage.map_loads(partial(_expand, stage))
             nodes[at] = Node(inlined.simplified(), merge_origins([node, reader]), reader.fault)
         else:
             nodes.append(node)
@@ -95,7 +95,7 @@ def _fits(stage: Stage, reader: Stage) -> bool:
     return (
         (once or points(reader) <= stage.output.size)
         and len({*stage.inputs, *reader.inputs}) - 1 <= MAX_OPERANDS
-        and sum(1 for _ in walk(*stage.exprs, *reader.exprs)) <= _MAX_NODES
+        and node_count(*stage.exprs, *reader.exprs) <= _MAX_NODES
         and all(nesting(stage, x) + nesting(reader, x) <= n for x, n in _MAX_NESTING.items())
         and (0 in depths or sum(depths) <= MAX_DIVISION_DEPTH)
     )

@@ -9,6 +9,7 @@ it through the model, and the transposes, ours and the exporter's, meet and canc
 import math
 from collections.abc import Container
 from dataclasses import replace
+from functools import partial
 
 from mlfc.relay_ir.graph import Graph, Node, Origin, Port
 from mlfc.relay_ir.library import MAX_DIVISION_DEPTH, with_item
@@ -35,7 +36,6 @@ from mlfc.tir.stage import (
     make_map,
     positions,
 )
-from mlfc.tir.visit import rewrite_loads
 
 _MANY_CHANNELS = 32
 
@@ -98,7 +98,7 @@ class _Layouts:
             view = self._views.get(load.buffer)
             return element_of(view.stage, load.indices) if view else load
 
-        return stage.map_exprs(lambda expr: rewrite_loads(expr, resolve)).simplified()
+        return stage.map_loads(resolve).simplified()
 
     def _is_awkward(self, stage: Stage, view: Buffer) -> bool:
         """Whether a reduction, which reads elements many times, is better off with a copy."""
@@ -210,7 +210,7 @@ def _in_shape_of(stage: Map, leader: Load) -> Map:
     indices = unravel(ravel(positions(axes), extents(axes)), extents(stage.axes))
     old: dict[Var, Expr] = dict(zip(stage.axes, indices, strict=True))
     moved = stage.reindexed(axes, old)
-    moved = moved.map_exprs(lambda expr: rewrite_loads(expr, lambda load: _tidy(moved, load)))
+    moved = moved.map_loads(partial(_tidy, moved))
 
     def tangles(candidate: Stage) -> int:
         return sum(not reads_affinely(candidate, load) for load in candidate.loads)

@@ -2,14 +2,12 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 from mlfc.relay_ir.graph import Graph
 from mlfc.tir.expr import TRUE, Buffer
 from mlfc.tir.indexing import ceil_div
 from mlfc.tir.patterns import as_contraction, row_axis
 from mlfc.tir.stage import Axis, Reduce, Stage, extents, positions
-from mlfc.tir.visit import substitute
 
 _MAX_TERMS = 1 << 12
 _LANES = 16
@@ -37,6 +35,6 @@ def _rounds(stage: Stage, graph: Graph) -> list[Stage]:
     over = tuple(within if axis is long else axis for axis in stage.over)
     where = (long < long.extent) & stage.where
     first = replace(stage, outputs=(parts,), axes=axes, over=over, where=where)
-    first = first.map_exprs(partial(substitute, values={long: part * length + within}))
+    first = first.substituted({long: part * length + within})
     second = replace(stage, values=(parts[positions(axes)],), over=(part,), where=TRUE)
     return [first.simplified(), second]

@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial, reduce
+from functools import cache, reduce
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Var, op
 from mlfc.tir.indexing import ceil_div, coefficient, round_up
 from mlfc.tir.patterns import as_contraction, last_axis, reads_in_place, stride_along
 from mlfc.tir.stage import Axis, Map, Reduce, Stage, element_of, extents, make_map, positions
-from mlfc.tir.visit import conjuncts, replace_node, substitute
+from mlfc.tir.visit import conjuncts, substitute
 
 _TAPS = 3
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2), 6: (0, 1, -1, 2, -2, 0.5, -0.5)}
@@ -62,8 +62,8 @@ def use_winograd(graph: Graph, machine: Machine) -> Graph:
             changed[node].append(node.with_stage(result))
         else:
             (load,) = (x for x in reader.stage.loads if x.buffer is result.output)
-            inline = partial(replace_node, node=load, replacement=element_of(result, load.indices))
-            changed[reader] = [Node(reader.stage.map_exprs(inline), merge_origins([node, reader]))]
+            inlined = reader.stage.replacing(load, element_of(result, load.indices))
+            changed[reader] = [Node(inlined, merge_origins([node, reader]))]
     nodes = tuple(new for node in graph.nodes for new in changed.get(node, [node]))
     return replace(graph, constants=constants, nodes=nodes)
 

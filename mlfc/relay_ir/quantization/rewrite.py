@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -26,7 +25,7 @@ from mlfc.tir.dtype import BOOL, FLOAT64, INT32, DType
 from mlfc.tir.expr import Buffer, Expr, Load, cast
 from mlfc.tir.patterns import is_view, points
 from mlfc.tir.stage import Map, Reduce, Stage, element_of
-from mlfc.tir.visit import rewrite_loads, walk
+from mlfc.tir.visit import node_count
 from mlfc.wording import clipped, first_few
 
 log = logging.getLogger("mlfc")
@@ -139,8 +138,8 @@ class _Rewriter:
             source = self._inlined.get(load.buffer)
             return element_of(source.stage, load.indices) if source else load
 
-        stage = node.stage.map_exprs(partial(rewrite_loads, rule=expand)).simplified()
-        if sum(1 for _ in walk(*stage.exprs)) > _MAX_NODES:
+        stage = node.stage.map_loads(expand).simplified()
+        if node_count(*stage.exprs) > _MAX_NODES:
             return None
         sources = [self._inlined[x] for x in node.stage.inputs if x in self._inlined]
         origins = [x for x in merge_origins(sources) if x.op not in _CONVERSIONS]

@@ -1,14 +1,12 @@
 """Lets integer sums read narrow tensors, and widen each element as they go."""
 
 from dataclasses import replace
-from functools import partial
 
 from mlfc.relay_ir.graph import Graph, Node
 from mlfc.tir.dtype import INT8, INT16, INT32, Array, DType
 from mlfc.tir.expr import Buffer, Expr, Load, Op, cast
 from mlfc.tir.patterns import is_view, reads_in_place
 from mlfc.tir.stage import Map, Reduce
-from mlfc.tir.visit import rewrite_loads
 
 
 def narrowest_type(values: Array) -> DType:
@@ -35,6 +33,6 @@ def sink_widening(graph: Graph) -> Graph:
                 output = narrow[stage.output] = replace(stage.output, dtype=element.dtype)
                 nodes.append(node.with_stage(Map((output,), stage.axes, (element,))))
             case Reduce() if not narrow.keys().isdisjoint(stage.inputs):
-                node = node.with_stage(stage.map_exprs(partial(rewrite_loads, rule=widened)))
+                node = node.with_stage(stage.map_loads(widened))
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import mlfc.tir.arm_intrinsics
 import mlfc.tir.gpu_intrinsics
 import mlfc.tir.word_intrinsics  # noqa: F401  (each registers its rules)
 from mlfc.tir.analyzer import Analyzer
