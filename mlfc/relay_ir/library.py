@@ -28,8 +28,6 @@ from mlfc.tir.visit import conjunction
 
 MAX_OPERANDS = 7
 """The most tensors that one kernel reads. TVM's C runtime passes nine, a result and scratch too."""
-MAX_DIVISION_DEPTH = 6
-"""Where views stop being composed. Each level can double the work of simplifying an index."""
 
 _Item = TypeVar("_Item")
 

@@ -9,6 +9,8 @@ from mlfc.tir.indexing import coefficient, is_affine, offset_of
 from mlfc.tir.stage import Axis, Map, Reduce, Stage, extents, positions
 from mlfc.tir.visit import conjuncts, loads, walk
 
+MAX_DIVISION_DEPTH = 6
+"""Where views stop being composed. Each level can double the work of simplifying an index."""
 _MAX_SIDE = 8
 
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from mlfc.relay_ir.graph import Graph, Node, merge_origins
-from mlfc.relay_ir.library import MAX_DIVISION_DEPTH, MAX_OPERANDS
+from mlfc.relay_ir.library import MAX_OPERANDS
 from mlfc.tir.expr import Buffer, Expr, Load
 from mlfc.tir.patterns import (
+    MAX_DIVISION_DEPTH,
     as_contraction,
     division_depth,
     nesting,

@@ -12,10 +12,11 @@ from dataclasses import replace
 from functools import partial
 
 from mlfc.relay_ir.graph import Graph, Node, Origin, Port
-from mlfc.relay_ir.library import MAX_DIVISION_DEPTH, with_item
+from mlfc.relay_ir.library import with_item
 from mlfc.tir.expr import Buffer, Const, Expr, Load, Op, Var, terms_of
 from mlfc.tir.indexing import coefficient, ravel, strides, unravel
 from mlfc.tir.patterns import (
+    MAX_DIVISION_DEPTH,
     as_contraction,
     division_depth,
     is_view,
