@@ -5,7 +5,8 @@ import importlib
 
 import numpy as np
 
-from mlfc.codegen.gpu.source import BUFFER_ALIGNMENT, device_passes, device_source
+from mlfc.codegen.gpu.source import device_passes, device_source
+from mlfc.mlf.device import BUFFER_ALIGNMENT
 from mlfc.target import parse_target
 from mlfc.testing import device_enabled
 from mlfc.tir.lower import lower

@@ -7,10 +7,8 @@ mlfc's time includes the copies, and PyTorch runs on the CPU, only to check the 
 
 import argparse
 import gc
-import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,6 +17,7 @@ import transformers as hf
 
 import mlfc
 from apps.benchmarks import zoo
+from apps.benchmarks.engines import median_ms
 from mlfc.runtime.gpu import cuda
 
 TOLERANCE = 1e-3
@@ -30,16 +29,6 @@ MODELS: dict[str, Callable[[], torch.nn.Module]] = {
     "mobilenetv2": lambda: zoo.untrained(hf.MobileNetV2Config(tf_padding=False)),
     "minilm": lambda: hf.BertModel(hf.BertConfig(**MINILM), add_pooling_layer=False),
 }
-
-
-def median_ms(run: Callable[[], object], seconds: float) -> float:
-    run()
-    times: list[float] = []
-    while not times or sum(times) < seconds:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3
 
 
 def pytorch_ms(model: torch.nn.Module, x: torch.Tensor, seconds: float) -> list[float]:

@@ -7,6 +7,9 @@ DEVICE_TYPES = {"llvm": 1, "c": 1, "cuda": 2, "opencl": 4}
 
 STATUS_BYTES = 4
 
+BUFFER_ALIGNMENT = 16
+"""Kernels load and store vectors of up to this many bytes."""
+
 
 @dataclass(frozen=True)
 class DeviceKernel:

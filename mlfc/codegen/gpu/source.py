@@ -6,7 +6,7 @@ It declares its own shared memory, so the launch asks for none.
 It takes its buffers in the order of `Function.params`: what it reads, what it writes, and then its
 `scratch`, if any. In CUDA each is a plain pointer. In OpenCL each is two arguments, a
 `__global char*` and a `ulong` offset in bytes, since buffers live in a few large allocations.
-Every buffer must start on a multiple of `BUFFER_ALIGNMENT` bytes.
+Every buffer must start on a multiple of `mlf.device.BUFFER_ALIGNMENT` bytes.
 
 A kernel that `can_fail` takes `STATUS` after them. A thread that fails stores a non-zero value in
 it, and nothing else writes it.
@@ -28,8 +28,6 @@ from mlfc.tir.passes.lower_intrinsics import LowerIntrinsics
 from mlfc.tir.passes.manager import Pass
 from mlfc.tir.stmt import Allocate, Barrier, For, Function, Stmt, Store, statements, written
 from mlfc.tir.threads import STATUS, can_fail
-
-BUFFER_ALIGNMENT = 16
 
 
 def device_passes(target: Target) -> list[Pass]:

@@ -8,10 +8,8 @@ import numpy as np
 
 from mlfc.errors import InputError
 from mlfc.mlf import TensorInfo
+from mlfc.mlf.device import BUFFER_ALIGNMENT
 from mlfc.runtime.gpu.cuda import LEGACY_STREAM
-
-_ALIGNMENT = 16
-"""Kernels load and store vectors of up to this many bytes."""
 
 
 class DeviceArray(NamedTuple):
@@ -53,8 +51,8 @@ def device_array(value: Any, info: TensorInfo, role: str) -> DeviceArray:
         raise InputError(f"{label} has a mask; pass an array without one")
     if read_only and role == "output":
         raise InputError(f"{label} is read-only; pass an array that may be written")
-    if info.nbytes and int(address) % _ALIGNMENT:
-        raise InputError(f"{label} is not aligned to {_ALIGNMENT} bytes; pass a copy of it")
+    if info.nbytes and int(address) % BUFFER_ALIGNMENT:
+        raise InputError(f"{label} is not aligned to {BUFFER_ALIGNMENT} bytes; pass a copy of it")
     return DeviceArray(label, int(address), info.nbytes, interface.get("stream") or LEGACY_STREAM)
 
 
