@@ -13,6 +13,7 @@ import numpy as np
 
 from mlfc.errors import Error
 from mlfc.mlf import Module, TensorInfo
+from mlfc.mlf.names import main_symbol
 from mlfc.runtime.code import load_code
 from mlfc.runtime.memory import allocate
 from mlfc.tir.dtype import Array
@@ -120,7 +121,7 @@ def _aligned(info: TensorInfo, values: Array | int) -> Array:
 
 class _Loaded:
     def __init__(self, module: Module, arrays: Sequence[Array]) -> None:
-        main = f"tvmgen_{module.name}___tvm_main__"
+        main = main_symbol(module.name)
         self._threads, self._arrays = module.threads, arrays
         symbols = [main, _PARALLEL_FOR] if module.threads > 1 else [main]
         self._code = load_code(module, symbols, module.threads)
