@@ -14,7 +14,7 @@ from mlfc.tir.indexing import ceil_div, round_up, unravel
 from mlfc.tir.patterns import as_contraction, offset_in, points, reads_in_place, stride_along
 from mlfc.tir.procedure import Procedure, Writer
 from mlfc.tir.region import Span, whole
-from mlfc.tir.skipping import somewhere
+from mlfc.tir.skipping import size_conditions, somewhere
 from mlfc.tir.stage import Axis, Map, Reduce, Stage, extents, positions
 from mlfc.tir.stmt import For, LoopKind
 from mlfc.tir.visit import conjunction, conjuncts, loads, replace_node, substitute, walk
@@ -121,12 +121,7 @@ def as_matmul(stages: Sequence[Stage], constants: Container[Buffer]) -> Matmul |
 
 
 def _stays_inside(stage: Stage, value: Expr, condition: Expr) -> bool:
-    known = stage.analyzer.assuming(condition)
-    return all(
-        known.proves((index >= 0) & (index < extent))
-        for load in loads(value)
-        for index, extent in zip(load.indices, load.buffer.shape, strict=True)
-    )
+    return all(map(stage.analyzer.assuming(condition).proves_in_range, loads(value)))
 
 
 def _operand(
@@ -168,7 +163,7 @@ def _is_needed(matmul: Matmul, batch: Expr, top: Expr, left: Expr) -> Expr:
         for axis in axes[:1]:
             start = _digits(axes, origin)[axis]
             spans[axis] = Span(start, axis.extent - start)
-    limits = (x for x in conjuncts(matmul.epilogue.domain) if not any(y.vars for y in loads(x)))
+    limits = size_conditions(matmul.epilogue.domain)
     return conjunction([somewhere(limit, spans) for limit in limits])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,12 +25,13 @@ from mlfc.tir.stmt import (
     children,
     expressions,
     map_children,
+    map_elements,
     map_exprs,
     seq,
     statements,
     written,
 )
-from mlfc.tir.visit import loads, node_count, rewrite_loads, substitute, walk
+from mlfc.tir.visit import loads, node_count, substitute, walk
 
 Element = Callable[[tuple[Expr, ...]], Operand]
 
@@ -57,7 +58,8 @@ class Procedure(Stage):
         return replace(self, body=map_exprs(self.body, function))
 
     def with_outputs(self, outputs: Sequence[Buffer]) -> Self:
-        body = _retarget(self.body, dict(zip(self.outputs, outputs, strict=True)))
+        new = dict(zip(self.outputs, outputs, strict=True))
+        body = map_elements(self.body, lambda x: new.get(x.buffer, x.buffer)[x.indices])
         return replace(self, outputs=tuple(outputs), body=body)
 
     def scheduled(self, vector_bytes: int, threads: int) -> Self:
@@ -127,18 +129,6 @@ def work(stmt: Stmt, lanes: int = 1, analyzer: Analyzer | None = None) -> float:
         return 0
     inner = sum(work(child, lanes, analyzer) for child in children(stmt))
     return node_count(*expressions(stmt)) + repeats * (1 + inner)
-
-
-def _retarget(body: Stmt, buffers: Mapping[Buffer, Buffer]) -> Stmt:
-    def stores(stmt: Stmt) -> Stmt:
-        if isinstance(stmt, Store):
-            return replace(stmt, buffer=buffers.get(stmt.buffer, stmt.buffer))
-        return map_children(stmt, stores)
-
-    def read(load: Load) -> Expr:
-        return buffers.get(load.buffer, load.buffer)[load.indices]
-
-    return map_exprs(stores(body), lambda expr: rewrite_loads(expr, read))
 
 
 class Writer:

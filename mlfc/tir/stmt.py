@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from mlfc.tir.expr import Address, Buffer, Const, Expr, Op, Var
-from mlfc.tir.visit import walk
+from mlfc.tir.expr import Address, Buffer, Const, Expr, Load, Op, Var, load
+from mlfc.tir.visit import rewrite_loads, walk
 
 SLOT = Var("slot")
 """In a parallel loop, a number that is unique among the threads running it, counted from zero."""
@@ -225,3 +225,12 @@ def map_own_exprs(stmt: Stmt, function: Callable[[Expr], Expr]) -> Stmt:
 def map_exprs(stmt: Stmt, function: Callable[[Expr], Expr]) -> Stmt:
     """Rewrite every expression under `stmt`."""
     return map_children(map_own_exprs(stmt, function), lambda child: map_exprs(child, function))
+
+
+def map_elements(stmt: Stmt, rule: Callable[[Load], Load]) -> Stmt:
+    """Move every access under `stmt`. `rule` sees a store's target as a load of it."""
+    stmt = map_own_exprs(stmt, lambda expr: rewrite_loads(expr, rule))
+    if isinstance(stmt, Store):
+        target = rule(load(stmt.buffer, stmt.indices, stmt.mask))
+        return Store(target.buffer, target.indices, stmt.value, target.mask)
+    return map_children(stmt, lambda child: map_elements(child, rule))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INT32
-from mlfc.tir.expr import ZERO, Buffer, Const, Expr, Load, Var, const
+from mlfc.tir.expr import ZERO, Buffer, Const, Expr, Var, const
 from mlfc.tir.indexing import ceil_div, round_up
 from mlfc.tir.schedule import ScheduleError
 from mlfc.tir.stmt import (
@@ -29,12 +29,12 @@ from mlfc.tir.stmt import (
     children,
     expressions,
     map_children,
-    map_own_exprs,
+    map_elements,
     seq,
     statements,
     written,
 )
-from mlfc.tir.visit import loads, rewrite_loads
+from mlfc.tir.visit import loads
 
 SHARED_ALIGNMENT = 16
 _MAX_UNROLLED_TURNS = 8
@@ -188,10 +188,4 @@ class _Block:
 
 
 def _own_row(stmt: Stmt, buffer: Buffer, own: Buffer) -> Stmt:
-    def read(load: Load) -> Expr:
-        return own[(ZERO, *load.indices[1:])] if load.buffer is buffer else load
-
-    stmt = map_own_exprs(stmt, lambda expr: rewrite_loads(expr, read))
-    if isinstance(stmt, Store) and stmt.buffer is buffer:
-        return replace(stmt, buffer=own, indices=(ZERO, *stmt.indices[1:]))
-    return map_children(stmt, lambda child: _own_row(child, buffer, own))
+    return map_elements(stmt, lambda x: own[(ZERO, *x.indices[1:])] if x.buffer is buffer else x)

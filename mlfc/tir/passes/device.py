@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INDEX, UINT8
 from mlfc.tir.expr import ZERO, Buffer, Const, Expr, Load, Op, address, terms_of
-from mlfc.tir.indexing import round_up
 from mlfc.tir.passes.manager import FunctionPass
+from mlfc.tir.passes.plan_scratch import spilled_bytes
 from mlfc.tir.passes.simplify import Simplify, map_children_knowing
 from mlfc.tir.schedule import ScheduleError
 from mlfc.tir.stmt import (
@@ -63,10 +63,7 @@ class PlanDeviceScratch(FunctionPass):
 
 
 def _own_bytes(stmt: Stmt) -> int:
-    match stmt:
-        case Allocate(buffer, _, None, False) if buffer.nbytes > _MAX_PRIVATE_BYTES:
-            return round_up(buffer.nbytes, SHARED_ALIGNMENT)
-    return 0
+    return spilled_bytes(stmt, _MAX_PRIVATE_BYTES, SHARED_ALIGNMENT)
 
 
 def _peak(stmt: Stmt) -> int:

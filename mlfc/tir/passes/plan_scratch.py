@@ -30,10 +30,7 @@ class PlanScratch(FunctionPass):
         return Function(function.name, (*function.params, scratch), body, scratch)
 
     def _own_bytes(self, stmt: Stmt) -> int:
-        match stmt:
-            case Allocate(buffer, _, None) if buffer.nbytes > self.stack_limit:
-                return round_up(buffer.nbytes, self.alignment)
-        return 0
+        return spilled_bytes(stmt, self.stack_limit, self.alignment)
 
     def _peak(self, stmt: Stmt, *, in_parallel: bool) -> int:
         forks = _is_parallel(stmt) and not in_parallel
@@ -53,6 +50,14 @@ class PlanScratch(FunctionPass):
         return map_children(
             stmt, lambda x: self._place(x, scratch, offset, in_parallel=in_parallel)
         )
+
+
+def spilled_bytes(stmt: Stmt, limit: int, alignment: int) -> int:
+    """The scratch memory that the statement itself takes, if it allocates more than `limit`."""
+    match stmt:
+        case Allocate(buffer, pointer=None, shared=False) if buffer.nbytes > limit:
+            return round_up(buffer.nbytes, alignment)
+    return 0
 
 
 def _is_parallel(stmt: Stmt) -> bool:
