@@ -18,10 +18,10 @@ import numpy as np
 
 import mlfc
 from apps.benchmarks.__main__ import FLOAT_MODELS, positive
-from mlfc.codegen.fitting import kernels_for
 from mlfc.codegen.options import Options
 from mlfc.frontend import import_model
 from mlfc.mlf import Module
+from mlfc.relay_ir.passes import optimize
 from mlfc.target import parse_target
 from mlfc.tir.schedule import Schedule
 from mlfc.tune import extract_tasks, tune
@@ -138,7 +138,9 @@ def poor(options: argparse.Namespace) -> None:
     """Tune from 1x1 register tiles with the ranking off, and compare with the normal build."""
     start, (path, shapes) = time.monotonic(), model_of(options, options.model)
     build = Options(parse_target("llvm"), "default", options.threads)
-    graph = kernels_for(import_model(path, shapes, None, None), build.target, None)
+    # No block fits such a cache, so no chain forms. Its links' tiles would always be ranked.
+    machine = replace(build.target.machine, l2_bytes=1)
+    graph = optimize(import_model(path, shapes, None, None), machine=machine)
     settings = {"threads": build.threads, "flush_bytes": FLUSH_BYTES, "baseline": poor_schedule}
     strategy = GuidedSearch()
     contexts = [
@@ -200,13 +202,14 @@ def search(options: argparse.Namespace) -> None:
     picks and the space's leaders are then timed again for longer, and judged by that.
     """
     path, shapes = model_of(options, options.model)
-    workloads = extract_tasks(path, shapes=shapes)
+    workloads, target = extract_tasks(path, shapes=shapes), parse_target("llvm")
+    heaviest = sorted(workloads, key=lambda x: -x.work)[:3]
     print("| task | candidates | default | guided | random |", "|---" * 5 + "|", sep="\n")
     with closing(LocalBuilder()) as builder, closing(LocalRunner()) as runner:
-        for number in options.tasks:
+        for workload in [workloads[x] for x in options.tasks] or heaviest:
             context = TuneContext(
-                workloads[number],
-                parse_target("llvm"),
+                workload,
+                target,
                 GuidedSearch(),
                 lambda task: Sampled(task, options.sample),
                 options.threads,
@@ -272,7 +275,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--points", type=positive, default=4, help="moments at which to build and time")
     add("--plot", type=Path, default="build/tuning.svg", help="latency against tuning time")
     add = adders[search]
-    add("--tasks", type=int, nargs="+", default=[3, 6, 22], help="as `--tasks list` numbers them")
+    add("--tasks", type=int, nargs="+", default=[], help="by number; else the three heaviest")
     add("--sample", type=positive, default=1000, help="the most candidates to time for a task")
     add("--trials", type=positive, default=32, help="trials of each search")
     add("--seeds", type=positive, default=10, help="random searches to average")

@@ -6,9 +6,9 @@ from typing import TypeVar
 from mlfc.errors import ModelError, UnsupportedError
 from mlfc.frontend.open_sizes import MAX_OPEN_SIZE, limit_of
 from mlfc.relay_ir.dim import bounded, is_dynamic
-from mlfc.relay_ir.dynamic import sizes_in
 from mlfc.relay_ir.library import cast, reshape, take
 from mlfc.relay_ir.reach import reach
+from mlfc.relay_ir.sizes import sizes_in
 from mlfc.relay_ir.tensor import Tensor, broadcast_shapes, require
 from mlfc.tir.dtype import INT64, Array
 

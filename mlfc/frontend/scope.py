@@ -27,9 +27,10 @@ from mlfc.frontend.structure import (
 )
 from mlfc.frontend.values import Value
 from mlfc.relay_ir.dim import is_dynamic
-from mlfc.relay_ir.dynamic import limited, sizes_in
+from mlfc.relay_ir.dynamic import limited
 from mlfc.relay_ir.graph import Origin
 from mlfc.relay_ir.library import cast
+from mlfc.relay_ir.sizes import sizes_in
 from mlfc.relay_ir.tensor import Tensor, constant, current_builder
 from mlfc.tir.dtype import FLOAT32
 

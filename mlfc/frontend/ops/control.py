@@ -21,7 +21,7 @@ from mlfc.frontend.registry import Results, onnx_op
 from mlfc.frontend.scope import Subgraph
 from mlfc.frontend.values import TensorSequence, Value, sequence_of
 from mlfc.relay_ir.dim import Dim, bounded, capacity, is_dynamic
-from mlfc.relay_ir.dynamic import either, either_size, only_if, resized, sizes_in
+from mlfc.relay_ir.dynamic import either, either_size, only_if, resized
 from mlfc.relay_ir.library import (
     MAX_OPERANDS,
     cast,
@@ -36,6 +36,7 @@ from mlfc.relay_ir.library import (
 )
 from mlfc.relay_ir.loops import Iteration, repeat
 from mlfc.relay_ir.reach import reach
+from mlfc.relay_ir.sizes import sizes_in
 from mlfc.relay_ir.tensor import (
     GraphBuilder,
     Shape,

@@ -17,9 +17,10 @@ from mlfc.frontend.arguments import (
 from mlfc.frontend.ops.operands import expect_at_most, of_shape
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.dim import bounded, capacity, greatest, is_dynamic, least, size_of
-from mlfc.relay_ir.dynamic import resized, sizes_in
+from mlfc.relay_ir.dynamic import resized
 from mlfc.relay_ir.library import concatenate, reshape, scalar, strided, take, with_item
 from mlfc.relay_ir.reach import distance
+from mlfc.relay_ir.sizes import sizes_in
 from mlfc.relay_ir.tensor import (
     Index,
     Tensor,

@@ -8,8 +8,8 @@ from mlfc.frontend.ops.indexing import checked_indices, position
 from mlfc.frontend.ops.operands import expect_at_most, of_shape
 from mlfc.frontend.registry import onnx_op
 from mlfc.relay_ir.dim import is_dynamic
-from mlfc.relay_ir.dynamic import sizes_in
 from mlfc.relay_ir.library import cast, reshape, take, where, with_item
+from mlfc.relay_ir.sizes import sizes_in
 from mlfc.relay_ir.tensor import (
     Index,
     Shape,

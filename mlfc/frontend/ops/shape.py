@@ -11,8 +11,8 @@ from mlfc.frontend.registry import onnx_op
 from mlfc.frontend.values import Value
 from mlfc.relay_ir import library
 from mlfc.relay_ir.dim import Dim, greatest, is_dynamic
-from mlfc.relay_ir.dynamic import sizes_in
 from mlfc.relay_ir.library import scalar
+from mlfc.relay_ir.sizes import sizes_in
 from mlfc.relay_ir.tensor import Shape, Tensor, compute, constant, full, primitive, require
 from mlfc.tir.dtype import BOOL, FLOAT32, FLOAT64, INT64, Array, DType
 from mlfc.tir.expr import cast
