@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import geometric_mean, mean
+from statistics import geometric_mean, mean, median
 
 import numpy as np
 
@@ -48,6 +48,7 @@ from mlfc.tuning.workload import extract_workloads
 FLUSH_BYTES = 48 << 20
 """About the weights of resnet18."""
 BATCH = 8
+FINALISTS = 3
 
 
 def model_of(options: argparse.Namespace, name: str) -> tuple[Path, dict[str, tuple[int, ...]]]:
@@ -198,12 +199,14 @@ def _done(value: object) -> Future:
 def search(options: argparse.Namespace) -> None:
     """Time every candidate of some tasks, and see how near guided and random trials come.
 
-    The searches pick from that first timing. The least of many noisy times is too low, so the
-    picks and the space's leaders are then timed again for longer, and judged by that.
+    The searches draw on that first timing. As in tuning, a second one picks among each search's
+    best three. The least of many noisy times is too low, so the picks are judged by a third.
     """
     path, shapes = model_of(options, options.model)
     workloads, target = extract_tasks(path, shapes=shapes), parse_target("llvm")
-    heaviest = sorted(workloads, key=lambda x: -x.work)[:3]
+    tasks = {x: Task(x.kernel, target.machine, options.threads) for x in workloads}
+    large = [x for x in tasks if len([*sketch_for(tasks[x]).candidates()]) >= 4 * options.trials]
+    heaviest = sorted(large, key=lambda x: -x.work)[:3]
     print("| task | candidates | default | guided | random |", "|---" * 5 + "|", sep="\n")
     with closing(LocalBuilder()) as builder, closing(LocalRunner()) as runner:
         for workload in [workloads[x] for x in options.tasks] or heaviest:
@@ -237,18 +240,25 @@ def _search_task(
     space = [context.record(x, context.sketch.schedule(x)) for _, x in context.candidates]
     first = measure(space, 0.1)
 
-    def pick(strategy: GuidedSearch | ReplayTrace, seed: int) -> Record:
+    def finalists(strategy: GuidedSearch | ReplayTrace, seed: int) -> list[Record]:
         lookup, database = Lookup(first), Database()
         searched = replace(context, strategy=strategy, seed=seed)
         RoundRobin(lookup, lookup, database).tune([searched], trials=options.trials)
-        return database.top_k(context.key, 1)[0]
+        return database.top_k(context.key, FINALISTS)
 
-    picks = [pick(GuidedSearch(), 0), *(pick(ReplayTrace(), x) for x in range(options.seeds))]
-    leaders = sorted(space, key=lambda x: first[json.dumps(x.trace)])[:BATCH]
-    second = measure([space[0], *picks, *leaders], options.timing)
-    guided, *others = (second[json.dumps(x.trace)] for x in picks)
-    best = min(second.values())
-    return 1 / best, guided / best, mean(others) / best
+    def fastest(records: Sequence[Record], ratios: dict[str, float]) -> list[Record]:
+        return sorted(records, key=lambda x: ratios[json.dumps(x.trace)])
+
+    searches = [finalists(GuidedSearch(), 0)]
+    searches += (finalists(ReplayTrace(), x) for x in range(options.seeds))
+    # The space as a whole is one more search, which has tried everything.
+    searches.append([space[0], *fastest(space, first)[:BATCH]])
+    second = measure([x for found in searches for x in found], options.timing)
+    picks = [space[0], *(fastest(found, second)[0] for found in searches)]
+    rounds = [measure(picks, options.timing) for _ in range(3)]
+    times = [median(x[json.dumps(pick.trace)] for x in rounds) for pick in picks]
+    default, guided, *others, _ = (x / min(times) for x in times)
+    return default, guided, mean(others)
 
 
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -275,10 +285,16 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--points", type=positive, default=4, help="moments at which to build and time")
     add("--plot", type=Path, default="build/tuning.svg", help="latency against tuning time")
     add = adders[search]
-    add("--tasks", type=int, nargs="+", default=[], help="by number; else the three heaviest")
+    add(
+        "--tasks",
+        type=int,
+        nargs="+",
+        default=[],
+        help="by number; else the three heaviest with a large space",
+    )
     add("--sample", type=positive, default=1000, help="the most candidates to time for a task")
     add("--trials", type=positive, default=32, help="trials of each search")
-    add("--seeds", type=positive, default=10, help="random searches to average")
+    add("--seeds", type=positive, default=5, help="random searches to average")
     return parser.parse_args(arguments)
 
 

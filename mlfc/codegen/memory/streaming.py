@@ -20,8 +20,7 @@ from mlfc.codegen.memory.regions import Streaming, inner_results
 from mlfc.codegen.program import Call, Footprint, Program, Span
 from mlfc.tir.dtype import INDEX, INT32, UINT8, DType
 from mlfc.tir.expr import ZERO, Buffer, Expr, Load, Op, Var, broadcast, cast, load, op
-from mlfc.tir.stmt import For, Function, If, Let, Stmt, Store, map_children, map_own_exprs, seq
-from mlfc.tir.visit import rewrite_loads
+from mlfc.tir.stmt import For, Function, If, Let, Stmt, Store, map_elements, seq
 
 _WORD = DType("uint", 32)
 _SLIDE_BYTES = 16
@@ -168,19 +167,13 @@ def _resumable(function: Function, shifted: Sequence[Buffer]) -> Function:
                 return index.with_args([base - shifts[buffer], stride])
         return index - broadcast(shifts[buffer], index.dtype.lanes)
 
-    def read(old: Load) -> Expr:
+    def moved(old: Load) -> Load:
         return load(old.buffer, [within(old.buffer, *old.indices)], old.mask)
-
-    def visit(stmt: Stmt) -> Stmt:
-        stmt = map_children(map_own_exprs(stmt, lambda x: rewrite_loads(x, read)), visit)
-        if isinstance(stmt, Store):
-            return replace(stmt, indices=(within(stmt.buffer, *stmt.indices),))
-        return stmt
 
     parts: list[Stmt] = []
     mark = 0
     for part, count in outermost(function.body):
-        part = visit(part)
+        part = map_elements(part, moved)
         if isinstance(part, For) and count > 1:
             low = op("select", first > mark, first - mark, 0)
             high = op("select", stop < mark + count, stop - mark, count)
