@@ -21,7 +21,8 @@ from mlfc.tir.stmt import Allocate, For, Function, LoopKind, Module, Stmt, Store
 
 _STEPS = 1 << 16
 """A fraction of a millisecond, so that most rounds escape being interrupted."""
-_ROUNDS = 200
+_ROUNDS = 2000
+"""Long enough for a scheduler to move apart two threads that woke on one core."""
 _SPARE_REGISTERS = 4
 
 
@@ -38,7 +39,7 @@ def measure_peak(threads: int, *, integer: bool) -> float:
         data = np.zeros(target.machine.registers * target.machine.vector_bytes, np.uint8)
         rounds = timeit.repeat(partial(kernel, data.ctypes.data), repeat=_ROUNDS, number=1)
         # The very best may have had a core to itself, before a sibling thread started.
-        return products / float(np.quantile(rounds, 0.25))
+        return products / float(np.quantile(rounds, 0.1))
 
     cores = min(threads, available_cores())
     with ThreadPoolExecutor(cores) as pool:

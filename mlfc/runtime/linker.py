@@ -5,6 +5,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -14,9 +15,10 @@ from mlfc.errors import ArchiveError
 from mlfc.mlf import AFTER_CALL, Linkage, Module
 from mlfc.mlf.names import symbol_prefix
 from mlfc.runtime.memory import allocate, release
-from mlfc.target import missing_features, runs_here
+from mlfc.target import available_cores, missing_features, runs_here
 
-_COPY_BYTES = 8 << 20
+_COPY_THREADS = 4
+_COPY_BYTES = 4 << 20
 """Weights are copied to huge pages a piece at a time, so that they are never resident twice."""
 
 
@@ -102,7 +104,13 @@ def _copy_constants(module: Module, member: str, offset: int) -> np.ndarray:
     stored = stored[offset:][: constants.size]
     if stored.size != constants.size:
         raise ArchiveError(f"the constants of {module.name!r} are cut short; build it again")
-    for start in range(0, stored.size, _COPY_BYTES):
+
+    def copy(start: int) -> None:
         constants[start : start + _COPY_BYTES] = stored[start : start + _COPY_BYTES]
         release(module.files[member])
+
+    # The time goes in page faults, which cores take side by side. In a virtual machine that gives
+    # free pages back to its host, they can cost 3 ms a megabyte.
+    with ThreadPoolExecutor(min(available_cores(), _COPY_THREADS)) as pool:
+        list(pool.map(copy, range(0, stored.size, _COPY_BYTES)))
     return constants
