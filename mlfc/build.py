@@ -25,7 +25,7 @@ from mlfc.tuning.records import record_scheduler
 def _collecting_rarely() -> Iterator[None]:
     """Compiling makes millions of small objects. Searching them for cycles can take 20%."""
     young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, 100_000), *older)
+    gc.set_threshold(young and max(young, 1_000_000), *older)
     try:
         yield
     finally:

@@ -10,6 +10,7 @@ from mlfc.tir.dtype import INDEX
 from mlfc.tir.expr import (
     FALSE,
     TRUE,
+    ZERO,
     Const,
     Expr,
     Load,
@@ -80,18 +81,23 @@ class Analyzer:
         return Analyzer(known, tuple(facts))
 
     def bounds(self, index: Expr) -> Bounds:
-        if index not in self._bounds:
-            self._bounds[index] = self._infer(index) & self._known.get(index, Bounds())
-        return self._bounds[index]
+        if (found := self._bounds.get(index)) is None:
+            found, known = self._infer(index), self._known.get(index)
+            found = self._bounds[index] = found & known if known else found
+        return found
 
     def _infer(self, index: Expr) -> Bounds:
         match index:
-            case Const(value):
-                return Bounds(value, value)
-            case Sum(terms, constant):
-                parts = [self.bounds(atom).scaled(factor) for atom, factor in terms]
-                low, high = (constant + sum(ends) for ends in zip(*parts, strict=True))
+            case Sum():
+                low: float = index.constant
+                high = low
+                for atom, factor in index.terms:
+                    least, most = self.bounds(atom)
+                    low += factor * (least if factor > 0 else most)
+                    high += factor * (most if factor > 0 else least)
                 return Bounds(low, high)
+            case Const():
+                return Bounds(index.value, index.value)
             case Op("floordiv", (a, Const(divisor))) if divisor > 0:
                 return Bounds(*(x if math.isinf(x) else x // divisor for x in self.bounds(a)))
             case Op("mod", (_, Const(divisor))) if divisor > 0:
@@ -154,9 +160,11 @@ class Analyzer:
 
     def simplify(self, expr: Expr) -> Expr:
         """An expression with the same value wherever this analyzer's knowledge holds."""
-        if expr not in self._simplified:
-            self._simplified[expr] = self._simplify(expr)
-        return self._simplified[expr]
+        if type(expr) is Const:
+            return expr
+        if (simpler := self._simplified.get(expr)) is None:
+            simpler = self._simplified[expr] = self._simplify(expr)
+        return simpler
 
     def _simplify(self, expr: Expr) -> Expr:
         if isinstance(expr, Op) and expr.name == "guard":
@@ -178,7 +186,7 @@ class Analyzer:
 
     def _apply_rule(self, expr: Expr) -> Expr:
         if isinstance(expr, Sum):
-            return _recombine(expr)
+            return _recombine(expr) if Op in map(type, expr.args) else expr
         if not isinstance(expr, Op) or expr.args[0].dtype != INDEX:
             return expr
         match expr:
@@ -189,9 +197,9 @@ class Analyzer:
                     if self._is_nonnegative(large - small):
                         return small if name == "min" else large
             case Op("le", (a, b)):
-                if self._is_nonnegative(b - a):
+                if self._is_nonnegative(gap := b if a is ZERO else b - a):
                     return TRUE
-                if self._is_nonnegative(a - b - 1):
+                if self._is_nonnegative(linear([(gap, -1)], -1)):
                     return FALSE
             case Op("eq" | "ne" as name, (a, b)):
                 low, high = self.bounds(a - b)

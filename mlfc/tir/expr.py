@@ -11,6 +11,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -185,7 +186,7 @@ class Op(Expr):
         self._set_args(args)
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
-        return op(self.name, *args, dtype=self.dtype)
+        return _applied(self.name, tuple(args), self.dtype)
 
 
 class Load(Expr):
@@ -244,6 +245,7 @@ class String(Expr):
 
 _Node = TypeVar("_Node", bound=Expr)
 _interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_RANK = attrgetter("rank")
 
 
 def _intern(kind: type[_Node], *fields: Hashable, key: Hashable = None) -> _Node:
@@ -321,12 +323,16 @@ def linear(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
     """The index `constant + sum(index * factor)`."""
     factors: dict[Expr, int] = {}
     for index, scale in parts:
-        terms, offset = terms_of(index)
-        constant += offset * scale
-        for atom, factor in terms:
-            factors[atom] = factors.get(atom, 0) + factor * scale
-    kept = [term for term in factors.items() if term[1]]
-    terms = tuple(sorted(kept, key=lambda term: term[0].rank) if len(kept) > 1 else kept)
+        if type(index) is Const:
+            constant += index.value * scale
+        elif type(index) is Sum:
+            constant += index.constant * scale
+            for atom, factor in index.terms:
+                factors[atom] = factors.get(atom, 0) + factor * scale
+        else:
+            factors[index] = factors.get(index, 0) + scale
+    atoms = sorted(factors, key=_RANK) if len(factors) > 1 else factors
+    terms = tuple([(atom, factors[atom]) for atom in atoms if factors[atom]])
     if not terms:
         return const(constant)
     if len(terms) == 1 and terms[0][1] == 1 and not constant:
@@ -343,7 +349,11 @@ def op(name: str, *operands: Operand, dtype: DType | None = None) -> Expr:
     args = tuple([x if isinstance(x, Expr) else const(x, common) for x in operands])
     if dtype is None:
         dtype = BOOL.with_lanes(common.lanes) if name in primitives.COMPARISONS else common
-    folded = _fold_index(name, args) if common == INDEX else None
+    return _applied(name, args, dtype)
+
+
+def _applied(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr:
+    folded = _fold_index(name, args) if args[0].dtype == INDEX else None
     if folded is None:
         folded = _fold(name, args, dtype)
     return _intern(Op, name, args, dtype) if folded is None else folded
@@ -362,9 +372,9 @@ def _fold_index(name: str, args: tuple[Expr, ...]) -> Expr | None:
         case "floordiv" | "mod", (a, Const(divisor)) if divisor > 0:
             return _divide(name, a, divisor)
         case "lt", (a, b):
-            return _nonnegative(b - a - 1)
+            return _nonnegative(linear([(b, 1), (a, -1)], -1))
         case "le", (a, b):
-            return _nonnegative(b - a)
+            return _nonnegative(b if a is ZERO else b - a)
         case "min" | "max", (a, b) if isinstance(gap := a - b, Const):
             return a if (gap.value < 0) == (name == "min") else b
     return None
@@ -375,8 +385,8 @@ def _nonnegative(index: Expr) -> Expr:
     terms, constant = terms_of(index)
     if not terms:
         return TRUE if constant >= 0 else FALSE
-    shared = math.gcd(*(factor for _, factor in terms))
-    index = linear(((atom, factor // shared) for atom, factor in terms), constant // shared)
+    if (shared := math.gcd(*[factor for _, factor in terms])) > 1:
+        index = linear(((atom, factor // shared) for atom, factor in terms), constant // shared)
     return _intern(Op, "le", (ZERO, index), BOOL)
 
 
@@ -410,11 +420,19 @@ def _holds(wide: DType, narrow: DType) -> bool:
     return wide.limits[0] <= narrow.limits[0] and narrow.limits[1] <= wide.limits[1]
 
 
+_WITH_RULES = {"cast", "bitcast", "select", "guard", "min", "max", "and", "or", "not"}
+_WITH_IDENTITIES = {"add", "mul", "div"}
+
+
 def _fold(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     """The rules that change no bit of any result."""
-    if name in primitives.SCALAR_PRIMITIVES and all(isinstance(arg, Const) for arg in args):
+    constants = list(map(type, args)).count(Const)
+    if constants == len(args) and name in primitives.SCALAR_PRIMITIVES:
         values = (np.array(arg.value, arg.dtype.numpy) for arg in args if isinstance(arg, Const))
         return const(primitives.apply(name, dtype, *values), dtype)
+    # Most nodes have no rule, and trying each one in turn is slow.
+    if name not in _WITH_RULES and not (constants and name in _WITH_IDENTITIES):
+        return None
     match name, args:
         case "cast" | "bitcast", (a,) if a.dtype == dtype:
             return a

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from mlfc.tir.expr import ZERO, Const, Expr, Load, Var, terms_of
+from mlfc.tir.expr import ZERO, Const, Expr, Load, Var, linear, terms_of
 
 
 def strides(shape: Sequence[int]) -> list[int]:
@@ -11,7 +11,7 @@ def strides(shape: Sequence[int]) -> list[int]:
 
 
 def ravel(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
-    return sum((i * stride for i, stride in zip(indices, strides(shape), strict=True)), ZERO)
+    return linear(zip(indices, strides(shape), strict=True))
 
 
 def unravel(offset: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:

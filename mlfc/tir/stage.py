@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
-from mlfc.tir.analyzer import Analyzer
+from mlfc.tir.analyzer import Analyzer, Bounds
 from mlfc.tir.dtype import INDEX, DType
 from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Var, const, op
 from mlfc.tir.visit import loads, replace_node, rewrite_loads, substitute
@@ -38,10 +38,7 @@ def positions(axes: Iterable[Axis]) -> tuple[Expr, ...]:
 
 
 def analyzer_over(axes: Iterable[Axis]) -> Analyzer:
-    analyzer = Analyzer()
-    for axis in axes:
-        analyzer = analyzer.within(axis, 0, axis.extent)
-    return analyzer
+    return Analyzer({axis: Bounds(0, axis.extent - 1) for axis in axes})
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
-from mlfc.tir.expr import TRUE, Address, Expr, Load, Op, Var
+from mlfc.tir.expr import TRUE, Address, Const, Expr, Load, Op, Var
 
 _Access = TypeVar("_Access", Load, Address)
 
@@ -11,15 +11,19 @@ _Access = TypeVar("_Access", Load, Address)
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Every node under `roots`, operands first."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+    path: list[Expr] = []
+    pending = [iter(roots)]
+    while pending:
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                pending.append(iter(node.args))
+                break
+        else:
+            pending.pop()
+            if path:
+                yield path.pop()
 
 
 def node_count(*roots: Expr) -> int:
@@ -48,11 +52,27 @@ def _rewrite(
 
 
 def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
-    return _rewrite(
-        root,
-        lambda old, new: values[old] if isinstance(old, Var) else new,
-        lambda node: not node.vars.isdisjoint(values),
-    )
+    """The compiler's hottest rewrite. It leaves out the side of a choice that is not taken."""
+    done: dict[Expr, Expr] = dict(values.items())
+
+    def visit(node: Expr) -> Expr:
+        if (new := done.get(node)) is not None:
+            return new
+        if node.vars.isdisjoint(replaced):
+            return node
+        if _is_choice(node) and type(condition := visit(node.args[0])) is Const:
+            new = visit(node.args[1 if condition.value else 2])
+        else:
+            new = node.with_args(tuple(map(visit, node.args)))
+        done[node] = new
+        return new
+
+    replaced = set(values)
+    return visit(root)
+
+
+def _is_choice(node: Expr) -> bool:
+    return type(node) is Op and node.name in ("select", "guard")
 
 
 def replace_node(root: Expr, node: Expr, replacement: Expr) -> Expr:

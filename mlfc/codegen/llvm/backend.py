@@ -1,19 +1,20 @@
 """Turns a program into the objects of an `llvm` archive."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from mlfc.codegen.accessors import with_llvm_accessors
 from mlfc.codegen.backend import Code, Dump, Glue
 from mlfc.codegen.llvm.objects import (
     assembly,
+    blank_constants_object,
     compile_object,
-    constants_object,
     function_attributes,
     thread_pool_object,
 )
 from mlfc.codegen.llvm.printer import ModulePrinter
-from mlfc.codegen.memory import plan_constants
+from mlfc.codegen.memory import Pool, plan_constants
 from mlfc.codegen.options import Options
 from mlfc.codegen.render import render
 from mlfc.mlf import ALIGNMENT, Blob, Linkage
@@ -55,13 +56,19 @@ class LLVMBackend:
     ) -> Code:
         target, layout = self._target, plan_constants(constants, ALIGNMENT)
         first = render(f"{glue.template}.ll", **glue.values) + self.print(Module(glue.functions))
-        files = self._objects([first, self.print(Module(tuple(functions), (self._pool,)))])
+        texts = [first, self.print(Module(tuple(functions), (self._pool,)))]
+        member = self._member(len(texts)) if constants else None
+        image, start = blank_constants_object(self._pool.name, layout.size, target)
+        # Neither LLVM nor NumPy holds the interpreter's lock, so the two run side by side.
+        with ThreadPoolExecutor(1) as executor:
+            filling = executor.submit(_fill, image[start:], layout, constants)
+            files = self._objects(texts)
+            filling.result()
         # Python brings its own workspace and finds functions by symbol, so it needs no glue.
-        linked, member, start = tuple(files)[1:], None, 0
-        if constants:
-            member = self._member(2)
-            files[member], start = constants_object(self._pool.name, layout, constants, target)
-        linkage = Linkage(target.triple, target.features, linked, member, start)
+        linked = tuple(files)[1:]
+        if member:
+            files[member] = image.data.toreadonly()
+        linkage = Linkage(target.triple, target.features, linked, member, start if member else 0)
         return Code(files, layout.size, linkage)
 
     def _member(self, number: int) -> str:
@@ -76,3 +83,9 @@ class LLVMBackend:
             files[member] = compile_object(text, self._target)
         files[THREAD_POOL] = thread_pool_object(self._target.triple)
         return files
+
+
+def _fill(memory: Array, layout: Pool, arrays: Mapping[Buffer, Array]) -> None:
+    for buffer, offset in layout.offsets.items():
+        place = memory[offset:][: buffer.nbytes]
+        place.view(buffer.dtype.numpy).reshape(buffer.shape)[...] = arrays[buffer]

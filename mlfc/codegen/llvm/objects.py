@@ -1,6 +1,5 @@
 """Makes object files of LLVM text, and of the constants."""
 
-from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -8,14 +7,12 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from mlfc.codegen.llvm import elf
-from mlfc.codegen.memory import Pool
 from mlfc.codegen.thread_pool import thread_pool_ir
 from mlfc.mlf import ALIGNMENT
 from mlfc.target import Target, parse_target
 from mlfc.target.cpus import BASE_CPUS
 from mlfc.target.triples import arch_of
 from mlfc.tir.dtype import Array
-from mlfc.tir.expr import Buffer
 
 _MARKER = b"mlfc: the constants start here."
 
@@ -67,27 +64,21 @@ def assembly(text: str, target: Target) -> str:
     return str(_machine(target).emit_assembly(_optimized(text, target)))
 
 
-def constants_object(
-    symbol: str, pool: Pool, arrays: Mapping[Buffer, Array], target: Target
-) -> tuple[memoryview, int]:
-    """The object, and where the pool starts in it.
+def blank_constants_object(symbol: str, size: int, target: Target) -> tuple[Array, int]:
+    """An object with a pool of zeros to fill in, and where that starts.
 
-    The pool is made of zeros, and then filled in: as text, the weights would take minutes.
+    As text, the weights would take minutes.
     """
-    small = _blank_object(symbol, 0, target)
+    small = _marked_object(symbol, 0, target)
     if small.startswith(elf.MAGIC):
-        data, start = elf.with_longer_section(small, small.index(_MARKER), pool.size, ALIGNMENT)
-    else:
-        blank = _blank_object(symbol, pool.size, target)
-        data, start = np.frombuffer(blank, np.uint8).copy(), blank.index(_MARKER)
-        data[start : start + len(_MARKER)] = 0
-    for buffer, offset in pool.offsets.items():
-        place = data[start + offset :][: buffer.nbytes]
-        place.view(buffer.dtype.numpy).reshape(buffer.shape)[...] = arrays[buffer]
-    return data.data.toreadonly(), start
+        return elf.with_longer_section(small, small.index(_MARKER), size, ALIGNMENT)
+    marked = _marked_object(symbol, size, target)
+    data, start = np.frombuffer(marked, np.uint8).copy(), marked.index(_MARKER)
+    data[start : start + len(_MARKER)] = 0
+    return data, start
 
 
-def _blank_object(symbol: str, size: int, target: Target) -> bytes:
+def _marked_object(symbol: str, size: int, target: Target) -> bytes:
     marker, rest = f"[{len(_MARKER)} x i8]", f"[{max(size - len(_MARKER), 0)} x i8]"
     value = f'{{{marker} c"{_MARKER.decode()}", {rest} zeroinitializer}}'
     text = f"@{symbol} = constant {{{marker}, {rest}}} {value}, align {ALIGNMENT}"
