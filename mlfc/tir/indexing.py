@@ -11,7 +11,9 @@ def strides(shape: Sequence[int]) -> list[int]:
 
 
 def ravel(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
-    return linear(zip(indices, strides(shape), strict=True))
+    """A size may be known only at run time."""
+    pairs = zip(indices, strides(shape), strict=True)
+    return linear((i, n) if type(n) is int else (i * n, 1) for i, n in pairs)
 
 
 def unravel(offset: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
