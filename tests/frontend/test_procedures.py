@@ -90,7 +90,12 @@ def recurrent(op, *layout, given=8, fed=1, **options):
 for op in GATES:
     recurrent(op, fed=8, clip=0.7)
     recurrent(op, 37, "reverse", given=3, opset=7)
+    # Without lengths, two or four sequences advance together.
+    for batch in (6, 8):
+        operands, attributes = layer(op, 21, batch=batch)
+        case(op, *operands[:4], None, *operands[5:], **attributes)
 recurrent("GRU", 24, "forward", linear_before_reset=1)
+recurrent("GRU", 40, "reverse", 3, 12, given=4, linear_before_reset=1)
 recurrent("LSTM", 16, "forward", input_forget=1, given=4)
 recurrent("RNN", activations=["Relu", "Softsign"])
 recurrent("GRU", activations=["HardSigmoid", "Elu", "Sigmoid", "ScaledTanh"],

@@ -1,6 +1,7 @@
 """Recurrent layers: one matrix product for all of the input, then a loop over time."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from mlfc.frontend.arguments import expect, one_of
 from mlfc.frontend.ops import activation
 from mlfc.frontend.ops.operands import of_shape
 from mlfc.frontend.registry import onnx_op
+from mlfc.relay_ir.dim import is_dynamic
 from mlfc.relay_ir.library import (
     concatenate,
     matmul,
@@ -30,7 +32,7 @@ from mlfc.relay_ir.tensor import (
     require,
 )
 from mlfc.tir.dtype import INDEX
-from mlfc.tir.expr import Buffer, Expr, Load, as_expr, cast, op
+from mlfc.tir.expr import Buffer, Expr, Load, as_expr, cast, const, op
 from mlfc.tir.indexing import ceil_div, round_up
 from mlfc.tir.procedure import Writer
 from mlfc.tir.stmt import LoopKind
@@ -58,6 +60,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
 """Each with the parameters that it takes."""
 
 _Function = Callable[[Expr], Expr]
+_Matrix = Callable[[Expr, Expr], Expr]
+"""It takes the number of a sequence among those that advance together, and a column."""
 
 
 def _activations(
@@ -85,10 +89,17 @@ def _on_scalar(function: Callable[[Tensor], Tensor], value: Expr) -> Expr:
     return rewrite_loads(y[()], expand)
 
 
-def _packed(weights: Tensor, bias: Tensor) -> Tensor:
+def _sharers(batch: int, lengths: Tensor | None) -> int:
+    """How many sequences advance together, and so load each weight once. Threads get two sets."""
+    if lengths is not None or is_dynamic(batch):
+        return 1
+    return next((n for n in (4, 2) if batch % n == 0 and batch >= 2 * n), 1)
+
+
+def _packed(weights: Tensor, bias: Tensor, sharers: int) -> Tensor:
     """Transposed and cut into tiles of columns, each with its bias as a last row."""
     columns, depth = weights.shape
-    tiles = ceil_div(columns, _MAX_TILE)
+    tiles = ceil_div(columns, _MAX_TILE // sharers)
     width = round_up(ceil_div(columns, tiles), 8)
 
     def element(i: Index) -> Expr:
@@ -99,16 +110,19 @@ def _packed(weights: Tensor, bias: Tensor) -> Tensor:
     return compute((tiles, depth + 1, width), element)
 
 
-def _product(code: Writer, vector: _Function, packed: Tensor) -> Buffer:
+def _product(code: Writer, matrix: _Matrix, packed: Tensor, sharers: int) -> Buffer:
     tiles, rows, width = packed.shape
-    result = code.array([tiles * width], packed.dtype, "product")
+    result = code.array([sharers, tiles * width], packed.dtype, "product")
     with code.loop(tiles) as tile:
-        sums = code.array([width], packed.dtype, "sums")
-        code.fill(sums, [width], lambda i: packed[tile, rows - 1, i[0]])
-        with code.loop(rows - 1) as k:
-            code.fill(sums, [width], lambda i: op("fma", vector(k), packed[tile, k, i[0]], sums[i]))
-        with code.loop(width, kind=LoopKind.VECTORIZED) as n:
-            code.store(result[tile * width + n], sums[n])
+        sums = {const(n): code.array([width], packed.dtype, "sums") for n in range(sharers)}
+        for own in sums.values():
+            code.fill(own, [width], lambda i: packed[tile, rows - 1, i[0]])
+        with code.loop(rows - 1) as k, code.loop(width, kind=LoopKind.VECTORIZED) as j:
+            for n, own in sums.items():
+                code.store(own[j], op("fma", matrix(n, k), packed[tile, k, j], own[j]))
+        with code.loop(width, kind=LoopKind.VECTORIZED) as j:
+            for n, own in sums.items():
+                code.store(result[n, tile * width + j], own[j])
     return result
 
 
@@ -123,6 +137,7 @@ class _Cell:
     clip: float | None
     input_forget: int
     linear_before_reset: int
+    sharers: int
 
     @property
     def size(self) -> int:
@@ -130,7 +145,14 @@ class _Cell:
 
     def packed(self, gates: range) -> Tensor:
         rows = range(gates.start * self.size, gates.stop * self.size)
-        return _packed(take(self.weights, 0, rows), take(self.bias, 0, rows))
+        return _packed(take(self.weights, 0, rows), take(self.bias, 0, rows), self.sharers)
+
+    def feed_back(self, code: Writer, state: Buffer, weights: Tensor) -> Buffer:
+        return _product(code, lambda n, k: state[0, n, k], weights, self.sharers)
+
+    def units(self, code: Writer, gates: int = 1) -> AbstractContextManager[Index]:
+        """Loops over the sequences, and over the units of that many gates."""
+        return code.loops([self.sharers, gates * self.size], LoopKind.VECTORIZED)
 
     def activate(self, which: int, value: Expr) -> Expr:
         if self.clip is not None:
@@ -138,8 +160,8 @@ class _Cell:
         return self.functions[which](value)
 
 
-_Step = Callable[[Writer, _Function, Buffer], None]
-"""Advances the state, whose first row is the output, given one step of the projected input."""
+_Step = Callable[[Writer, _Matrix, Buffer], None]
+"""Advances the state, whose first part is the output, given one step of the projected input."""
 
 
 def _row(x: Tensor, n: int) -> Tensor:
@@ -151,33 +173,38 @@ def _recur(
 ) -> Tensor:
     """The parts of the final state and then each step's output, in one tensor to save operands."""
     (steps, batch, _), (parts, _, size) = projected.shape, initial.shape
+    sharers = _sharers(batch, lengths)
     with (
         procedure(((parts + steps, batch, size), initial.dtype)) as (code, (rows,)),
-        code.loop(batch, kind=LoopKind.PARALLEL) as n,
+        code.loop(batch // sharers, kind=LoopKind.PARALLEL) as number,
     ):
-        length = as_expr(steps)
+        first, length = number * sharers, as_expr(steps)
         if lengths is not None:
-            length = code.let(op("min", op("max", cast(lengths[n], INDEX), 0), length), "length")
-        state = code.array((parts, size), initial.dtype, "state")
-        code.fill(state, state.shape, lambda i: initial[i[0], n, i[1]])
+            length = code.let(
+                op("min", op("max", cast(lengths[first], INDEX), 0), length), "length"
+            )
+        state = code.array((parts, sharers, size), initial.dtype, "state")
+        units = partial(code.loops, (sharers, size), LoopKind.VECTORIZED)
+        code.fill(state, state.shape, lambda i: initial[i[0], first + i[1], i[2]])
         with code.loop(length) as count:
             time = length - 1 - count if reverse else count
-            step(code, lambda column: projected[time, n, column], state)
-            with code.loop(size, kind=LoopKind.VECTORIZED) as j:
-                code.store(rows[parts + time, n, j], state[0, j])
-        with code.loop(steps, start=length) as time, code.loop(size, kind=LoopKind.VECTORIZED) as j:
-            code.store(rows[parts + time, n, j], 0)
-        with code.loops(state.shape, LoopKind.VECTORIZED) as i:
-            code.store(rows[i[0], n, i[1]], state[i])
+            step(code, lambda n, column: projected[time, first + n, column], state)
+            with units() as (n, j):
+                code.store(rows[parts + time, first + n, j], state[0, n, j])
+        with code.loop(steps, start=length) as time, units() as (n, j):
+            code.store(rows[parts + time, first + n, j], 0)
+        with code.loop(parts) as part, units() as (n, j):
+            code.store(rows[part, first + n, j], state[part, n, j])
     return rows
 
 
 def _rnn_step(cell: _Cell) -> _Step:
     weights = cell.packed(range(1))
 
-    def step(code: Writer, given: _Function, state: Buffer) -> None:
-        fed_back = _product(code, lambda k: state[0, k], weights)
-        code.fill(state, state.shape, lambda i: cell.activate(0, given(i[1]) + fed_back[i[1]]))
+    def step(code: Writer, given: _Matrix, state: Buffer) -> None:
+        fed_back = cell.feed_back(code, state, weights)
+        with cell.units(code) as (n, j):
+            code.store(state[0, n, j], cell.activate(0, given(n, j) + fed_back[n, j]))
 
     return step
 
@@ -186,16 +213,17 @@ def _gru_step(cell: _Cell) -> _Step:
     size, weights = cell.size, cell.packed(range(3 if cell.linear_before_reset else 2))
     after_reset = None if cell.linear_before_reset else cell.packed(range(2, 3))
 
-    def step(code: Writer, given: _Function, state: Buffer) -> None:
-        fed_back = _product(code, lambda k: state[0, k], weights)
-        code.fill(fed_back, [2 * size], lambda i: cell.activate(0, given(i[0]) + fed_back[i]))
+    def step(code: Writer, given: _Matrix, state: Buffer) -> None:
+        gates = cell.feed_back(code, state, weights)
+        with cell.units(code, 2) as (n, j):
+            code.store(gates[n, j], cell.activate(0, given(n, j) + gates[n, j]))
         reset = after_reset and _product(
-            code, lambda k: fed_back[size + k] * state[0, k], after_reset
+            code, lambda n, k: gates[n, size + k] * state[0, n, k], after_reset, cell.sharers
         )
-        with code.loop(size, kind=LoopKind.VECTORIZED) as j:
-            memory = reset[j] if reset else fed_back[size + j] * fed_back[2 * size + j]
-            new, update = cell.activate(1, given(2 * size + j) + memory), fed_back[j]
-            code.store(state[0, j], (1 - update) * new + update * state[0, j])
+        with cell.units(code) as (n, j):
+            memory = reset[n, j] if reset else gates[n, size + j] * gates[n, 2 * size + j]
+            new, update = cell.activate(1, given(n, 2 * size + j) + memory), gates[n, j]
+            code.store(state[0, n, j], (1 - update) * new + update * state[0, n, j])
 
     return step
 
@@ -203,20 +231,20 @@ def _gru_step(cell: _Cell) -> _Step:
 def _lstm_step(cell: _Cell) -> _Step:
     size, weights = cell.size, cell.packed(range(4))
 
-    def step(code: Writer, given: _Function, state: Buffer) -> None:
-        fed_back = _product(code, lambda k: state[0, k], weights)
-        with code.loop(size, kind=LoopKind.VECTORIZED) as j:
-            i, o, f, c = (given(n * size + j) + fed_back[n * size + j] for n in range(4))
-            memory = state[1, j]
+    def step(code: Writer, given: _Matrix, state: Buffer) -> None:
+        fed_back = cell.feed_back(code, state, weights)
+        with cell.units(code) as (n, j):
+            i, o, f, c = (given(n, x * size + j) + fed_back[n, x * size + j] for x in range(4))
+            memory = state[1, n, j]
             if cell.peepholes is not None:
                 i, o, f = (
-                    gate + cell.peepholes[n * size + j] * memory for n, gate in enumerate((i, o, f))
+                    gate + cell.peepholes[x * size + j] * memory for x, gate in enumerate((i, o, f))
                 )
             admit = cell.activate(0, i)
             keep = 1 - admit if cell.input_forget else cell.activate(0, f)
             code.store(memory, keep * memory + admit * cell.activate(1, c))
             # `memory` now reads the new cell. onnxruntime clips only the gates, and not it.
-            code.store(state[0, j], cell.activate(0, o) * cell.functions[2](memory))
+            code.store(state[0, n, j], cell.activate(0, o) * cell.functions[2](memory))
 
     return step
 
@@ -282,7 +310,8 @@ def _layer(
     for n in range(ways):
         input_bias, bias = (_row(reshape(_row(b, n), (2, columns)), half) for half in range(2))
         own = _row(r, n), bias, peepholes and _row(peepholes, n), functions[n * count :]
-        step = kind.step(_Cell(*own, clip, input_forget, linear_before_reset))
+        cell = _Cell(*own, clip, input_forget, linear_before_reset, _sharers(batch, lengths))
+        step = kind.step(cell)
         projected = matmul(x, transpose(_row(w, n), (1, 0))) + input_bias
         start = concatenate([take(state, 0, range(n, n + 1)) for state in states], 0)
         rows = _recur(step, projected, start, lengths, reverse=n == 1 or direction == "reverse")
