@@ -176,7 +176,8 @@ class Op(Expr):
     """A primitive applied to values.
 
     Besides those of `primitives`, three deal in vectors: `broadcast(x)`, `ramp(base, stride)`,
-    and `reduce_<primitive>(x)`, which combines the lanes of `x` in any order.
+    and `reduce_<primitive>(x)`, which combines the lanes of `x` in any order. The passes for LLVM
+    add `vector(*constants)`, and shuffles such as `pick(x, *lanes)`.
     """
 
     __match_args__ = ("name", "args")

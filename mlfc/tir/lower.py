@@ -14,19 +14,18 @@ from itertools import pairwise
 
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INDEX, INT32
-from mlfc.tir.expr import FALSE, ONE, ZERO, Buffer, Const, Expr, Load, Op, Var, address, const, op
+from mlfc.tir.expr import FALSE, ONE, ZERO, Buffer, Const, Expr, Load, Op, Var, const, op
 from mlfc.tir.indexing import coefficient, offset_of
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.region import Span, Spans, clip, greatest_extents, spans_needed, whole, whole_spans
 from mlfc.tir.rewrites import is_always_read
-from mlfc.tir.schedule import Loop, Nest, Schedule
+from mlfc.tir.schedule import Loop, Nest, Prefetch, Schedule
 from mlfc.tir.skipping import size_conditions, somewhere
 from mlfc.tir.stage import Axis, Check, Reduce, Stage
 from mlfc.tir.stmt import (
     BOUND,
     NOTHING,
     Allocate,
-    Evaluate,
     For,
     Function,
     Let,
@@ -35,6 +34,7 @@ from mlfc.tir.stmt import (
     Stmt,
     Store,
     branch,
+    prefetch,
     seq,
 )
 from mlfc.tir.threads import distribute
@@ -122,7 +122,7 @@ _Body = Callable[[_Place], Stmt]
 class _Lowering:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        self._cursors: dict[Nest, Buffer] = {}
+        self._cursors: dict[Prefetch, Buffer] = {}
 
     def nest(self, nest: Nest, spans: Spans, place: _Place) -> Stmt:
         if isinstance(nest.stage, Procedure):
@@ -193,7 +193,8 @@ class _Lowering:
                     nest, group[-1], inner, lambda x: self._loops(nest, rest, x, body)
                 )
 
-            return self._prefetching(nest, group[-1], at, hosted)
+            fetch = self._fetch_tile(nest, rest, at) if group[-1] is nest.fetches_at else NOTHING
+            return seq(fetch, self._prefetching(nest, group[-1], at, hosted))
 
         pieces = [_pieces(loop, rest, place) for loop in group]
         # A parallel loop stays whole, so that the threads meet only once.
@@ -206,23 +207,42 @@ class _Lowering:
 
     def _prefetching(self, nest: Nest, loop: Loop, place: _Place, body: _Body) -> Stmt:
         """A cursor starts at the next panel, and runs on while the current one is in use."""
+        result = body(place)
         for guest in self._schedule.nests:
-            if guest.prefetch is None:
-                continue
-            source, panels, inner, size, step = guest.prefetch
-            cursor = self._cursors.setdefault(guest, Buffer("ahead", (), INDEX))
-            if loop is panels:
-                starts: dict[Var, Expr] = {
-                    x: place.spans.get(x, whole(0)).start for x in guest.stage.all_axes
-                }
-                first = Store(cursor, (), substitute(offset_of(source), starts) + size)
-                return Allocate(cursor, seq(first, body(place)))
-            if loop is inner:
-                line = _CACHE_LINE // source.dtype.bytes
-                places = (address(source.buffer, cursor[()] + n) for n in range(0, step, line))
-                requests = (Evaluate(op("prefetch", x)) for x in places)
-                return seq(*requests, Store(cursor, (), cursor[()] + step), body(place))
-        return body(place)
+            for plan in guest.prefetches:
+                source, panels, inner, size, step = plan
+                cursor = self._cursors.setdefault(plan, Buffer("ahead", (), INDEX))
+                if loop is panels:
+                    starts: dict[Var, Expr] = {
+                        x: place.spans.get(x, whole(0)).start for x in guest.stage.all_axes
+                    }
+                    first = Store(cursor, (), substitute(offset_of(source), starts) + size)
+                    result = Allocate(cursor, seq(first, result))
+                elif loop is inner:
+                    line = _CACHE_LINE // source.dtype.bytes
+                    requests = (
+                        prefetch(source.buffer, cursor[()] + n) for n in range(0, step, line)
+                    )
+                    result = seq(*requests, Store(cursor, (), cursor[()] + step), result)
+        return result
+
+    def _fetch_tile(self, nest: Nest, loops: Sequence[Loop], place: _Place) -> Stmt:
+        """One request for each line of the results, and of the inputs that vary as they do."""
+        stage, inputs = nest.stage, self._schedule.kernel.inputs
+        own = stage.output[stage.axes]
+        read = (x for x in stage.loads if x.buffer in inputs and x.vars == own.vars)
+        far = [x for x in (*read, own) if x.buffer not in place.windows if not offset_of(x).buffers]
+
+        def request(at: _Place) -> Stmt:
+            return seq(*(prefetch(x.buffer, at.resolve(offset_of(x))) for x in far))
+
+        line = _CACHE_LINE // own.dtype.bytes
+        lines = [
+            replace(x, step=max(x.step, line) if x.axis is stage.axes[-1] else x.step)
+            for x in loops
+            if x.kind is not LoopKind.VECTORIZED
+        ]
+        return self._loops(nest, lines, place, request)
 
     def _host(self, host: Nest, loop: Loop, place: _Place, body: _Body) -> Stmt:
         """Compute the stages placed in this loop, and then the rest of its body."""

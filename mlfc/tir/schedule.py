@@ -15,6 +15,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from mlfc.tir import block_tiles, dot, rewrites
 from mlfc.tir.expr import TRUE, Buffer, Load
+from mlfc.tir.indexing import offset_of
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import Axis, Check, Kernel, Map, Reduce, Stage, positions
 from mlfc.tir.stmt import BOUND, LoopKind
@@ -53,7 +54,9 @@ class Nest:
     loops: list[Loop]
     site: tuple[Nest, Loop] | None = None
     """The loop in which the stage is computed, as much of it as one iteration reads."""
-    prefetch: Prefetch | None = None
+    prefetches: tuple[Prefetch, ...] = ()
+    fetches_at: Loop | None = None
+    """The loop that starts by asking for the stage's own data."""
 
     def loop(self, name: str) -> Loop:
         for loop in self.loops:
@@ -268,19 +271,32 @@ class Schedule:
     def prefetch(
         self, stage: str, read: int, loop: str, panels: str, size: int, step: int, /
     ) -> None:
-        """While one panel of a packed operand is in use, fetch the next from memory.
+        """While one panel of an operand is in use, fetch the next from memory.
 
         `panels` is the loop of the stage's consumer in which the `read`-th load stays within `size`
         elements. Each iteration of the stage's own `loop` asks for the next `step` elements.
+        What the kernel itself computes is taken to be in cache, and is not asked for.
         """
         nest = self[stage]
         if nest.site is None or not 0 <= read < len(nest.stage.loads):
             raise ScheduleError(f"{stage} must be placed, and have a load {read}")
         host, source = nest.site[0], nest.stage.loads[read]
         site = host, self._innermost(host, panels)
-        if not self.is_inside(nest, site) or source.buffer not in self._constants():
-            raise ScheduleError(f"{stage} does not read a constant in {panels}")
-        nest.prefetch = Prefetch(source, site[1], nest.loop(loop), size, step)
+        if not self.is_inside(nest, site) or offset_of(source).buffers:
+            raise ScheduleError(f"{stage} does not walk through {source.buffer.name} in {panels}")
+        if source.buffer in {*self.kernel.inputs, *self._constants()}:
+            nest.prefetches += (Prefetch(source, site[1], nest.loop(loop), size, step),)
+
+    @_primitive
+    def prefetch_tile(self, stage: str, loop: str, /) -> None:
+        """Start each iteration of `loop` by asking for the memory that it writes and reads.
+
+        It then arrives while the stages that are placed in the loop are computed.
+        """
+        nest = self[stage]
+        if not isinstance(nest.stage, Map):
+            raise ScheduleError(f"{stage} is not a map")
+        nest.fetches_at = self._innermost(nest, loop)
 
     @_primitive
     def cache_write(self, stage: str, /) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from mlfc.tir.expr import Address, Buffer, Const, Expr, Load, Op, Var, load
+from mlfc.tir.expr import Address, Buffer, Const, Expr, Load, Op, Var, address, load, op
 from mlfc.tir.visit import rewrite_loads, walk
 
 SLOT = Var("slot")
@@ -175,13 +175,22 @@ def statements(root: Stmt) -> Iterator[Stmt]:
         stack.extend(reversed(children(stmt)))
 
 
+def prefetch(buffer: Buffer, offset: Expr) -> Stmt:
+    """It neither reads nor writes, so the offset may lie outside the buffer."""
+    return Evaluate(op("prefetch", address(buffer, offset)))
+
+
+def is_prefetch(stmt: Stmt) -> bool:
+    return isinstance(stmt, Evaluate) and isinstance(stmt.call, Op)
+
+
 def written(stmt: Stmt) -> set[Buffer]:
     """The buffers that a statement may change."""
     found: set[Buffer] = set()
     for inner in statements(stmt):
         if isinstance(inner, Store):
             found.add(inner.buffer)
-        elif not (isinstance(inner, Evaluate) and isinstance(inner.call, Op)):
+        elif not is_prefetch(inner):
             found.update(*map(passed, expressions(inner)))
     return found
 

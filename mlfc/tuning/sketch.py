@@ -106,18 +106,19 @@ def vectorize_copy(schedule: Schedule, stage: str, lanes: int) -> list[str]:
 
 
 def prefetch_panels(
-    schedule: Schedule, stage: str, loop: str, panels: str, width: int, tiles: int
+    schedule: Schedule, stage: str, loop: str, panels: str, width: int, tiles: float
 ) -> None:
     """Spread the fetching of the next panel of weights over the `tiles` that use this one.
 
-    The weights are those packed last, and each iteration of `loop` reads `width` of them.
+    The weights are those packed last, and a panel is `width` of them wide. Where an iteration of
+    `loop` reads several of its rows, `tiles` is divided by their number.
     """
     total, weights = schedule[stage].stage, schedule.packings[-1].output
     assert isinstance(total, Reduce)
     if weights.nbytes >= MIN_PREFETCHED_BYTES:
         read = [load.buffer for load in total.loads].index(weights)
         size = math.prod(extents(total.over)) * width
-        schedule.prefetch(stage, read, loop, panels, size, ceil_div(width, tiles))
+        schedule.prefetch(stage, read, loop, panels, size, math.ceil(width / tiles))
 
 
 def share_out(schedule: Schedule, stage: str, loops: Sequence[str], threads: int) -> list[str]:

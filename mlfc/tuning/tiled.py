@@ -14,6 +14,7 @@ A `block` of zero puts the panels innermost, which suits kernels that have few w
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from mlfc.tir.expr import Load, Op
 from mlfc.tir.indexing import ceil_div, coefficient, round_up
@@ -24,6 +25,7 @@ from mlfc.tir.stage import Axis, Reduce
 from mlfc.tir.visit import conjuncts
 from mlfc.tuning.cost import Tiling, Workload, estimate_cycles, fits_registers
 from mlfc.tuning.sketch import (
+    MIN_PREFETCHED_BYTES,
     Candidate,
     Choices,
     Task,
@@ -37,6 +39,15 @@ from mlfc.tuning.sketch import (
 _MAX_UNROLLED_WINDOW = 7
 _MAX_ROWS = 16
 _MAX_VECTORS = 8
+_SMALL_TILE = 16
+"""In registers, with its operands and one to spare."""
+
+
+class _Steps(NamedTuple):
+    """A loop, and how many terms of the sum each of its iterations adds."""
+
+    loop: str
+    terms: int
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,9 @@ def _assign_roles(stage: Reduce, lanes: int) -> _Roles:
     if broadcasts and window is not None and window is over[-1]:
         # Neighbouring taps would share their broadcasts, which are too many to keep in registers.
         over = (window, *over[:-1])
+    elif lanes > 1 and not broadcasts and window is not None:
+        # They should share their vectors.
+        over = (*(axis for axis in over if axis is not window), window)
     return _Roles(stage, data, weights, groups, tuple(rows), row, column, over, window)
 
 
@@ -183,14 +197,39 @@ class TiledSketch:
         schedule.reorder(total, [*(axis.name for axis in roles.over), *inner, *lanes])
         for loop in inner if roles.window is None else [roles.window.name, *inner]:
             schedule.unroll(total, loop)
+        steps = self._steps(schedule, total, tiling)
         schedule.compute_at(total, root, tile)
         if packed and not self._has_constant_weights():
             self._schedule_packing(schedule, packed, tiling)
             if self._packs_by_panel():
                 schedule.compute_at(packed, root, panel)
-        elif packed and tiling.block and self._task.machine.vector_bytes:
-            self._prefetch(schedule, total, panel, tiling)
+        if self._task.machine.vector_bytes:
+            if roles.stage.output.nbytes >= MIN_PREFETCHED_BYTES:
+                schedule.prefetch_tile(root, tile)
+            if steps and packed and tiling.block and self._has_constant_weights():
+                self._prefetch_weights(schedule, total, steps, panel, tiling)
+            if steps:
+                self._prefetch_rows(schedule, total, steps, tile, tiling)
         return schedule
+
+    def _steps(self, schedule: Schedule, total: str, tiling: Tiling) -> _Steps | None:
+        """The reduction's innermost loop, unless that is the window."""
+        roles, work, machine = self._roles, self._workload, self._task.machine
+        if not roles.over or (axis := roles.over[-1]) is roles.window:
+            return None
+        # Counting and prefetching take as many instructions in a small tile as in a large one.
+        if (
+            machine.vector_bytes
+            and work.broadcasts
+            and roles.window is None
+            and axis.extent % 2 == 0
+            and tiling.rows > 1
+            and (tiling.rows + 1) * tiling.vectors + 2 <= min(machine.registers, _SMALL_TILE)
+        ):
+            pairs, within = schedule.split(total, axis.name, 2)
+            schedule.unroll(total, within)
+            return _Steps(pairs, 2)
+        return _Steps(axis.name, 1)
 
     def _schedule_packing(self, schedule: Schedule, packed: str, tiling: Tiling) -> None:
         columns, names = self._roles.column, [x.name for x in schedule[packed].stage.axes]
@@ -201,13 +240,24 @@ class TiledSketch:
             schedule.partition(packed, names[-1], [rest // self._lanes * self._lanes])
         vectorize_copy(schedule, packed, self._lanes)
 
-    def _prefetch(self, schedule: Schedule, total: str, panels: str, tiling: Tiling) -> None:
-        roles, work = self._roles, self._workload
-        rolled = [axis for axis in roles.over if axis is not roles.window]
-        if rolled and roles.over[-1] is not roles.window:
-            tiles = tiling.block * (ceil_div(work.rows, tiling.rows) if work.outer_rows else 1)
-            width = min(tiling.vectors * self._lanes, roles.column.extent)
-            prefetch_panels(schedule, total, rolled[-1].name, panels, width, tiles)
+    def _prefetch_weights(
+        self, schedule: Schedule, total: str, steps: _Steps, panels: str, tiling: Tiling
+    ) -> None:
+        work = self._workload
+        tiles = tiling.block * (ceil_div(work.rows, tiling.rows) if work.outer_rows else 1)
+        width = min(tiling.vectors * self._lanes, self._roles.column.extent)
+        prefetch_panels(schedule, total, steps.loop, panels, width, tiles / steps.terms)
+
+    def _prefetch_rows(
+        self, schedule: Schedule, total: str, steps: _Steps, tiles: str, tiling: Tiling
+    ) -> None:
+        """Where a tile's rows of data are one stretch of memory, fetch that of the next tile."""
+        data, work = self._roles.data, self._workload
+        is_stretch = work.broadcasts and work.row_stride_bytes == work.depth * work.element_bytes
+        if data is not None and is_stretch and data.buffer.nbytes >= MIN_PREFETCHED_BYTES:
+            read = schedule[total].stage.loads.index(data)
+            size, step = tiling.rows * work.depth, tiling.rows * steps.terms
+            schedule.prefetch(total, read, steps.loop, tiles, size, step)
 
     def _pack(self, schedule: Schedule, total: str, tiling: Tiling) -> str:
         roles = self._roles

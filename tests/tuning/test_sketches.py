@@ -12,6 +12,12 @@ KERNELS = {
     "attention": lambda n: n.MatMul(n.input(normal(3, 17, 33)), n.input(normal(3, 33, 37))),
     "conv": lambda n: n.Conv(n.input(IMAGE), normal(35, 6, 3, 3), normal(35), pads=[1, 2, 0, 1]),
     "grouped": lambda n: n.Conv(n.input(IMAGE), normal(18, 3, 2, 3), group=2, strides=[1, 2]),
+    "narrow groups": lambda n: n.Conv(
+        n.Transpose(n.input(normal(1, 7, 19, 24)), perm=[0, 3, 1, 2]), normal(24, 4, 3, 3), group=6
+    ),
+    "prefetched": lambda n: n.Add(
+        n.MatMul(n.input(normal(701, 50)), normal(50, 70)), n.input(normal(701, 70))
+    ),
     "depthwise": lambda n: n.Conv(n.input(IMAGE), normal(6, 1, 3, 3), group=6, pads=[1] * 4),
     "pool": lambda n: n.MaxPool(n.input(IMAGE), kernel_shape=[3, 3], pads=[1] * 4),
     "columns": lambda n: n.ReduceSum(n.input(normal(5, 40, 70)), i64(1)),

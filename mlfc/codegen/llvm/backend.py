@@ -22,6 +22,7 @@ from mlfc.tir.dtype import UINT8, Array
 from mlfc.tir.expr import Buffer, Expr, address
 from mlfc.tir.passes import target_passes
 from mlfc.tir.passes.manager import Pass
+from mlfc.tir.passes.pick import PickGathers
 from mlfc.tir.passes.transpose import TransposeGathers
 from mlfc.tir.stmt import Function, Module
 
@@ -41,7 +42,7 @@ class LLVMBackend:
         keys = [*self._target.features, *unfused, "llvm", "default"]
         threads = self._options.threads
         passes = target_passes(keys, threads=threads, alignment=ALIGNMENT, stack=_STACK_LIMIT)
-        return [TransposeGathers(), *passes]
+        return [TransposeGathers(), PickGathers(), *passes]
 
     def print(self, module: Module) -> str:
         printer = ModulePrinter(function_attributes(self._target), self._options.threads)

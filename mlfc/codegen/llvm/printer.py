@@ -340,6 +340,13 @@ class _Body:
                 return self._compute(
                     kind, f"add {self._value(broadcast(base, dtype.lanes))}, <{steps}>"
                 )
+            case Op("vector", lanes):
+                return Value(kind, f"<{', '.join(str(self._value(x)) for x in lanes)}>")
+            case Op("pick", (source, *picks)):
+                whole = self._value(source)
+                numbers = ", ".join(f"i32 {self._value(x).name}" for x in picks)
+                mask = f"<{len(picks)} x i32> <{numbers}>"
+                return self._compute(kind, f"shufflevector {whole}, {whole.type} poison, {mask}")
             case Op("guard", (condition, *arms)):
                 *labels, done = self._branch(condition)
                 incoming = []

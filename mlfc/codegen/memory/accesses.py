@@ -237,6 +237,8 @@ class _Tracer:
                 continue
             seen.add(entry)
             match node:
+                case Op("prefetch"):
+                    continue
                 case Op("guard", (test, a, b)):
                     stack += (test, path), (a, (*path, (test, True))), (b, (*path, (test, False)))
                     continue

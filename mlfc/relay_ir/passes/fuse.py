@@ -13,6 +13,7 @@ from mlfc.relay_ir.graph import FusedGraph, Graph, KernelCall, Node, merge_origi
 from mlfc.relay_ir.library import MAX_OPERANDS
 from mlfc.relay_ir.passes.chain import find_chains
 from mlfc.relay_ir.passes.extract import Link, extract_kernel, leading_axes
+from mlfc.relay_ir.passes.merge_groups import merge_groups
 from mlfc.target import Machine
 from mlfc.tir.dot import INSTRUCTIONS, SMALL_WEIGHT
 from mlfc.tir.dtype import INT8
@@ -57,6 +58,7 @@ def fuse(graph: Graph, machine: Machine | None = None) -> FusedGraph:
     calls = []
     for chain in find_chains(graph, links, machine):
         kernel, args = extract_kernel([links[x] for x in chain], graph.constants)
+        kernel = merge_groups(kernel, machine) if machine else kernel
         if machine and any(INSTRUCTIONS[name].clips for name in machine.dot_products):
             pairs = zip(kernel.inputs, args, strict=True)
             kernel = replace(kernel, small=frozenset(x for x, y in pairs if _is_small(graph, y)))
