@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from mlfc.tir.dtype import INDEX
@@ -61,7 +61,7 @@ class Analyzer:
         start, stop = as_expr(start), as_expr(stop)
         bounds = Bounds(self.bounds(start).low, self.bounds(stop).high - 1)
         facts = (
-            (var - start, stop - 1 - var)
+            (var - start, stop - 1 - var, *_undivided(stop - 1 - var))
             if not (isinstance(start, Const) and isinstance(stop, Const))
             else ()
         )
@@ -234,6 +234,14 @@ def _nonnegatives(condition: Expr) -> list[Expr]:
             case Op("eq", (a, b)) if a.dtype == INDEX:
                 found += _nonnegatives((a <= b) & (b <= a))
     return found
+
+
+def _undivided(index: Expr) -> Iterator[Expr]:
+    """What follows from `index` not being negative: `x // c >= y` means that `x >= y * c`."""
+    for atom, factor in terms_of(index)[0]:
+        match atom:
+            case Op("floordiv", (x, Const(divisor))) if factor == 1 and divisor > 0:
+                yield x + (index - atom) * divisor
 
 
 def _recombine(index: Sum) -> Expr:

@@ -2,6 +2,12 @@
 
 import pytest
 
+from mlfc.target import parse_target
+from mlfc.tir.lower import lower
+from mlfc.tir.procedure import work
+from mlfc.tune import extract_tasks
+from mlfc.tuning.default import sketch_for
+from mlfc.tuning.sketch import Task
 from tests.models import TARGETS, Net, check, i64, normal
 from tests.random_models import random_model
 from tests.sampling import seeds
@@ -41,3 +47,23 @@ def test_any_candidate(kernel, options):
 @pytest.mark.parametrize("seed", [10_000 + seed for seed in seeds(10, 300)])
 def test_any_candidates_in_a_random_graph(seed, options):
     check(*random_model(seed), **options)
+
+
+ROW_KERNELS = {
+    "layer norm": lambda n, x: n.LayerNormalization(x, normal(256), normal(256, seed=1)),
+    "instance norm": lambda n, x: n.InstanceNormalization(x, *[normal(n.feeds[x].shape[1])] * 2),
+    "log softmax": lambda n, x: n.LogSoftmax(x),
+}
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("rows", [(1, 197), (1, 577), (3, 50)])
+@pytest.mark.parametrize("kernel", ROW_KERNELS)
+def test_no_candidate_computes_every_row_for_a_few(kernel, rows, threads):
+    net = Net()
+    ROW_KERNELS[kernel](net, net.input(normal(*rows, 256)))
+    for workload in extract_tasks(net.model()):
+        sketch = sketch_for(Task(workload.kernel, parse_target("llvm").machine, threads))
+        bodies = (lower(sketch.schedule(x.choices), "f").body for x in sketch.candidates())
+        operations = list(map(work, bodies))
+        assert max(operations) < 3 * min(operations)
