@@ -11,7 +11,7 @@ from mlfc.mlf import AFTER_CALL
 from mlfc.tir.dtype import POINTER
 from mlfc.tir.expr import Call, call
 from mlfc.tir.passes.packed_abi import FIELDS, Field
-from mlfc.tir.stmt import Function, expressions, statements
+from mlfc.tir.stmt import Function, all_expressions
 from mlfc.tir.visit import walk
 
 STATIC_WORKSPACE = call("static_workspace", POINTER)
@@ -80,7 +80,7 @@ def packed_header() -> str:
 
 def c_accessors(functions: Iterable[Function]) -> list[str]:
     """The definitions of those that the functions call, since an unused one draws a warning."""
-    roots = (x for function in functions for s in statements(function.body) for x in expressions(s))
+    roots = (x for function in functions for x in all_expressions(function.body))
     called = {node.name for node in walk(*roots) if isinstance(node, Call)}
     used = (accessor for name, accessor in _ACCESSORS.items() if name in called)
     return [f"static inline {x.c_head} {{\n  {x.c_body}\n}}" for x in used]

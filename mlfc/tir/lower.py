@@ -232,6 +232,8 @@ class _Lowering:
         own = stage.output[stage.axes]
         read = (x for x in stage.loads if x.buffer in inputs and x.vars == own.vars)
         far = [x for x in (*read, own) if x.buffer not in place.windows if not offset_of(x).buffers]
+        if not far:
+            return NOTHING
 
         def request(at: _Place) -> Stmt:
             return seq(*(prefetch(x.buffer, at.resolve(offset_of(x))) for x in far))

@@ -21,6 +21,7 @@ from mlfc.tir.stmt import (
     Seq,
     Stmt,
     Store,
+    all_expressions,
     branch,
     children,
     expressions,
@@ -47,7 +48,7 @@ class Procedure(Stage):
 
     @cached_property
     def exprs(self) -> tuple[Expr, ...]:
-        return tuple(expr for stmt in statements(self.body) for expr in expressions(stmt))
+        return tuple(all_expressions(self.body))
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -95,7 +96,7 @@ def is_elementwise(loop: For) -> bool:
 
 
 def _in_vectors(loop: For, vector_bytes: int) -> Stmt:
-    nodes = walk(*(expr for stmt in statements(loop.body) for expr in expressions(stmt)))
+    nodes = walk(*all_expressions(loop.body))
     sizes = (x.dtype.bytes for x in nodes if x.dtype != INDEX and loop.var in x.vars)
     lanes = vector_bytes // max([2, *sizes])
     if lanes <= 1:

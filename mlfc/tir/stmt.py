@@ -175,13 +175,14 @@ def statements(root: Stmt) -> Iterator[Stmt]:
         stack.extend(reversed(children(stmt)))
 
 
+def all_expressions(root: Stmt) -> Iterator[Expr]:
+    """Those of every statement under `root`."""
+    return (expr for stmt in statements(root) for expr in expressions(stmt))
+
+
 def prefetch(buffer: Buffer, offset: Expr) -> Stmt:
     """It neither reads nor writes, so the offset may lie outside the buffer."""
     return Evaluate(op("prefetch", address(buffer, offset)))
-
-
-def is_prefetch(stmt: Stmt) -> bool:
-    return isinstance(stmt, Evaluate) and isinstance(stmt.call, Op)
 
 
 def written(stmt: Stmt) -> set[Buffer]:
@@ -190,13 +191,15 @@ def written(stmt: Stmt) -> set[Buffer]:
     for inner in statements(stmt):
         if isinstance(inner, Store):
             found.add(inner.buffer)
-        elif not is_prefetch(inner):
+        else:
             found.update(*map(passed, expressions(inner)))
     return found
 
 
 def passed(expr: Expr) -> set[Buffer]:
     """The buffers whose addresses a call receives, and which it may therefore write."""
+    if isinstance(expr, Op) and expr.name == "prefetch":
+        return set()
     return {node.buffer for node in walk(expr) if isinstance(node, Address)}
 
 

@@ -25,6 +25,7 @@ from mlfc.tir.stmt import (
     Return,
     Stmt,
     Store,
+    all_expressions,
     branch,
     children,
     expressions,
@@ -154,7 +155,7 @@ class _Block:
         """Work in which no thread needs another's results."""
         if len(bound) > 1:
             raise ScheduleError("a loop that is bound to threads holds another bound loop")
-        read = (y for x in statements(stmt) for expr in expressions(x) for y in expr.buffers)
+        read = (y for expr in all_expressions(stmt) for y in expr.buffers)
         own = _Accesses(frozenset(read) - self._private, frozenset(written(stmt)) - self._private)
         work = self._share_out(bound[0], known) if bound else branch(self._thread < 1, stmt)
         if pending.clashes(own):

@@ -43,9 +43,9 @@ from mlfc.tir.stmt import (
     Seq,
     Stmt,
     Store,
+    all_expressions,
     expressions,
     passed,
-    statements,
     written,
 )
 from mlfc.tir.text import Names
@@ -76,7 +76,7 @@ class Printer:
 
     def function(self, function: Function) -> str:
         body = Body(self)
-        roots = (x for stmt in statements(function.body) for x in expressions(stmt))
+        roots = all_expressions(function.body)
         # A variable is named after its operator, and must not hide a function of that name.
         for name in {*MATH.values(), *(x.name for x in walk(*roots) if isinstance(x, Call))}:
             body.names.fresh(name)
@@ -199,7 +199,7 @@ class Body:
             self.line(f"{self.declare(buffer)} = (void*){self._value(pointer).operand};")
             return
         self.line(f"{self._array(buffer)};")
-        if not any(buffer in x.buffers for inner in statements(body) for x in expressions(inner)):
+        if not any(buffer in x.buffers for x in all_expressions(body)):
             self.line(f"(void){self.names(buffer)};")
 
     # Expressions

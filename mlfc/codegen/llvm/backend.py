@@ -58,18 +58,20 @@ class LLVMBackend:
         target, layout = self._target, plan_constants(constants, ALIGNMENT)
         first = render(f"{glue.template}.ll", **glue.values) + self.print(Module(glue.functions))
         texts = [first, self.print(Module(tuple(functions), (self._pool,)))]
-        member = self._member(len(texts)) if constants else None
-        image, start = blank_constants_object(self._pool.name, layout.size, target)
-        # Neither LLVM nor NumPy holds the interpreter's lock, so the two run side by side.
-        with ThreadPoolExecutor(1) as executor:
-            filling = executor.submit(_fill, image[start:], layout, constants)
-            files = self._objects(texts)
-            filling.result()
-        # Python brings its own workspace and finds functions by symbol, so it needs no glue.
-        linked = tuple(files)[1:]
-        if member:
+        if constants:
+            member = self._member(len(texts))
+            image, start = blank_constants_object(self._pool.name, layout.size, target)
+            # Neither LLVM nor NumPy holds the interpreter's lock, so the two run side by side.
+            with ThreadPoolExecutor(1) as executor:
+                filling = executor.submit(_fill, image[start:], layout, constants)
+                files = self._objects(texts)
+                filling.result()
             files[member] = image.data.toreadonly()
-        linkage = Linkage(target.triple, target.features, linked, member, start if member else 0)
+        else:
+            files, member, start = self._objects(texts), None, 0
+        # Python brings its own workspace and finds functions by symbol, so it needs no glue.
+        linked = tuple(x for x in tuple(files)[1:] if x != member)
+        linkage = Linkage(target.triple, target.features, linked, member, start)
         return Code(files, layout.size, linkage)
 
     def _member(self, number: int) -> str:

@@ -10,7 +10,7 @@ from mlfc.codegen.memory.footprints import Traces
 from mlfc.codegen.memory.liveness import Lifetime, demands, lifetimes
 from mlfc.codegen.program import Call, Program
 from mlfc.tir.expr import Buffer
-from mlfc.tir.stmt import expressions, is_prefetch, passed, statements
+from mlfc.tir.stmt import all_expressions, passed
 
 _BANDS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _MAX_LAYERS = 40
@@ -63,8 +63,7 @@ def _streamable_runs(program: Program, traces: Traces) -> Iterator[range]:
     def can_stream(call: Call) -> bool:
         """A check must be complete before later calls, and an address cannot be followed."""
         traced, body = traces[call.function.name], call.function.body
-        effects = (x for x in statements(body) if not is_prefetch(x))
-        lent = {x for stmt in effects for expr in expressions(stmt) for x in passed(expr)}
+        lent = {x for expr in all_expressions(body) for x in passed(expr)}
         is_lent = any(Use(x, True) in traced.touched for x in lent)
         return not call.status and not is_lent and any(use.writes for use in traced.touched)
 

@@ -169,11 +169,17 @@ def _row(x: Tensor, n: int) -> Tensor:
 
 
 def _recur(
-    step: _Step, projected: Tensor, initial: Tensor, lengths: Tensor | None, *, reverse: bool
+    cell: _Cell,
+    step: _Step,
+    projected: Tensor,
+    initial: Tensor,
+    lengths: Tensor | None,
+    *,
+    reverse: bool,
 ) -> Tensor:
     """The parts of the final state and then each step's output, in one tensor to save operands."""
     (steps, batch, _), (parts, _, size) = projected.shape, initial.shape
-    sharers = _sharers(batch, lengths)
+    sharers = cell.sharers
     with (
         procedure(((parts + steps, batch, size), initial.dtype)) as (code, (rows,)),
         code.loop(batch // sharers, kind=LoopKind.PARALLEL) as number,
@@ -184,16 +190,15 @@ def _recur(
                 op("min", op("max", cast(lengths[first], INDEX), 0), length), "length"
             )
         state = code.array((parts, sharers, size), initial.dtype, "state")
-        units = partial(code.loops, (sharers, size), LoopKind.VECTORIZED)
         code.fill(state, state.shape, lambda i: initial[i[0], first + i[1], i[2]])
         with code.loop(length) as count:
             time = length - 1 - count if reverse else count
             step(code, lambda n, column: projected[time, first + n, column], state)
-            with units() as (n, j):
+            with cell.units(code) as (n, j):
                 code.store(rows[parts + time, first + n, j], state[0, n, j])
-        with code.loop(steps, start=length) as time, units() as (n, j):
+        with code.loop(steps, start=length) as time, cell.units(code) as (n, j):
             code.store(rows[parts + time, first + n, j], 0)
-        with code.loop(parts) as part, units() as (n, j):
+        with code.loop(parts) as part, cell.units(code) as (n, j):
             code.store(rows[part, first + n, j], state[part, n, j])
     return rows
 
@@ -314,7 +319,8 @@ def _layer(
         step = kind.step(cell)
         projected = matmul(x, transpose(_row(w, n), (1, 0))) + input_bias
         start = concatenate([take(state, 0, range(n, n + 1)) for state in states], 0)
-        rows = _recur(step, projected, start, lengths, reverse=n == 1 or direction == "reverse")
+        reverse = n == 1 or direction == "reverse"
+        rows = _recur(cell, step, projected, start, lengths, reverse=reverse)
         results.append(reshape(rows, (rows.shape[0], 1, batch, size)))
     y = concatenate([strided(rows, 0, len(states), steps) for rows in results], 1)
     finals = [concatenate([_row(rows, n) for rows in results], 0) for n in range(len(states))]

@@ -17,10 +17,9 @@ from mlfc.tir.stmt import (
     Let,
     Return,
     Stmt,
-    expressions,
+    all_expressions,
     map_children,
     seq,
-    statements,
     written,
 )
 from mlfc.tir.visit import conjunction
@@ -50,7 +49,7 @@ class MakePackedAPI(FunctionPass):
 
     def run(self, function: Function) -> Function:
         body = _with_results(function.body)
-        roots = (root for stmt in statements(body) for root in expressions(stmt))
+        roots = all_expressions(body)
         used = written(body).union(*(root.buffers for root in roots))
         for number, param in reversed(list(enumerate(function.params))):
             if isinstance(param, Var):

@@ -32,11 +32,11 @@ from mlfc.tir.stmt import (
     Return,
     Stmt,
     Store,
+    all_expressions,
     expressions,
     map_children,
     map_own_exprs,
     seq,
-    statements,
 )
 from mlfc.tir.visit import replace_node, walk
 
@@ -53,7 +53,7 @@ def call_packed(name: str, dtype: DType, *args: Expr) -> Expr:
 
 def packed_callees(body: Stmt) -> list[str]:
     """The functions that lowered calls name. Only such a call ends in a null resource."""
-    roots = (root for stmt in statements(body) for root in expressions(stmt))
+    roots = all_expressions(body)
     calls = (x for x in walk(*roots) if isinstance(x, Call))
     return sorted({x.name for x in calls if x.args[5:] and x.args[-1] is abi.NULL_POINTER})
 
@@ -69,7 +69,7 @@ class LowerPackedCalls(FunctionPass):
 
     def _stmt(self, stmt: Stmt) -> Stmt:
         if isinstance(stmt, For) and stmt.kind is not LoopKind.SERIAL:
-            inside = (root for inner in statements(stmt.body) for root in expressions(inner))
+            inside = all_expressions(stmt.body)
             assert not _packed_calls(*inside), "only a serial loop can leave on a failure"
         return self._hoist(map_children(stmt, self._stmt))
 

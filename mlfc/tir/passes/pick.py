@@ -1,6 +1,5 @@
 """Turns a gather of nearby elements in a fixed pattern into one load and a shuffle."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from mlfc.tir.dtype import BOOL, INDEX, Array
 from mlfc.tir.expr import ZERO, Const, Expr, Load, Op, const, load, op
 from mlfc.tir.passes.manager import FunctionPass
-from mlfc.tir.stmt import Function, Stmt, expressions, map_exprs, statements
+from mlfc.tir.stmt import Function, all_expressions, map_exprs
 from mlfc.tir.visit import loads, rewrite_loads
 
 _MAX_VECTORS = 4
@@ -20,13 +19,9 @@ class PickGathers(FunctionPass):
     """The load is masked to the elements that are picked, so it never leaves the buffer."""
 
     def run(self, function: Function) -> Function:
-        if not any(map(_is_gather, loads(*_all_expressions(function.body)))):
+        if not any(map(_is_gather, loads(*all_expressions(function.body)))):
             return function
         return replace(function, body=map_exprs(function.body, lambda x: rewrite_loads(x, _picked)))
-
-
-def _all_expressions(body: Stmt) -> Iterator[Expr]:
-    return (expr for stmt in statements(body) for expr in expressions(stmt))
 
 
 def _is_gather(access: Load) -> bool:
