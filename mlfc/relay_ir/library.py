@@ -29,6 +29,8 @@ from mlfc.tir.visit import conjunction
 MAX_OPERANDS = 7
 """The most tensors that one kernel reads. TVM's C runtime passes nine, a result and scratch too."""
 
+DIVISION_BY_ZERO = "an integer is divided by zero"
+
 _Item = TypeVar("_Item")
 
 

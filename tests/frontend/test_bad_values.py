@@ -117,19 +117,58 @@ def test_coordinates_may_be_anything(tmp_path, target):
 
 
 @each_target
-def test_any_integer_may_divide_any_other(tmp_path, target):
+def test_any_integer_but_zero_may_divide_any_other(tmp_path, target):
     net, expected = Net(), {}
     for dtype in (np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint32, np.uint64):
         low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
         values = [low, high, 0, 7, -1 if low else 1]
-        top, bottom = (x.ravel() for x in np.meshgrid(*[np.array(values, dtype)] * 2))
+        values = np.array(values, dtype)
+        top, bottom = (x.ravel() for x in np.meshgrid(values, values[values != 0]))
         a = net.input(top)
-        fixed = [(np.array(n, dtype), np.full_like(top, n)) for n in (0, values[-1])]
-        for b, divisors in [(net.input(bottom), bottom), *fixed]:
-            # NumPy too gives 0 for a division by zero, and wraps.
+        for b, divisors in [(net.input(bottom), bottom), (values[-1], values[-1])]:
+            # NumPy too wraps the least integer over -1.
             with np.errstate(all="ignore"):
                 rest = np.fmod(top, divisors)
                 expected[net.Div(a, b)] = (top - rest) // divisors
                 expected[net.Mod(a, b)] = top % divisors
                 expected[net.Mod(a, b, fmod=1)] = rest
     assert_same(Program(tmp_path, net.model(*expected), target).outputs(net.feeds), expected)
+
+
+@each_target
+@pytest.mark.parametrize("dtype", [np.int8, np.uint32, np.int64])
+@pytest.mark.parametrize(("op", "attributes"), [("Div", {}), ("Mod", {}), ("Mod", {"fmod": 1})])
+def test_an_integer_divisor_of_zero_is_an_error(target, dtype, op, attributes):
+    net = Net()
+    a, b = net.input(np.arange(12, dtype=dtype).reshape(4, 3)), net.input(dtype([1, 2, 3]), "b")
+    net.node(op, a, b, name="ratio", **attributes)
+    model = mlfc.load(mlfc.build(net.model(), target=target))
+    with pytest.raises(mlfc.InputError, match=f"divided by zero, in the {op} node 'ratio'"):
+        model.run({**net.feeds, "b": dtype([1, 2, 0])})
+    assert_same(model.run(net.feeds), reference(net.model(), net.feeds))
+
+
+def test_a_constant_divisor_of_zero_is_refused():
+    net = Net()
+    net.Div(net.input(i64(4, 5)), i64(2, 0))
+    with pytest.raises(mlfc.ModelError, match="divided by zero"):
+        mlfc.build(net.model())
+
+
+def test_a_division_that_is_not_made_cannot_fail():
+    net = Net()
+    kept = net.input(np.array([False, True, False]), "kept")
+    a, b = (net.Compress(net.input(x), kept) for x in (i64(7, 8, 9), i64(0, 2, 0)))
+    results = net.Div(a, b), net.Mod(a, net.input(np.int64(3), "modulus"))
+    model = mlfc.load(mlfc.build(net.model(*results)))
+    assert [x.tolist() for x in model.run(net.feeds).values()] == [[4], [2]]
+    nothing = {**net.feeds, "kept": np.zeros(3, bool), "modulus": np.int64(0)}
+    assert [x.size for x in model.run(nothing).values()] == [0, 0]
+
+
+@pytest.mark.parametrize(("sizes", "checks"), [(range(1, 9), 0), (range(9), 1)])
+def test_a_size_is_checked_as_a_divisor_only_if_it_may_be_zero(sizes, checks):
+    net = Net()
+    net.Div(net.input(i64(12, 13)), net.Shape(net.input(normal(4), declared=["n"])))
+    faults = mlfc.build(net.model(), dims={"n": sizes}).module.faults
+    assert sum("divided by zero" in x for x in faults.values()) == checks

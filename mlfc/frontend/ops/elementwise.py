@@ -5,12 +5,14 @@ import math
 
 from mlfc.frontend.arguments import one_of
 from mlfc.frontend.registry import onnx_op
-from mlfc.relay_ir.library import cast, reshape, sqrt, where
-from mlfc.relay_ir.tensor import Tensor, broadcast_shapes, full, primitive
+from mlfc.relay_ir.library import DIVISION_BY_ZERO, cast, reshape, sqrt, where
+from mlfc.relay_ir.sizes import sizes_in
+from mlfc.relay_ir.tensor import Tensor, broadcast_shapes, elementwise, full, primitive, require
 from mlfc.tir.dtype import BOOL, FLOAT32, FLOAT64
+from mlfc.tir.expr import as_expr, op
 
 _PRIMITIVES = {
-    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Neg": "neg", "Abs": "abs",
+    "Add": "add", "Sub": "sub", "Mul": "mul", "Neg": "neg", "Abs": "abs",
     "Sqrt": "sqrt", "Exp": "exp", "Log": "log", "Tanh": "tanh", "Erf": "erf",
     "Expm1": "expm1", "Log1p": "log1p",
     "Floor": "floor", "Ceil": "ceil", "Round": "round",
@@ -88,9 +90,25 @@ def clip(
     return x
 
 
+def _divide(name: str, a: Tensor, b: Tensor) -> Tensor:
+    result = primitive(name, a, b)
+    if not b.dtype.is_float:
+        is_empty = as_expr(result.size) <= 0
+        valid = elementwise(lambda divisor: op("ne", divisor, 0) | is_empty, b)
+        # The ranges of sizes often show that no check is needed.
+        if set(sizes_in(valid) or [0]) != {1}:
+            require(valid, DIVISION_BY_ZERO)
+    return result
+
+
+@onnx_op("Div")
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    return _divide("div", a, b)
+
+
 @onnx_op("Mod")
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    return primitive("rem" if one_of(fmod, "fmod", 0, 1) else "mod", a, b)
+    return _divide("rem" if one_of(fmod, "fmod", 0, 1) else "mod", a, b)
 
 
 @onnx_op("BitShift")
