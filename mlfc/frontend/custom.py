@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import mlfc.frontend.ops  # noqa: F401  (registers the definitions that a user may not replace)
 from mlfc.errors import Error, ModelError, OptionError
 from mlfc.frontend.registry import definition_of, onnx_op
-from mlfc.relay_ir.tensor import Tensor
-from mlfc.tensor import TensorType
+from mlfc.relay_ir import tensor
+from mlfc.tensor import Tensor, TensorType
+from mlfc.tensor.values import unwrapped, wrapped
 
 _Computation = TypeVar("_Computation", bound=Callable[..., Any])
 TypeRelation = Callable[..., TensorType | Sequence[TensorType]]
@@ -42,7 +43,8 @@ class _Custom:
         self._computation, self._relation = computation, relation
         self.__signature__ = inspect.signature(computation)
 
-    def __call__(self, /, *inputs: Any, **attributes: Any) -> list[Tensor]:
+    def __call__(self, /, *inputs: Any, **attributes: Any) -> list[tensor.Tensor]:
+        inputs = wrapped(inputs)
         if not all(isinstance(x, Tensor | None) for x in inputs):
             raise ModelError("its inputs must be tensors")
         bound = self.__signature__.bind(*inputs, **attributes)
@@ -56,7 +58,7 @@ class _Custom:
             raise ModelError(
                 f"its computation gives {_text(found)}, but its type relation {_text(expected)}"
             )
-        return results
+        return list(unwrapped(results))
 
     def _expected(self, bound: inspect.BoundArguments) -> list[TensorType]:
         def relate(relation: Any) -> list[TensorType]:

@@ -13,13 +13,12 @@ import numpy as np
 from mlfc.errors import ModelError
 from mlfc.relay_ir import library, tensor
 from mlfc.relay_ir.external import call_external
-from mlfc.relay_ir.library import matmul, reshape, transpose
-from mlfc.relay_ir.tensor import Tensor
+from mlfc.tensor import rules
+from mlfc.tensor.checks import checked
+from mlfc.tensor.values import Element, Tensor, apply, unwrapped, wrapped
 from mlfc.tir import expr
-from mlfc.tir.analyzer import Analyzer
-from mlfc.tir.dtype import FLOAT32, INDEX, INT64, DType
-from mlfc.tir.expr import TRUE, Expr, Load, Op, Operand
-from mlfc.tir.stage import Reduce
+from mlfc.tir.dtype import INDEX, INT64, DType
+from mlfc.tir.expr import Expr
 
 __all__ = [
     "Tensor", "TensorType", "call_packed", "cast", "compute", "constant", "equal", "erf", "exp",
@@ -37,112 +36,87 @@ class TensorType(NamedTuple):
     dtype: str
 
 
-def compute(shape: Sequence[int], element: Callable[..., Expr]) -> Tensor:
+def compute(shape: Sequence[int], element: Callable[..., Element]) -> Tensor:
     """The tensor whose element at `i, j, ...` is `element(i, j, ...)`."""
-    return _checked(tensor.compute(shape, lambda i: _storable(element(*i))))
+    result = tensor.compute(unwrapped(shape), lambda i: _storable(element(*wrapped(i))))
+    return Tensor(checked(result))
 
 
 def reduce(
     reducer: str,
     shape: Sequence[int],
     over: Sequence[int],
-    term: Callable[..., Expr],
-    where: Callable[..., Expr] = lambda *_: TRUE,
+    term: Callable[..., Element],
+    where: Callable[..., Element | bool] = lambda *_: True,
 ) -> Tensor:
     """Combine terms. `term` and `where` get the indices of `shape`, then those of `over`."""
     if reducer not in _REDUCERS:
         raise ModelError(f"the reducer is {reducer!r}; choose one of {', '.join(_REDUCERS)}")
-    return _checked(
-        tensor.reduce(
-            _REDUCERS[reducer],
-            shape,
-            over,
-            lambda i, r: _storable(term(*i, *r)),
-            lambda i, r: where(*i, *r),
-        )
-    )
+
+    def combined(i: tensor.Index, r: tensor.Index) -> Expr:
+        value = _storable(term(*wrapped(i + r)))
+        rules.check_type(_REDUCERS[reducer], value.dtype)
+        return value
+
+    def counted(i: tensor.Index, r: tensor.Index) -> Expr:
+        return rules.truth(unwrapped(where(*wrapped(i + r))))
+
+    sizes = unwrapped(shape), unwrapped(over)
+    return Tensor(checked(tensor.reduce(_REDUCERS[reducer], *sizes, combined, counted)))
 
 
 def call_packed(name: str, *args: Tensor | int | float, returns: Any) -> Tensor:
     """The scalar, of the type `returns`, that an external packed function gives."""
-    return call_external(name, args, _dtype(returns))
+    return Tensor(call_external(name, unwrapped(args), DType.of(returns)))
 
 
 def constant(value: Any, dtype: Any = None) -> Tensor:
-    return tensor.constant(np.array(value), None if dtype is None else _dtype(dtype))
+    """A tensor of an array."""
+    return Tensor(tensor.constant(np.array(value), None if dtype is None else DType.of(dtype)))
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """The same elements in the same order."""
+    return Tensor(library.reshape(unwrapped(x), unwrapped(shape)))
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    """The tensor whose axis `n` is the axis `order[n]` of `x`."""
+    return Tensor(library.transpose(unwrapped(x), list(order)))
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """The product of matrices, or of stacks of them that broadcast."""
+    rules.check_type("add", unwrapped(a).dtype)
+    return Tensor(library.matmul(unwrapped(a), unwrapped(b)))
 
 
 def cast(x: Any, dtype: Any) -> Any:
-    convert = library.cast if isinstance(x, Tensor) else expr.cast
-    return convert(x, _dtype(dtype))
+    """A tensor or an element in another type."""
+    return apply(lambda value: expr.cast(value, DType.of(dtype)), x)
 
 
-def position(value: Expr, extent: int) -> Expr:
+def position(value: Element, extent: int) -> Element:
     """An integer element as an index, clamped to an axis of `extent`."""
-    return expr.op("min", expr.op("max", expr.cast(value, INDEX), 0), extent - 1)
+    index = expr.cast(unwrapped(value), INDEX)
+    return Element(expr.op("min", expr.op("max", index, 0), unwrapped(extent) - 1))
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:
     """Of elements, only the chosen one is read, so the other may be outside its tensor."""
-    if not isinstance(a, Tensor | Expr) and not isinstance(b, Tensor | Expr):
-        dtype = FLOAT32 if isinstance(a + b, float) else INT64
-        a = tensor.constant(a, dtype) if isinstance(condition, Tensor) else expr.const(a, dtype)
-    return _apply("select" if isinstance(condition, Tensor) else "guard", condition, a, b)
+    name = "select" if isinstance(condition, Tensor) else "guard"
+    return apply(partial(rules.choose, name), condition, a, b)
 
 
-def _apply(name: str, *operands: Any) -> Any:
-    is_whole = any(isinstance(x, Tensor) for x in operands)
-    return (tensor.primitive if is_whole else expr.op)(name, *operands)
-
-
-def _of_floats(name: str, x: Any) -> Any:
-    if not x.dtype.is_float:
-        raise ModelError(f"{name} takes floats, not {x.dtype}; convert with cast")
-    return _apply(name, x)
-
-
-maximum, minimum, equal = (partial(_apply, name) for name in ("max", "min", "eq"))
-exp, log, sqrt, tanh, erf, floor = (
-    partial(_of_floats, name) for name in ("exp", "log", "sqrt", "tanh", "erf", "floor")
+maximum, minimum, exp, log, sqrt, tanh, erf, floor = (
+    partial(apply, partial(rules.calculate, name))
+    for name in ("max", "min", "exp", "log", "sqrt", "tanh", "erf", "floor")
 )
+equal = partial(apply, partial(rules.compare, "eq"))
 
 
-def _dtype(dtype: Any) -> DType:
-    return dtype if isinstance(dtype, DType) else DType.of(dtype)
-
-
-def _storable(value: Operand) -> Expr:
-    if not isinstance(value, Expr):
-        raise ModelError(f"an element is a {type(value).__name__}; index a tensor to get one")
+def _storable(element: object) -> Expr:
+    if not isinstance(element, Element):
+        raise ModelError(f"an element is a {type(element).__name__}; index a tensor to get one")
+    value: Expr = unwrapped(element)
     return expr.cast(value, INT64) if value.dtype == INDEX else value
-
-
-def _checked(result: Tensor) -> Tensor:
-    """Compiled code trusts its indices, so one that may be out of range is refused here."""
-    stage = tensor.current_builder().producers[result.buffer]
-    if all(axis.extent for axis in stage.all_axes):
-        counted = stage.where if isinstance(stage, Reduce) else TRUE
-        _check_reads(counted, stage.analyzer, set())
-        _check_reads(stage.value, stage.analyzer.assuming(counted), set())
-    return result
-
-
-def _check_reads(value: Expr, analyzer: Analyzer, seen: set[Expr]) -> None:
-    if value in seen or not value.buffers:
-        return
-    seen.add(value)
-    if isinstance(value, Op) and value.name == "guard":
-        test, then, otherwise = value.args
-        _check_reads(test, analyzer, seen)
-        _check_reads(then, analyzer.assuming(test), set())
-        _check_reads(otherwise, analyzer.assuming(~test), set())
-        return
-    if isinstance(value, Load):
-        for axis, (index, extent) in enumerate(zip(value.indices, value.buffer.shape, strict=True)):
-            if index.dtype != INDEX or not analyzer.proves((index >= 0) & (index < extent)):
-                raise ModelError(
-                    f"an index on axis {axis} of a tensor of shape {value.buffer.shape} may be out "
-                    "of range; guard it with where, or clamp it with position"
-                )
-    for arg in value.args:
-        _check_reads(arg, analyzer, seen)

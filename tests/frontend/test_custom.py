@@ -1,5 +1,8 @@
 """Operators that a user defines."""
 
+from itertools import product
+from operator import eq, ge, gt, le, lt, ne
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -62,6 +65,81 @@ def test_guarded_and_clamped_reads():
     np.testing.assert_array_equal(results(definition, x, at)[0], expected)
 
 
+def test_equality_compares_elements_and_tensors():
+    def definition(x, labels):
+        return (
+            T.compute(x.shape, lambda i, j: T.where(i == j, 0.0, x[i, j])),
+            T.compute(x.shape, lambda i, j: T.where(j != labels[i], x[i, j], 9.0)),
+            T.compute(x.shape, lambda i, j: T.where((j == 0) | (j == 3), 0.0, x[i, j - 1])),
+            T.reduce("sum", [4], [4], lambda i, r: x[i, r], where=lambda i, r: i != r),
+            T.where(x == T.transpose(x, [1, 0]), x, -1.0),
+            np.float32(2) != T.floor(x),
+        )
+
+    x, labels = normal(4, 4) * 2, i64(2, 0, 7, 3)
+    expected = [
+        np.where(np.eye(4), 0, x),
+        np.where(np.arange(4) != labels[:, None], x, 9),
+        np.roll(x, 1, 1) * [0, 1, 1, 0],
+        x.sum(1) - x.diagonal(),
+        np.where(np.eye(4), x, -1),
+        np.floor(x) != 2,
+    ]
+    for actual, wanted in zip(results(definition, x, labels, outputs=6), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize("x", [np.int8([-128, -1, 0, 1, 2, 3, 127]), np.array([False, True])])
+def test_comparisons_are_numpys_whatever_the_number(x):
+    pairs = list(product([eq, ne, lt, le, gt, ge], [1, 2.0, 2.5, -0.5, 300, -300, np.nan]))
+    found = results(lambda x: [f(x, n) for f, n in pairs], x, outputs=len(pairs))
+    np.testing.assert_array_equal(found, [f(x, n) for f, n in pairs], strict=True)
+
+
+def test_a_type_equals_its_name_and_any_number_is_a_condition():
+    def definition(x):
+        assert x.dtype == "float32" and x.dtype == np.float32 and x.dtype != "int32"
+        return T.where(x, T.maximum(0.5, 0.25), -1.0)
+
+    assert results(definition, np.float32([0, -3, np.nan]))[0].tolist() == [-1, 0.5, 0.5]
+
+
+def test_a_size_that_varies_compares_with_indices_and_not_in_python():
+    def run_on(definition, x):
+        model, _ = model_of(definition, x)
+        model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+        return run(model, {"x0": x}, dims={"n": range(1, 9)})["t0"]
+
+    def last(x):
+        assert x.shape[0] != 9 and x.shape[0] + 1 == 1 + x.shape[0]
+        return T.compute(x.shape, lambda i: T.where(x.shape[0] - 1 == i, x[i] / x.shape[0], 0.0))
+
+    assert run_on(last, np.float32([3, 6, 9])).tolist() == [0, 0, 3]
+    with pytest.raises(mlfc.UnsupportedError, match="needs a fixed size"):
+        run_on(lambda x: x if x.shape[0] == 1 else -x, normal(1))
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        lambda a, b: a / b,
+        lambda a, b: T.compute(a.shape, lambda i: a[i] % b[i]),
+        lambda a, b: T.reduce("max", (), a.shape, lambda r: a[r] // b[r]),
+    ],
+)
+def test_an_integer_divisor_of_zero_fails_the_run(definition):
+    assert results(definition, i64(7, 9), i64(2, 3))[0].max() in (1, 3)
+    with pytest.raises(mlfc.InputError, match="divided by zero"):
+        results(definition, i64(7, 9), i64(2, 0))
+
+
+def test_a_guarded_division_is_not_made():
+    def definition(a, b):
+        return T.compute(a.shape, lambda i: T.where(b[i] != 0, a[i] / b[i], -1))
+
+    assert results(definition, i64(7, 9), i64(2, 0))[0].tolist() == [3, -1]
+
+
 def _refuse(x):
     raise ValueError("x is too small")
 
@@ -71,11 +149,27 @@ def _refuse(x):
     [
         (lambda x: T.compute(x.shape, lambda i: x[i + 1]), {}, "may be out of range"),
         (lambda x: T.reduce("sum", (), [6], lambda r: x[r]), {}, "may be out of range"),
-        (lambda x: T.compute([5], lambda i: x[T.cast(x[i], "int64")]), {}, "out of range|raised"),
+        (lambda x: T.compute([5], lambda i: x[T.cast(x[i], "int64")]), {}, "with position"),
         (lambda x: T.reduce("mean", (), [5], lambda r: x[r]), {}, "choose one of sum"),
         (lambda x: T.compute([5], lambda i: 1.0), {}, "an element is a float"),
         (lambda x: T.exp(T.cast(x, "int32")), {}, "exp takes floats"),
         (lambda x: x + T.cast(x, "int32"), {}, "different types"),
+        (lambda x: (x > 0) and (x < 1), {}, "no truth value"),
+        (lambda x: 0 < x < 1, {}, "no truth value"),
+        (lambda x: max(x, 0), {}, "no truth value"),
+        (lambda x: T.compute([5], lambda i: x[i] if i == 2 else -x[i]), {}, "no truth value"),
+        (lambda x: T.compute([5], lambda i: T.where(i in (1, 2), x[i], 0)), {}, "no truth value"),
+        (lambda x: sum(x), {}, "cannot be iterated"),
+        (lambda x: x + x[5], {}, "may be out of range"),
+        (lambda x: x + x[1.5], {}, "whole numbers and indices"),
+        (lambda x: x + x[1, 2], {}, "is given 2 indices"),
+        (lambda x: x == [1, 2, 3, 4, 5], {}, "an operand is a list"),
+        (lambda x: T.compute([5], lambda i: (x * x[i])[i]), {}, "outside its own compute"),
+        (lambda x: T.cast(x, "int32") * 0.5, {}, "int32 cannot hold 0.5"),
+        (lambda x: T.compute([5], lambda i: i / 2), {}, "not index"),
+        (lambda x: (x > 0) + (x > 1), {}, "takes numbers, not bool"),
+        (lambda x: T.reduce("sum", (), [5], lambda r: x[r] > 0), {}, "takes numbers, not bool"),
+        (lambda x: ~x, {}, "takes booleans or integers"),
         (lambda x: x.shape, {}, "must return a tensor"),
         (lambda x: x.missing, {}, "raised AttributeError"),
         (lambda x, y: x, {}, "do not fit the operator"),

@@ -1,0 +1,76 @@
+"""Holds a user's stage to what compiled code assumes: indices in range, and no zero divisor."""
+
+from functools import cache
+
+from mlfc.errors import ModelError
+from mlfc.relay_ir.library import DIVISION_BY_ZERO
+from mlfc.relay_ir.tensor import Index, Tensor, compute, current_builder, require
+from mlfc.tir.analyzer import Analyzer
+from mlfc.tir.expr import TRUE, Expr, Load, Op, op
+from mlfc.tir.stage import Reduce, extents
+from mlfc.tir.visit import conjunction, substitute
+
+_DIVISIONS = ("div", "floordiv", "mod")
+
+
+def checked(result: Tensor) -> Tensor:
+    """Refuse a read that may be out of range, and make a run fail that divides an integer by 0."""
+    stage = current_builder().producers[result.buffer]
+    if not all(x.vars.issubset(stage.all_axes) for x in stage.exprs):
+        raise ModelError("an index is used outside its own compute or reduce; index each tensor")
+    if not all(axis.extent for axis in stage.all_axes):
+        return result
+    value = op("guard", stage.where, stage.value, 0) if isinstance(stage, Reduce) else stage.value
+    _check_reads(value, stage.analyzer, set())
+    defined = stage.analyzer.simplify(op("guard", stage.domain, _is_defined(value), TRUE))
+
+    def defined_at(index: Index) -> Expr:
+        return substitute(defined, dict(zip(stage.all_axes, index, strict=True)))
+
+    if defined is not TRUE:
+        require(compute(extents(stage.all_axes), defined_at), DIVISION_BY_ZERO)
+    return result
+
+
+def _negated(condition: Expr) -> Expr:
+    match condition:
+        case Op("or", (a, b)):
+            return _negated(a) & _negated(b)
+    return ~condition
+
+
+def _check_reads(value: Expr, analyzer: Analyzer, seen: set[Expr]) -> None:
+    if value in seen or not value.buffers:
+        return
+    seen.add(value)
+    if isinstance(value, Op) and value.name == "guard":
+        test, then, otherwise = value.args
+        _check_reads(test, analyzer, seen)
+        _check_reads(then, analyzer.assuming(test), set())
+        _check_reads(otherwise, analyzer.assuming(_negated(test)), set())
+        return
+    if isinstance(value, Load):
+        for axis, (index, extent) in enumerate(zip(value.indices, value.buffer.shape, strict=True)):
+            if not analyzer.proves((index >= 0) & (index < extent)):
+                raise ModelError(
+                    f"an index on axis {axis} of a tensor of shape {value.buffer.shape} may be out "
+                    "of range; guard it with where, or clamp it with position"
+                )
+    for arg in value.args:
+        _check_reads(arg, analyzer, seen)
+
+
+def _is_defined(root: Expr) -> Expr:
+    """The condition that no integer is divided by zero, in the parts that are evaluated."""
+
+    @cache
+    def visit(value: Expr) -> Expr:
+        parts = [visit(arg) for arg in value.args]
+        match value:
+            case Op("guard", (test, *_)):
+                return parts[0] & op("guard", test, *parts[1:])
+            case Op(name, (_, divisor)) if name in _DIVISIONS and not value.dtype.is_float:
+                parts.append(op("ne", divisor, 0))
+        return conjunction(parts)
+
+    return visit(root)

@@ -1,0 +1,168 @@
+"""What a user's definition computes with. Python's operators mean on these what they do in NumPy.
+
+They wrap the compiler's own values, whose `==` says whether two are the same object.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from mlfc.errors import ModelError
+from mlfc.relay_ir import tensor
+from mlfc.relay_ir.dim import Dim
+from mlfc.tensor import rules
+from mlfc.tensor.checks import checked
+from mlfc.tir.dtype import DType
+from mlfc.tir.expr import Expr
+
+_Method = Callable[..., Any]
+
+
+class _Wrapper:
+    # NumPy's scalars and arrays then leave an operator to these classes.
+    __array_ufunc__ = None
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+
+def _both_ways(method: _Method) -> tuple[_Method, _Method]:
+    return (lambda a, b: method(a, b)), (lambda a, b: method(b, a))
+
+
+def _arithmetic(name: str) -> tuple[_Method, _Method]:
+    return _both_ways(lambda a, b: apply(partial(rules.calculate, name), a, b))
+
+
+def _comparison(name: str) -> tuple[_Method, _Method]:
+    def compare(a: Any, b: Any) -> Any:
+        return NotImplemented if b is None else apply(partial(rules.compare, name), a, b)
+
+    return _both_ways(compare)
+
+
+class _Value(_Wrapper):
+    __add__, __radd__ = _arithmetic("add")
+    __sub__, __rsub__ = _arithmetic("sub")
+    __mul__, __rmul__ = _arithmetic("mul")
+    __truediv__, __rtruediv__ = _arithmetic("div")
+    __floordiv__, __rfloordiv__ = _arithmetic("floordiv")
+    __mod__, __rmod__ = _arithmetic("mod")
+    __and__, __rand__ = _arithmetic("and")
+    __or__, __ror__ = _arithmetic("or")
+    __lt__, __gt__ = _comparison("lt")
+    __le__, __ge__ = _comparison("le")
+    __eq__, __ne__ = _comparison("eq")[0], _comparison("ne")[0]
+
+    def __neg__(self) -> Any:
+        return apply(partial(rules.calculate, "neg"), self)
+
+    def __invert__(self) -> Any:
+        return apply(partial(rules.calculate, "not"), self)
+
+    def __bool__(self) -> NoReturn:
+        raise ModelError(
+            "a tensor or an element has no truth value when compiling; write & | ~ for and, or "
+            "and not, where for if, and `is None` for an input that is left out"
+        )
+
+    def __iter__(self) -> NoReturn:
+        raise ModelError("a tensor or an element cannot be iterated; use compute or reduce")
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """It equals its name, such as "float32"."""
+        dtype: DType = self._inner.dtype
+        return dtype.numpy
+
+
+class Element(_Value):
+    """An element of a tensor, an index, or a value that is computed from those."""
+
+
+class Tensor(_Value):
+    """A tensor whose values are known only when the model runs."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(wrapped, self._inner.shape))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, key: Any) -> Element:
+        indices = unwrapped(key if isinstance(key, tuple | list) else [key])
+        if len(indices) != self.rank:
+            raise ModelError(f"a tensor of rank {self.rank} is given {len(indices)} indices")
+        return Element(self._inner[[rules.as_index(x) for x in indices]])
+
+
+def _on_sizes(function: Callable[[Any, Any], Any]) -> tuple[_Method, _Method]:
+    def method(a: Any, b: Any) -> Any:
+        return NotImplemented if isinstance(b, _Value) else wrapped(function(*unwrapped((a, b))))
+
+    return _both_ways(method)
+
+
+class Size(_Wrapper):
+    """A size that varies. A comparison that its range leaves open is refused, even `==`."""
+
+    __add__, __radd__ = _on_sizes(operator.add)
+    __sub__, __rsub__ = _on_sizes(operator.sub)
+    __mul__, __rmul__ = _on_sizes(operator.mul)
+    __truediv__, __rtruediv__ = _on_sizes(operator.truediv)
+    __floordiv__, __rfloordiv__ = _on_sizes(operator.floordiv)
+    __mod__, __rmod__ = _on_sizes(operator.mod)
+    __lt__, __gt__ = _on_sizes(operator.lt)
+    __le__, __ge__ = _on_sizes(operator.le)
+    __eq__ = _on_sizes(lambda a, b: b is not None and not a - b)[0]
+
+    def __neg__(self) -> Any:
+        return 0 - self
+
+    def __bool__(self) -> bool:
+        return bool(self._inner)
+
+    def __index__(self) -> int:
+        return operator.index(self._inner)
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+
+def wrapped(value: Any) -> Any:
+    """One of the compiler's values, or a tuple of them, as a definition sees it."""
+    match value:
+        case tensor.Tensor():
+            return Tensor(value)
+        case Expr():
+            return Element(value)
+        case Dim():
+            return Size(value)
+        case tuple():
+            return tuple(map(wrapped, value))
+    return value
+
+
+def unwrapped(value: Any) -> Any:
+    """One of a definition's values, or a sequence of them, as the compiler takes it."""
+    match value:
+        case _Wrapper():
+            return value._inner
+        case tuple() | list():
+            return tuple(map(unwrapped, value))
+    return value
+
+
+def apply(rule: Callable[..., Expr], *operands: Any) -> Any:
+    """A function of scalars, on elements or on each element of tensors that broadcast."""
+    inner = [unwrapped(x) if isinstance(x, _Wrapper) else rules.as_number(x) for x in operands]
+    if any(isinstance(x, Tensor) for x in operands):
+        return Tensor(checked(tensor.elementwise(rule, *inner)))
+    return Element(rule(*inner))
