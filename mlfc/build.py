@@ -14,7 +14,7 @@ from mlfc.codegen.fitting import fit_in_ram
 from mlfc.codegen.lowering import to_program
 from mlfc.codegen.options import settle_options
 from mlfc.codegen.package import package
-from mlfc.frontend import ModelSource, import_model
+from mlfc.frontend import ModelSource, import_model, read_model
 from mlfc.library import Library
 from mlfc.relay_ir.quantization import fuse_quantization
 from mlfc.tuning.database import Database
@@ -61,10 +61,13 @@ def build(
     scheduler = record_scheduler(records, options.target, options.threads)
     scheduled = partial(to_program, scheduler=scheduler, options=options, dump=dump)
     show_graph = dump and partial(dump, "relay")
-    graph = fuse_quantization(import_model(model, shapes, dims, constants, bounds), rounding)
+    file = read_model(model)
+    sources = file.sources.union(scheduler.files)
+    graph = fuse_quantization(import_model(file, shapes, dims, constants, bounds), rounding)
+    del file  # It holds a copy of the weights.
     program = fit_in_ram(graph, scheduled, options, max_ram, show_graph)
     scheduler.report()
     module = package(program, backend, options)
     if show_graph:
         show_graph("as archived", bytes(module.files[f"src/{module.name}.relay"]).decode)
-    return Library(module)
+    return Library(module, sources)

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from numpy.typing import ArrayLike
 
 from mlfc.arrays import UNNAMED, Arrays, converted, named
 from mlfc.errors import InputError, OptionError, UnsupportedError
-from mlfc.files import replacing, writing
-from mlfc.frontend import ModelSource
+from mlfc.files import refuse_overwriting, replacing, writing
+from mlfc.frontend import ModelSource, read_model
 from mlfc.frontend.inputs import input_type
 from mlfc.frontend.quantizer import counterparts, dense_layers, float_regions, simplified, to_qdq
 from mlfc.frontend.reference import (
@@ -37,9 +38,12 @@ class Quantized:
     output_errors: Mapping[str, float]
     layer_errors: Mapping[str, float]
     """By node, the worst first: how much its roundings add to the error of its operands."""
+    _sources: frozenset[Path] = field(default=frozenset(), repr=False, compare=False)
+    """The files of the float model."""
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the ONNX file."""
+        refuse_overwriting(path, self._sources)
         with writing(path), replacing(path) as file:
             file.write(self.model)
 
@@ -53,7 +57,9 @@ def quantize(
     skip_nodes: Collection[str] = (),
 ) -> Quantized:
     """Quantise a float model to int8. docs/python.md describes the arguments."""
-    original = self_contained(model)
+    file = read_model(model)
+    original, sources = self_contained(file), file.sources
+    del file  # It holds a copy of the weights.
     if is_quantized(original):
         raise UnsupportedError("the model is quantised already; compile it as it is")
     skipped = _convolutions(original, skip_conv_layers)
@@ -69,8 +75,8 @@ def quantize(
         )
     errors = _errors(simple, quantized, samples)
     outputs = {info.name: errors[info.name] for info in simple.graph.output}
-    data = quantized.SerializeToString()
-    return Quantized(data, original.ByteSize(), outputs, _added_errors(simple, errors, {*skipped}))
+    layers = _added_errors(simple, errors, {*skipped})
+    return Quantized(quantized.SerializeToString(), original.ByteSize(), outputs, layers, sources)
 
 
 def _convolutions(model: Model, numbers: Iterable[int]) -> list[str]:

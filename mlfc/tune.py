@@ -18,7 +18,8 @@ from mlfc.codegen.fitting import fit_in_ram, kernels_for
 from mlfc.codegen.lowering import to_program
 from mlfc.codegen.options import Options, settle_options
 from mlfc.errors import OptionError
-from mlfc.frontend import ModelSource, import_model
+from mlfc.files import refuse_overwriting
+from mlfc.frontend import ModelSource, import_model, read_model
 from mlfc.mlf import Module
 from mlfc.relay_ir.graph import Graph
 from mlfc.relay_ir.quantization import fuse_quantization
@@ -129,7 +130,11 @@ def tune(
     _check_parts(space, scheduler, strategy=strategy, builder=builder, runner=runner)
     start, budget = time.monotonic(), seconds or (math.inf if trials else _DEFAULT_SECONDS)
     options = settle_options(target, "default", threads, "aot", "c", "static", io_in_workspace)
-    graph = fuse_quantization(import_model(model, shapes, dims, constants, bounds), rounding)
+    file = read_model(model)
+    for path in records.sources if isinstance(records, Database) else [records]:
+        refuse_overwriting(path, file.sources)
+    graph = fuse_quantization(import_model(file, shapes, dims, constants, bounds), rounding)
+    del file  # It holds a copy of the weights.
     subject, kernels = _Model(graph, options, max_ram), kernels_for(graph, options.target, max_ram)
     strategy = strategy or GuidedSearch()
     # Between two calls of a kernel, a run of the model reads all the other weights.

@@ -11,7 +11,7 @@ from typer import Option
 import mlfc
 from mlfc.cli import flags, tvmc
 from mlfc.cli.dumps import Dumps
-from mlfc.cli.files import check_destination
+from mlfc.cli.files import check_destinations, model_files
 from mlfc.cli.terminal import working
 
 
@@ -57,11 +57,16 @@ def compile_model(
     mlfc compile model.onnx -o model.tar --input-shapes x:1x3x224x224
     mlfc compile model_int8.onnx -o model.tar --target "c -mcpu=cortex-m4"
     """
+    # Imported here so that the other commands do not pay for the compiler.
+    from mlfc.tuning.database import record_files
+
     dumps = Dumps(dump_code or (), output)
     options = flags.model_options(target, input_shapes, dim, constants, bounds, max_ram, rounding)
     settings = tvmc.Settings(options["target"], interface, workspace, io_in_workspace)
     options |= asdict(tvmc.translate(context.obj, settings))
-    check_destination(output, model, constants)
+    records = record_files(tuning_records) if tuning_records else []
+    sources = *model_files(model), *records, constants, flags.target_file(target)
+    check_destinations([output, *dumps.paths.values()], *sources)
 
     start = time.perf_counter()
     with working("compiling"):

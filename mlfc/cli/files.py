@@ -5,7 +5,7 @@ import os
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from mlfc.arrays import UNNAMED, Arrays
 from mlfc.errors import InputError, OptionError
-from mlfc.files import HEAD_BYTES, mistaken_for, replacing, writing
+from mlfc.files import HEAD_BYTES, mistaken_for, refuse_overwriting, replacing, writing
 
 _DAMAGE = (
     *(EOFError, MemoryError, OverflowError, RuntimeError, SyntaxError, TypeError, ValueError),
@@ -22,14 +22,26 @@ _DAMAGE = (
 )
 
 
-def check_destination(path: Path, *sources: Path | None) -> None:
+def check_destinations(paths: Iterable[Path | None], *sources: Path | None) -> None:
     """Refuses a path that cannot or should not be written, before any time is spent."""
-    if not os.path.isdir(path.parent):
-        raise OptionError(f"cannot write {path}: there is no folder {path.parent}; create it")
-    if os.path.isdir(path):
-        raise OptionError(f"cannot write {path}: it is a folder; name a file")
-    if any(source and os.path.realpath(source) == os.path.realpath(path) for source in sources):
-        raise OptionError(f"cannot write {path}: this command reads it; name another file")
+    taken = set()
+    for path in filter(None, paths):
+        if not os.path.isdir(path.parent):
+            raise OptionError(f"cannot write {path}: there is no folder {path.parent}; create it")
+        if os.path.isdir(path):
+            raise OptionError(f"cannot write {path}: it is a folder; name a file")
+        refuse_overwriting(path, filter(None, sources), "this command")
+        if (real := os.path.realpath(path)) in taken:
+            raise OptionError(f"cannot write {path}: another result goes there; name another file")
+        taken.add(real)
+
+
+def model_files(path: Path) -> Iterable[Path]:
+    """The model and its external data. A pipe can be read only once, and has no data beside it."""
+    # Imported here so that the other commands do not pay for onnx.
+    from mlfc.frontend import read_model
+
+    return read_model(path).sources if os.path.isfile(path) else [path]
 
 
 def read_arrays(path: Path) -> Arrays:

@@ -73,11 +73,15 @@ def model_options(
     }
 
 
+def target_file(target: str) -> Path | None:
+    return Path(target) if target.endswith(".json") and os.path.isfile(target) else None
+
+
 def _target_text(target: str) -> str:
     """The target itself, or the content of the JSON file that it names."""
-    if not (target.endswith(".json") and os.path.isfile(target)):
+    if not (file := target_file(target)):
         return target
     try:
-        return Path(target).read_text(encoding="utf-8", errors="replace")
+        return file.read_text(encoding="utf-8", errors="replace")
     except OSError as error:
         raise OptionError(f"cannot read {target}: {error.strerror}; check its access") from error

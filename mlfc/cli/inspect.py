@@ -8,10 +8,11 @@ from typing import Annotated
 from typer import Option
 
 from mlfc.cli import flags
-from mlfc.cli.files import check_destination
+from mlfc.cli.files import check_destinations
 from mlfc.cli.terminal import node_list, print_table
 from mlfc.files import replacing, writing
 from mlfc.inspection import Report, describe, figure_titles, kernel_figures, match_profile, overview
+from mlfc.mlf.archive import archive_files
 from mlfc.mlf.records import encode
 from mlfc.profiling.record import Profile, read_profile
 
@@ -41,7 +42,7 @@ def inspect_archive(
         # Imported here so that the other commands do not pay for the templates.
         from mlfc.page import render_page
 
-        check_destination(html, archive, profile)
+        check_destinations([html], *archive_files(archive), profile)
         with writing(html), replacing(html) as file:
             file.write(render_page(archive.name, modules).encode(errors="replace"))
     if as_json:

@@ -9,7 +9,7 @@ from typer import Option
 
 import mlfc
 from mlfc.cli import flags
-from mlfc.cli.files import check_destination, read_arrays
+from mlfc.cli.files import check_destinations, model_files, read_arrays
 from mlfc.cli.terminal import plain, print_table, working
 
 _LAYERS_SHOWN = 5
@@ -42,7 +42,7 @@ def quantize_model(
     numbers = skip_conv_layers.replace(",", " ").split()
     if not all(re.fullmatch("[0-9]{1,9}", number) for number in numbers):
         raise typer.BadParameter("give numbers, as in 0,3", param_hint="--skip-conv-layers")
-    check_destination(output, model, calibration)
+    check_destinations([output], *model_files(model), calibration)
     with working("quantising"):
         result = mlfc.quantize(
             model,

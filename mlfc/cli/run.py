@@ -15,11 +15,12 @@ from typer import Option
 import mlfc
 from mlfc.cli import flags
 from mlfc.cli.feeds import Fill, FillMode, Inputs, feeds_for
-from mlfc.cli.files import check_destination, read_arrays, write_arrays
+from mlfc.cli.files import check_destinations, read_arrays, write_arrays
 from mlfc.cli.terminal import node_list, plain, print_table, working
 from mlfc.errors import OptionError
 from mlfc.inspection import kernel_label
 from mlfc.mlf import Module
+from mlfc.mlf.archive import archive_files
 from mlfc.profiling.record import TIME_FIGURES, Profile, write_profile
 from mlfc.runtime.model import read_module
 from mlfc.target import thread_count
@@ -71,8 +72,7 @@ def run_model(
     timing = {"--print-time": print_time, "--threads": threads, "--save-profile": save_profile}
     if board is not None and (flag := next(filter(timing.get, timing), None)):
         raise OptionError(f"a board has one core and counts instructions, not time; drop {flag}")
-    for destination in filter(None, (outputs, save_profile)):
-        check_destination(destination, archive, inputs)
+    check_destinations([outputs, save_profile], *archive_files(archive), inputs)
     arrays = read_arrays(inputs) if inputs else {}
     if board is not None:
         # Imported here so that a run on this machine does not pay for the templates.

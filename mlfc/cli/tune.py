@@ -12,6 +12,7 @@ from typer import Option
 
 from mlfc.cli import flags
 from mlfc.cli.terminal import print_table
+from mlfc.files import refuse_overwriting
 
 if TYPE_CHECKING:
     from mlfc.tune import TuneResult
@@ -78,6 +79,7 @@ def tune_model(
         return _list_tasks(model, settings)
     if output is None:
         raise typer.BadParameter("name the file for the records", param_hint="--output")
+    refuse_overwriting(output, filter(None, (constants, flags.target_file(target))))
     settings |= {
         "threads": threads,
         "io_in_workspace": io_in_workspace,

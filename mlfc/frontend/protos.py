@@ -1,8 +1,6 @@
 """Turns the tensors, types and attributes of a model into Python values."""
 
 import math
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +8,7 @@ import onnx
 from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from mlfc.errors import ModelError, UnsupportedError
+from mlfc.frontend.external import DataFolder
 from mlfc.limits import check_folded, check_tensor_size
 from mlfc.tir.dtype import Array, DType
 
@@ -30,7 +29,7 @@ def type_code(dtype: DType) -> int:
     return helper.np_dtype_to_tensor_dtype(dtype.numpy)
 
 
-def array_of(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> Array:
+def array_of(tensor: TensorProto | SparseTensorProto, folder: DataFolder | None) -> Array:
     if isinstance(tensor, SparseTensorProto):
         return _dense(tensor, folder)
     dtype = element_type(tensor.data_type)
@@ -47,7 +46,7 @@ def array_of(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> Ar
         raise ModelError(f"the tensor {tensor.name!r} is damaged: {error}") from error
 
 
-def _external_bytes(tensor: TensorProto, size: int, folder: Path | None) -> Array:
+def _external_bytes(tensor: TensorProto, size: int, folder: DataFolder | None) -> Array:
     """They never pass through a protobuf, which holds 2 GB at most."""
     if folder is None:
         raise ModelError(
@@ -55,8 +54,7 @@ def _external_bytes(tensor: TensorProto, size: int, folder: Path | None) -> Arra
         )
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, offset = entries.get("location", ""), int(entries.get("offset", 0))
-    path = Path(os.path.realpath(folder / location))
-    if not path.is_relative_to(folder):
+    if not (path := folder.find(location)):
         raise ModelError(
             f"the values of {tensor.name!r} are in {location!r}, which leads outside the model's "
             "folder; copy that file beside the model"
@@ -78,7 +76,7 @@ def _external_bytes(tensor: TensorProto, size: int, folder: Path | None) -> Arra
         ) from error
 
 
-def _dense(sparse: SparseTensorProto, folder: Path | None) -> Array:
+def _dense(sparse: SparseTensorProto, folder: DataFolder | None) -> Array:
     values, indices = array_of(sparse.values, folder), array_of(sparse.indices, folder)
     what = f"the tensor {sparse.values.name!r}"
     check_tensor_size(what, sparse.dims, values.itemsize)
@@ -99,7 +97,7 @@ def initializers(graph: onnx.GraphProto) -> dict[str, TensorProto | SparseTensor
     return {**dense, **{tensor.values.name: tensor for tensor in graph.sparse_initializer}}
 
 
-def attribute_value(attribute: AttributeProto, folder: Path | None) -> Any:
+def attribute_value(attribute: AttributeProto, folder: DataFolder | None) -> Any:
     match attribute.type:
         case AttributeProto.TENSOR:
             return array_of(attribute.t, folder)

@@ -1,17 +1,15 @@
 """Opens a model, or says what the file is instead."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import TensorProto
 
 from mlfc.errors import ModelError, OptionError
 from mlfc.files import HEAD_BYTES, mistaken_for
+from mlfc.frontend.external import DataFolder, data_files
 from mlfc.limits import MAX_NESTING, check_nesting
 
 _MAX_FILE_BYTES = 1 << 31
@@ -32,8 +30,10 @@ _LOOKALIKES = {
 @dataclass(frozen=True)
 class ModelFile:
     model: onnx.ModelProto
-    folder: Path | None = None
+    folder: DataFolder | None = None
     """Where its external data is, if it came from a file."""
+    sources: frozenset[Path] = frozenset()
+    """That file and those of the data, by their real paths."""
 
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | ModelFile
@@ -57,47 +57,17 @@ def read_model(source: ModelSource) -> ModelFile:
     return file
 
 
-def _bodies(model: onnx.ModelProto) -> list[Any]:
-    """Its graph, its functions, and their subgraphs at every depth."""
-    bodies: list[Any] = [model.graph, *model.functions]
-    for body in bodies:
-        bodies.extend(x.g for node in body.node for x in node.attribute if x.HasField("g"))
-    return bodies
-
-
-def external_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
-    for body in _bodies(model):
-        held = (attribute.t for node in body.node for attribute in node.attribute)
-        for tensor in (*getattr(body, "initializer", ()), *held):
-            if tensor.data_location == TensorProto.EXTERNAL:
-                yield tensor
-
-
 def _read_file(path: Path) -> ModelFile:
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
             with path.open("rb") as file:
                 _refuse_lookalike(file.read(HEAD_BYTES), str(path))
             raise ModelError(f"{path} is past ONNX's 2 GiB; save the model with external data")
-        model = _parse(path.read_bytes(), str(path))
-        return ModelFile(model, _data_folder(model, path))
+        model, folder = _parse(path.read_bytes(), str(path)), DataFolder(path)
+        return ModelFile(model, folder, frozenset({path.resolve(), *data_files(model, folder)}))
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ModelError(f"cannot read {path}: {cause}; check the path") from error
-
-
-def _data_folder(model: onnx.ModelProto, path: Path) -> Path:
-    """A cache links a model and its data into one store. Then the data is renamed to be there."""
-    folder, store = path.parent.resolve(), path.resolve().parent
-    if store == folder:
-        return folder
-    entries = [x for t in external_tensors(model) for x in t.external_data if x.key == "location"]
-    targets = [Path(os.path.realpath(folder / entry.value)) for entry in entries]
-    if any(target.parent != store for target in targets):
-        return folder
-    for entry, target in zip(entries, targets, strict=True):
-        entry.value = target.name
-    return store
 
 
 def _parse(data: bytes, label: str) -> onnx.ModelProto:

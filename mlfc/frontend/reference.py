@@ -9,8 +9,9 @@ from onnx import numpy_helper
 
 from mlfc.errors import Error, OptionError, UnsupportedError
 from mlfc.frontend.extent import check_extent
+from mlfc.frontend.external import external_tensors
 from mlfc.frontend.protos import array_of, initializers
-from mlfc.frontend.reader import ModelSource, external_tensors, read_model
+from mlfc.frontend.reader import ModelSource, read_model
 from mlfc.frontend.structure import functions_of, needed_nodes, output_names
 
 Model = onnx.ModelProto

@@ -6,7 +6,6 @@ import itertools
 from collections import ChainMap
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ import onnx
 from mlfc.errors import Error, ModelError, UnsupportedError
 from mlfc.frontend import schemas
 from mlfc.frontend.arguments import UnboundedSizeError
+from mlfc.frontend.external import DataFolder
 from mlfc.frontend.open_sizes import note_bound
 from mlfc.frontend.protos import array_of, attribute_value, initializers
 from mlfc.frontend.registry import Result, apply_definition, definition_of
@@ -44,7 +44,7 @@ class Scope:
 
     opsets: Mapping[str, int]
     functions: Functions
-    folder: Path | None
+    folder: DataFolder | None
     values: ChainMap[str, Value | None] = field(default_factory=ChainMap)
     """None is an input that a function's caller left out."""
     attributes: Attributes = field(default_factory=dict)

@@ -16,6 +16,7 @@ from mlfc.mlf.module import Blob, Module
 from mlfc.mlf.names import module_name
 
 _METADATA = "metadata.json"
+_FOLDERS = ("codegen", "executor-config", "parameters", "runtime", "src")
 
 
 def write_archive(modules: Sequence[Module], path: str | os.PathLike[str]) -> None:
@@ -50,6 +51,13 @@ def read_summaries(path: str | os.PathLike[str]) -> list[Summary]:
     """What an archive says about its modules, be it mlfc's or TVM's."""
     with _reporting("read", path):
         return summarize(_metadata(open_members(Path(path))))
+
+
+def archive_files(path: Path) -> list[Path]:
+    """The archive, or its members if it is unpacked. That folder may hold other files too."""
+    if not os.path.isdir(path):
+        return [path]
+    return [path / _METADATA, *(x for name in _FOLDERS for x in path.glob(f"{name}/**/*"))]
 
 
 def _check_names(modules: Sequence[Module]) -> None:

@@ -65,6 +65,9 @@ class Record:
 class Database:
     """Records in memory. A subclass keeps them elsewhere too, by extending `commit`."""
 
+    sources: Sequence[Path] = ()
+    """The files that the records were read from, by their real paths."""
+
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self._records: dict[Key, list[Record]] = defaultdict(list)
         for record in records:
@@ -110,9 +113,9 @@ class JSONDatabase(Database):
                 self._file.parent.mkdir(parents=True, exist_ok=True)
             if create and not folder:
                 self._file.open("ab").close()
-            # Editors and file servers keep hidden files of their own beside those of the user.
-            files = sorted(self.path.glob("[!.]*.jsonl")) if folder else [self.path]
+            files = record_files(self.path)
             lines = [line for file in files for line in _lines(file)]
+            self.sources = [file.resolve() for file in files]
         except OSError as error:
             raise self._failure("open", error) from error
         records = [record for line in lines if (record := _parse(line))]
@@ -142,6 +145,11 @@ class JSONDatabase(Database):
 
 def as_database(records: str | os.PathLike[str] | Database, *, create: bool) -> Database:
     return records if isinstance(records, Database) else JSONDatabase(records, create=create)
+
+
+def record_files(path: Path) -> list[Path]:
+    # Editors and file servers keep hidden files of their own beside those of the user.
+    return sorted(path.glob("[!.]*.jsonl")) if os.path.isdir(path) else [path]
 
 
 def _lines(file: Path) -> list[str]:

@@ -25,6 +25,7 @@ class RecordScheduler:
 
     def __init__(self, database: Database | None, target: Target, threads: int) -> None:
         self._database, self._target, self._threads = database, target, threads
+        self.files = database.sources if database else ()
         self._families: dict[str, list[Record]] = defaultdict(list)
         self._sources: dict[str, str] = {}
         self._useful: set[Key] = set()
