@@ -102,6 +102,18 @@ def assert_same(actual, expected, tolerance=1e-4):
             np.testing.assert_array_equal(actual[name], wanted, err_msg=name, strict=True)
 
 
+def convolved(x, weights, pads=1):
+    """Conv in float64, in which a tap over the padding is left out, whatever its weight."""
+    (height, width), (rows, columns) = x.shape[2:], weights.shape[2:]
+    total = np.zeros((len(x), len(weights), height + rows - 1, width + columns - 1))
+    with np.errstate(all="ignore"):
+        for i, j in np.ndindex(rows, columns):
+            tap = weights[:, :, rows - 1 - i, columns - 1 - j].astype(np.float64)
+            total[:, :, i : i + height, j : j + width] += np.einsum("nchw,fc->nfhw", x, tap)
+    top, left = rows - 1 - pads, columns - 1 - pads
+    return total[:, :, top : total.shape[2] - top, left : total.shape[3] - left]
+
+
 def check(model, feeds, *, tolerance=1e-4, **options):
     """Build with `options`, run, and assert that onnxruntime agrees. Returns the outputs."""
     actual = run(model, feeds, **options)

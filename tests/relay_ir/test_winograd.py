@@ -1,14 +1,17 @@
 """Winograd's method gives a convolution's result, and is used only where it applies."""
 
 import random
+from itertools import product
 
+import numpy as np
 import pytest
 
+import mlfc
 from mlfc.frontend import import_model
 from mlfc.relay_ir.passes import optimize, winograd
 from mlfc.target import parse_target
 from mlfc.tir.patterns import block_of
-from tests.models import TARGETS, Net, normal
+from tests.models import TARGETS, Net, convolved, normal, run
 from tests.sampling import seeds
 
 
@@ -50,3 +53,54 @@ def test_where_it_applies(attributes, target, expected):
     weights = normal(64, 64 // attributes.get("group", 1), 3, 3)
     net.Conv(image(net, 1, 64, 28, 28), weights, pads=[1] * 4, **attributes)
     assert transforms(net, target) == expected
+
+
+def assert_right_everywhere(actual, x, weights, bias=0):
+    """Each result is judged by the size of its own terms, and not by the largest in the image."""
+    expected, terms = convolved(x, weights) + bias, convolved(np.abs(x), np.abs(weights))
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~finite], expected[~finite])
+    errors = np.abs(actual[finite] - expected[finite])
+    assert (errors <= 2e-5 * terms[finite] + 1e-7 * np.max(np.abs(bias))).all()
+
+
+OUTLIERS = [20, 1e3, 1e6, -3.4e38, np.nan, np.inf, -np.inf]
+
+
+@pytest.mark.parametrize("size", [2, 4, 6])
+@pytest.mark.parametrize("seed", seeds(2, 20))
+def test_an_outlier_spoils_only_the_windows_that_hold_it(monkeypatch, size, seed):
+    monkeypatch.setattr(winograd, "_best_size", lambda *_: size)
+    rng, net = np.random.default_rng([size, seed]), Net()
+    channels, filters = [(64, 64), (37, 21)][seed % 2]
+    weights, bias = normal(filters, channels, 3, 3) / 24, normal(filters) * (seed % 2)
+    x = 1 + normal(1 + seed % 2, channels, *rng.integers(7, 20, 2)) / 10
+    y = net.Conv(net.input(x, "x"), weights, *[bias] * (seed % 2), pads=[1] * 4)
+    assert transforms(net) == 2
+    target, threads = TARGETS[seed % len(TARGETS)], 1 + seed % 2
+    model = mlfc.load(mlfc.build(net.model(), target=target, threads=threads), threads=threads)
+    for value, scale in product(OUTLIERS, [1, 1e-9]):
+        spoiled = x * np.float32(scale)
+        for _ in range(3):
+            spoiled[tuple(rng.integers(x.shape))] = value * scale
+        assert_right_everywhere(model.run({"x": spoiled})[y], spoiled, weights, bias[:, None, None])
+    for value in (0, -9999, np.nan):
+        masked = x.copy()
+        masked[:, :, 2:7, :5] = value
+        assert_right_everywhere(model.run({"x": masked})[y], masked, weights, bias[:, None, None])
+
+
+def test_a_large_channel_with_small_weights_hides_no_outlier():
+    net, x, weights = Net(), 1 + normal(1, 64, 28, 28) / 10, normal(64, 64, 3, 3) / 24
+    x[:, 0], weights[:, 0], x[0, 5, 9, 9] = 1e6, weights[:, 0] / 1e6, 1e6
+    y = net.Conv(net.input(x), weights, pads=[1] * 4)
+    assert transforms(net) == 2
+    assert_right_everywhere(run(net.model(), net.feeds)[y], x, weights)
+
+
+@pytest.mark.parametrize("value", [1e6, np.inf, np.nan])
+def test_an_outlier_among_the_weights_does_not_reach_past_the_padding(value):
+    net, x, weights = Net(), 1 + normal(1, 64, 28, 28) / 10, normal(64, 64, 3, 3) / 24
+    weights[3, 5, 0, 0] = value
+    y = net.Conv(net.input(x), weights, pads=[1] * 4)
+    assert_right_everywhere(run(net.model(), net.feeds)[y], x, weights)

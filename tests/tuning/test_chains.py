@@ -9,7 +9,7 @@ import mlfc
 from mlfc.relay_ir.passes import chain
 from mlfc.tir import chains
 from mlfc.tune import extract_tasks
-from tests.models import TARGETS, Net, assert_same, check, normal, reference
+from tests.models import TARGETS, Net, assert_same, check, convolved, normal, reference, run
 from tests.random_models import random_model
 from tests.sampling import seeds
 
@@ -77,6 +77,18 @@ def test_any_candidate(network, options):
     network(net)
     assert has_chain(net.model(), target=options["target"])
     net.check(**options)
+
+
+@pytest.mark.parametrize("seed", seeds(2, 20))
+def test_winograd_keeps_outliers_within_their_windows(options):
+    net = Net()
+    winograd(net)
+    x, (weights,) = net.feeds["x0"], net.weights.values()
+    x[0, 3, 5, 6], x[0, 9, 26, 21], x[0, 0, 15, 0] = 1e6, np.nan, -1e30
+    assert has_chain(net.model(), target=options["target"])
+    (y,) = run(net.model(), net.feeds, **options).values()
+    expected = np.maximum(convolved(x, weights), 0).transpose(0, 2, 3, 1)
+    np.testing.assert_allclose(y, expected, 1e-4, 2e-3)
 
 
 @pytest.mark.parametrize("seed", seeds(2, 20))
