@@ -105,7 +105,7 @@ def as_matmul(stages: Sequence[Stage], constants: Container[Buffer]) -> Matmul |
     depth = tuple(sorted(summed, key=lambda x: stride_along(stage, pair.data, x) == 1))
     if not across or not depth:
         return None
-    # Zeroing one factor leaves a term out only if the other is finite, as weights are taken to be.
+    # Zeroing one factor leaves a term out only if the other is finite, as constants are here.
     finite = not stage.value.dtype.is_float or pair.weights.buffer in constants
     conditions = conjuncts(stage.where)
     if not all(

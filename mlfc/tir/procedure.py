@@ -197,7 +197,7 @@ class Writer:
 
     @contextmanager
     def loops(
-        self, shape: Sequence[int], last: LoopKind = LoopKind.SERIAL
+        self, shape: Sequence[Operand], last: LoopKind = LoopKind.SERIAL
     ) -> Iterator[tuple[Expr, ...]]:
         """A nest over `shape` in row-major order, whose innermost loop is of the kind `last`."""
         with ExitStack() as nest:

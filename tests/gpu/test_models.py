@@ -8,9 +8,10 @@ import pytest
 
 import mlfc
 from mlfc.codegen.gpu.host_nvrtc import compile_cuda
-from tests.models import assert_same, reference, run
+from tests.models import Net, assert_same, convolved, normal, reference, run
 from tests.node_suite.cases import PASS, REFUSED, case_names, run_case
 from tests.node_suite.expected import FAULTY, verdict
+from tests.relay_ir.test_sparse import layer
 from tests.sampling import FULL, sample
 
 pytestmark = pytest.mark.slow
@@ -69,3 +70,20 @@ def test_a_node_case_on_cuda(cuda_target, name):
         assert varies or run_case(name, "llvm").status == REFUSED, outcome.detail
     else:
         assert outcome.status == PASS or verdict(name, outcome) == FAULTY, outcome.detail
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_a_weight_that_is_not_finite_spares_the_results_that_meet_it_in_the_padding(target, value):
+    net, x, weights = Net(), normal(1, 8, 9, 9), normal(16, 8, 3, 3)
+    weights[3, 5, 0, 0] = value
+    y = net.Conv(net.input(x), weights, pads=[1] * 4)
+    actual = run(net.model(), net.feeds, target=target)[y]
+    assert np.isfinite(actual[0, 3, 0]).all()
+    np.testing.assert_allclose(actual, convolved(x, weights), atol=1e-4)
+
+
+def test_a_pruned_matrix_passes_on_a_nan(target):
+    net = layer(19, (16, 16), 0.1)
+    net.feeds["x0"][4, 7] = np.nan
+    (y,) = net.check(target=target).values()
+    assert np.isnan(y[4]).all() and np.isnan(y).sum() == y.shape[1]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mlfc
-from tests.models import TARGETS, Net, normal
+from tests.models import TARGETS, Net, assert_same, normal, reference
 
 
 def layer(rows, block, density, *, transposed=False, shape=(96, 192)):
@@ -37,3 +37,31 @@ def test_zero_blocks_are_left_out(target, rows, block):
 def test_scattered_zeros_stay_in_a_dense_matrix():
     module = mlfc.build(layer(8, (1, 1), 0.5).model()).module
     assert module.constants_bytes >= 96 * 192 * 4
+
+
+@pytest.mark.parametrize("target", [*TARGETS[:2], "c"])
+@pytest.mark.parametrize(
+    ("rows", "block"), [(1, (1, 16)), (3, (4, 4)), (19, (16, 16)), (64, (1, 1))]
+)
+def test_a_skipped_zero_still_makes_a_nan_of_data_that_is_not_finite(target, rows, block):
+    net = layer(rows, block, 0.04, shape=(384, 192))
+    library = mlfc.build(net.model(), target=target, threads=2)
+    assert library.module.constants_bytes < 0.6 * 384 * 192 * 4
+    model, (weights, bias) = mlfc.load(library), net.weights.values()
+    both = np.flatnonzero(weights[:, np.count_nonzero(weights, axis=0).argmax()])[:2]
+    for places, values in [(7, np.nan), (both[0], -np.inf), (both, np.inf), (0, 1e30), (0, 1)]:
+        x = net.feeds["x0"].copy()
+        x[-1, places] = values
+        with np.errstate(all="ignore"):
+            expected = np.maximum((x[:, :, None] * weights).sum(axis=1) + bias, 0)
+        np.testing.assert_allclose(*model.run({"x0": x}).values(), expected, 1e-4, 1e-4)
+
+
+def test_rows_beyond_a_size_that_varies_make_no_nan():
+    net = layer(40, (16, 16), 0.1)
+    model = net.model()
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    loaded, x = mlfc.load(mlfc.build(model, dims={"rows": range(1, 41)})), net.feeds["x0"]
+    x[30, 5] = np.nan
+    for rows in (40, 30):
+        assert_same(loaded.run({"x0": x[:rows]}), reference(model, {"x0": x[:rows]}))

@@ -5,9 +5,12 @@ Two kinds of group keep values out of memory. A reduction takes the map that rea
 same *rows*, as those of softmax do, run one row at a time.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from operator import mul
+
+import numpy as np
 
 from mlfc.relay_ir.graph import FusedGraph, Graph, KernelCall, Node, merge_origins
 from mlfc.relay_ir.library import MAX_OPERANDS
@@ -17,7 +20,7 @@ from mlfc.relay_ir.passes.merge_groups import merge_groups
 from mlfc.target import Machine
 from mlfc.tir.dot import INSTRUCTIONS, SMALL_WEIGHT
 from mlfc.tir.dtype import INT8
-from mlfc.tir.expr import Buffer, Load
+from mlfc.tir.expr import TRUE, Buffer, Load
 from mlfc.tir.indexing import ravel
 from mlfc.tir.patterns import as_contraction, block_of, offset_in, points, reads_in_place, row_axis
 from mlfc.tir.procedure import Procedure
@@ -59,6 +62,8 @@ def fuse(graph: Graph, machine: Machine | None = None) -> FusedGraph:
     for chain in find_chains(graph, links, machine):
         kernel, args = extract_kernel([links[x] for x in chain], graph.constants)
         kernel = merge_groups(kernel, machine) if machine else kernel
+        if machine and machine.gpu:
+            kernel = _without_special_weights(kernel, args, graph)
         if machine and any(INSTRUCTIONS[name].clips for name in machine.dot_products):
             pairs = zip(kernel.inputs, args, strict=True)
             kernel = replace(kernel, small=frozenset(x for x, y in pairs if _is_small(graph, y)))
@@ -66,6 +71,18 @@ def fuse(graph: Graph, machine: Machine | None = None) -> FusedGraph:
         origins = merge_origins(node for last in chain for node in groups[last].nodes)
         calls.append(KernelCall(kernel, args, chain[-1].stage.outputs, origins, chain[-1].fault))
     return FusedGraph(graph.inputs, graph.outputs, graph.constants, tuple(calls))
+
+
+def _without_special_weights(kernel: Kernel, args: Sequence[Buffer], graph: Graph) -> Kernel:
+    """A GPU's tiles multiply constants by the padding, so an infinity or a NaN may not be one."""
+    stage = kernel.stages[0]
+    contraction = as_contraction(stage)
+    if contraction and isinstance(stage, Reduce) and stage.where is not TRUE:
+        weights = contraction.weights.buffer
+        values = graph.constants.get(args[kernel.inputs.index(weights)])
+        if values is not None and not np.isfinite(values).all():
+            return replace(kernel, constants=kernel.constants - {weights})
+    return kernel
 
 
 def _is_small(graph: Graph, buffer: Buffer) -> bool:

@@ -6,10 +6,12 @@ runs over that list alone. A vector's lanes take one of three directions:
 - Along a strip, if it is wide enough.
 - Along the data's rows, if there are many. That suits any pattern, but transposes data and result.
 - Through a whole block, which leaves a short sum over the block's depth.
+
+Zero times an infinity or a NaN is a NaN. A run whose data holds one finds the strips that skip it.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,11 +20,12 @@ import numpy as np
 from mlfc.relay_ir.graph import Graph, Node
 from mlfc.relay_ir.passes.layout import assign_layouts
 from mlfc.target import Machine
-from mlfc.tir.dtype import INDEX, INT32, Array, DType
+from mlfc.tir.dtype import INDEX, INT8, INT32, Array, DType
 from mlfc.tir.evaluate import evaluate_stage
-from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Var, cast
+from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Var, cast, const, op
 from mlfc.tir.indexing import round_up
 from mlfc.tir.patterns import as_contraction, last_axis
+from mlfc.tir.procedure import Procedure, Writer
 from mlfc.tir.stage import Axis, Map, Reduce, Stage, extents, make_map, positions
 from mlfc.tir.visit import substitute
 
@@ -128,11 +131,13 @@ def _rewritten(product: _Product, plan: _Plan, constants: dict[Buffer, Array]) -
     counts = kept.sum(axis=1)
     strip, lane = Axis("strip", len(blocks)), Axis("within", width * depth)
     block, entry = Axis("block", blocks.shape[1]), Axis("entry", max(2, int(counts.max())))
-    lists = np.argsort(~kept, axis=1, kind="stable")[:, : entry.extent]
-    packed = table(np.take_along_axis(blocks, lists[..., None], axis=1), product.data.dtype)
-    listed: dict[Var, Expr] = {block: cast(table(lists, INT32)[strip, entry], INDEX)}
+    order = np.argsort(~kept, axis=1, kind="stable")[:, : entry.extent]
+    packed = table(np.take_along_axis(blocks, order[..., None], axis=1), product.data.dtype)
+    lists, lengths = table(order, INT32), table(counts, INT32)
+    listed: dict[Var, Expr] = {block: cast(lists[strip, entry], INDEX)}
 
-    rows, stages = product.rows, []
+    rows = product.rows
+    stages: list[Stage] = []
     data = product.data_at(block * depth + lane // width if depth > 1 else block)
     axes = [*rows[:-1], strip, lane, rows[-1]] if along_rows else [*rows, strip, lane]
     if along_rows or depth > 1:
@@ -142,15 +147,54 @@ def _rewritten(product: _Product, plan: _Plan, constants: dict[Buffer, Array]) -
         data = stages[0].output[positions(stages[0].axes)]
     sums = Buffer("sums", extents(axes), data.dtype)
     term = substitute(data, listed) * packed[strip, entry, lane]
-    present = entry < cast(table(counts, INT32)[strip], INDEX)
+    present = entry < cast(lengths[strip], INDEX)
     products = Reduce((sums,), tuple(axes), (term,), (entry,), "add", present, domain=stage.domain)
 
+    value: Expr = sums[axes]
     part = Axis("part", depth)
+    if data.dtype.is_float:
+        counting, skipped = _skipped_terms(product, strip, lists, lengths, depth)
+        stages, value = [*counting, *stages], value + skipped
     place: dict[Var, Expr] = {strip: column // width, lane: part * width + column % width}
-    value = substitute(sums[axes], place)
+    value = substitute(value, place)
     result: Stage = replace(stage, values=(value,), over=(part,))
     if depth == 1:
         result = Map(
             stage.outputs, stage.axes, (substitute(value, {part: ZERO}),), domain=stage.domain
         )
     return [x.simplified() for x in (*stages, products, result)]
+
+
+def _skipped_terms(
+    product: _Product, strip: Axis, lists: Buffer, counts: Buffer, depth: int
+) -> tuple[list[Stage], Expr]:
+    """The stages to run, and then the sum of the terms that a strip leaves out: NaN or nothing."""
+    rows, stage = product.rows, product.stage
+
+    def is_special(position: Expr, row: Sequence[Expr]) -> Expr:
+        value = substitute(product.data_at(position), dict(zip(rows, row, strict=True)))
+        return cast(~(op("abs", value) < math.inf), INT32)
+
+    total = Buffer("special", (), INT32)
+    term, over = is_special(product.depth, rows), (*rows, product.depth)
+    counting = Reduce((total,), (), (term,), over, "max", stage.domain)
+
+    # A kernel has few operands, so one more strip says whether the others have been set.
+    skips = Buffer("skips", (strip.extent + 1, *extents(rows)), INT8)
+    any_special = skips[(strip.extent, *[0] * len(rows))]
+    code = Writer()
+    code.store(any_special, cast(total[()], INT8))
+    with code.when(total[()] > 0), code.loops(extents(rows)) as row:
+        in_row = code.variable(const(0, INT32))
+        with code.loop(product.depth.extent) as k:
+            code.store(in_row, in_row + is_special(k, row))
+        with code.loop(strip.extent) as own:
+            unread = code.variable(in_row)
+            with code.when(in_row > 0), code.loops([cast(counts[own], INDEX), depth]) as (n, part):
+                position = cast(lists[own, n], INDEX) * depth + part
+                code.store(unread, unread - is_special(position, row))
+            code.store(skips[(own, *row)], cast(unread > 0, INT8))
+    nan, nothing = (const(x, product.data.dtype) for x in (math.nan, -0.0))
+    left_out = op("select", skips[(strip, *rows)] > 0, nan, nothing)
+    value = op("guard", cast(any_special, INDEX) > 0, left_out, nothing)
+    return [counting, Procedure((skips,), (), (), code.finish())], value
