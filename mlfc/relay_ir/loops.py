@@ -101,7 +101,7 @@ def repeat(
     while True:
         first, number = packed(state), Tensor(Buffer("iteration", (), INT64))
         current = [Tensor(Buffer("state", x.shape, x.dtype)) for x in first]
-        with current_builder().setting_aside([x.buffer for x in (number, *current)]) as nodes:
+        with current_builder().loop_body(number, current) as nodes:
             step = body(number, old := unpacked(current))
             changes = enumerate(zip(slots, old, step.state, strict=True))
             needed = [slot.admitting(a, b, partial(largest, at)) for at, (slot, a, b) in changes]

@@ -131,6 +131,8 @@ class GraphBuilder:
         """What the stages made from now on are credited to."""
         self.predicate = TRUE
         """Whether the stages made from now on matter: in a branch, that it is taken."""
+        self.iterations: tuple[Tensor, ...] = ()
+        """In the body of loops that are not unrolled, the number of each one's iteration."""
         self.is_trial = False
         """Whether the graph will be thrown away, so that its tensors may have any size."""
         self.producers: dict[Buffer, Stage] = {}
@@ -147,13 +149,15 @@ class GraphBuilder:
             _current.reset(token)
 
     @contextmanager
-    def setting_aside(self, varying: Sequence[Buffer]) -> Iterator[list[Node]]:
-        """Keep out of the graph the new checks, and the new nodes that depend on `varying`."""
-        start, changing = len(self._nodes), set(varying)
+    def loop_body(self, iteration: Tensor, state: Sequence[Tensor]) -> Iterator[list[Node]]:
+        """Keep out of the graph the new checks, and the new nodes that vary in the loop."""
+        start, changing = len(self._nodes), {x.buffer for x in (iteration, *state)}
         aside: list[Node] = []
+        self.iterations += (iteration,)
         try:
             yield aside
         finally:
+            self.iterations = self.iterations[:-1]
             made, self._nodes = self._nodes[start:], self._nodes[:start]
             for node in made:
                 if node.fault or not changing.isdisjoint(node.stage.inputs):

@@ -235,3 +235,19 @@ def test_operators_in_a_real_loop_may_be_named_like_keywords_and_functions_of_c(
         }>
     """
     check(parsed(body, outputs="double[4,3] y"), {"x": np.abs(X["x"])}, target="c")
+
+
+@pytest.mark.parametrize("rows", [8, 40])
+def test_each_iteration_draws_noise_of_its_own(rows):
+    body = f"""
+        outer = Constant <value_ints = [{rows}, {rows}]> ()
+        grid = ConstantOfShape(outer)
+        y = Scan <num_scan_inputs = 1, body = lines (float[{rows}] line) => (float[?] drawn) {{
+            drawn = Scan <num_scan_inputs = 1, body = items (float item) => (float z) {{
+                z = RandomNormalLike(item)
+            }}> (line)
+        }}> (grid)
+    """
+    y = run(parsed(body), X)["y"]
+    assert y.shape == (rows, rows) and np.unique(y).size > 0.99 * y.size
+    assert abs(y.mean()) < 3 / rows and abs(y.std() - 1) < 3 / rows

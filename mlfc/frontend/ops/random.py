@@ -72,7 +72,8 @@ def random_normal(
     log.warning("the node %r gives the same noise in every run", name)
 
     def element(i: Index) -> Expr:
-        return cast(_standard_normal(f"{name} {seed}", i) * scale + mean, means.dtype)
+        place = (*(number[()] for number in current_builder().iterations), *i)
+        return cast(_standard_normal(f"{name} {seed}", place) * scale + mean, means.dtype)
 
     return compute(means.shape, element)
 
