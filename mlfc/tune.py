@@ -34,7 +34,7 @@ from mlfc.tuning.records import RecordScheduler
 from mlfc.tuning.runner import BoardRunner, LocalRunner, Runner, board_for, obstacle
 from mlfc.tuning.scheduler import GradientBased, TaskScheduler, TaskState, default_verdict
 from mlfc.tuning.search import GuidedSearch
-from mlfc.tuning.trials import DeviceError, finished, reason
+from mlfc.tuning.trials import finished, outcome, reason
 from mlfc.tuning.workload import Workload, extract_workloads
 
 log = logging.getLogger("mlfc")
@@ -49,7 +49,7 @@ _OVERTIME = 0.1
 _COMPILE_SHARE = 0.25
 """The most of the budget that one compile of the whole model may be expected to take."""
 _MAX_FLUSH_BYTES = 64 << 20
-_UNCONFIRMED = "each winner beat its default twice, but the whole model was not timed: %s"
+_UNCONFIRMED = "each winner beat its default, but the whole model was not timed: %s"
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ class _Model:
     max_ram: int | None
 
     def compile(self, verdicts: Sequence[Record]) -> Module:
-        options = self.options
-        scheduler = RecordScheduler(Database(verdicts), options.target, options.threads)
+        options, database = self.options, Database(replace(x, verdict=True) for x in verdicts)
+        scheduler = RecordScheduler(database, options.target, options.threads)
         scheduled = partial(to_program, scheduler=scheduler, options=options)
         return to_module(fit_in_ram(self.graph, scheduled, options, self.max_ram, None), options)
 
@@ -163,6 +163,7 @@ def tune(
             return finals and finals + confirming
 
         left = start + budget - time.monotonic()
+        earlier = {x: driver.standing(x) for x in wanted}
         states = driver.tune(wanted, trials=trials, seconds=left, reserve=reserve)
         made = [x for state in states for x in state.records[len(state.records) - state.trials :]]
         errors = [x.error for x in made if x.error]
@@ -181,26 +182,33 @@ def tune(
             runs = 0 if counted else _CONFIRMATION_RUNS * sum(x.weight for x in states)
             job = _model_job(tuned, untuned, max(timing, runs))
             keep, confirmation = _confirm(job, runner, start + budget * (1 + _OVERTIME))
-            verdicts |= {} if keep else {x: default_verdict(x) for x in wanted}
+            for context in (x for x in wanted if not (keep or verdicts[x].default)):
+                # A failure stops new winners, but is no evidence against the earlier ones.
+                stays = not confirmation and earlier[context] in database.valid(context.key)
+                old = earlier[context] if stays else default_verdict(context)
+                verdicts[context] = replace(old, verdict=True, time=time.time())
         elif won:
             log.warning(_UNCONFIRMED, "the budget is too short to compile it twice")
-    _commit_verdicts(verdicts, {x.context for x in states if x.records}, driver)
+    _commit_verdicts(verdicts, states, database)
     improved = sum(not verdict.default for verdict in verdicts.values())
     return TuneResult(len(made), len(errors), len(contexts), improved, confirmation, counted)
 
 
 def _commit_verdicts(
-    verdicts: Mapping[TuneContext, Record], tried: Collection[TuneContext], driver: TaskScheduler
+    verdicts: Mapping[TuneContext, Record], states: Sequence[TaskState], database: Database
 ) -> None:
-    """Another tuner may be at work on the tasks that were not tried here, and its word must stand.
+    """Another tuner may be at work on the tasks that were not settled here. Its word must stand.
 
     They still need some verdict, or they would borrow schedules that the confirmation never saw.
+    But where there were only failures, the records must mean what they did before.
     """
-    for context, verdict in verdicts.items():
-        if context in tried or verdict.trace != driver.standing(context).trace:
-            driver.database.commit(replace(verdict, time=time.time()))
-        elif not any(x.verdict for x in driver.database.records(context.key)):
-            driver.database.commit(replace(verdict, time=0))
+    failing = {x.context for x in states if x.records and all(y.error for y in x.records)}
+    new = {k: x for k, x in verdicts.items() if x.verdict and x not in database.records(k.key)}
+    for context in verdicts:
+        if context in new:
+            database.commit(replace(new[context], time=time.time()))
+        elif new and context not in failing and not database.chosen(context.key):
+            database.commit(replace(default_verdict(context), time=0))
 
 
 def _untuned(
@@ -283,16 +291,16 @@ def _model_job(tuned: Module, untuned: Module, seconds: float) -> Job:
 
 def _confirm(job: Job, runner: Runner, deadline: float) -> tuple[bool, Measurement | None]:
     """Whether to keep the winners, and the measurement that says so if there is one."""
-    outcome = _measure(job, runner, deadline)
-    if isinstance(outcome, Measurement):
-        if outcome.cost > outcome.default_cost:
+    result = _measure(job, runner, deadline)
+    if isinstance(result, Measurement):
+        if result.cost > result.default_cost:
             log.warning("the whole model was no faster with the winners, so it keeps its defaults")
-        return outcome.cost <= outcome.default_cost, outcome
+        return result.cost <= result.default_cost, result
     control = _measure(replace(job, candidate=job.default, seconds=0), runner, deadline)
     if isinstance(control, Measurement):
-        log.warning("the whole model failed with the winners (%s), so they are dropped", outcome)
+        log.warning("the whole model failed with the winners (%s), so new ones are dropped", result)
         return False, None
-    log.warning(_UNCONFIRMED, outcome)
+    log.warning(_UNCONFIRMED, result)
     return True, None
 
 
@@ -302,9 +310,8 @@ def _measure(job: Job, runner: Runner, deadline: float) -> Measurement | str:
         run = runner.run(job)
         try:
             for _ in finished([run], deadline):
-                if isinstance(error := run.exception(), DeviceError):
-                    raise error
-                return reason(error) if error else Measurement(*run.result())
+                result = outcome(run)
+                return result if isinstance(result, Measurement) else reason(result)
         finally:
             run.cancel()
     return "the time ran out"

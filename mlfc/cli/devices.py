@@ -69,15 +69,15 @@ def _cpu_row() -> Sequence[str]:
 
 
 def _list_remote(address: str) -> None:
-    from mlfc.tuning.cluster import Cluster
-    from mlfc.tuning.trials import DeviceError
+    from mlfc.tuning.cluster import Cluster, worker_command
+    from mlfc.tuning.measure import DeviceError
 
     with closing(Cluster(address)) as cluster:
         devices = cluster.devices()
     if not devices:
         raise DeviceError(
             f"the scheduler at {address} has no devices; add one with "
-            f"`dask worker {address} --resources KEY=1`"
+            f"`{worker_command(address, 'KEY')}`"
         )
     rows = [
         (x.name, ",".join(x.keys) or "-", "ok" if x.usable else "FAILED", x.description)

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import pickle
+import platform
 import socket
 import threading
 import warnings
@@ -13,10 +14,10 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from mlfc.target import available_cores, parse_target
-from mlfc.tuning.measure import Job, Measurement, TrialError, time_job
+from mlfc.tuning.measure import DeviceError, Job, Measurement, TrialError, time_job
 from mlfc.tuning.pool import PopenPoolExecutor, settle
-from mlfc.tuning.runner import TIMEOUT, obstacle
-from mlfc.tuning.trials import DeviceError, reason
+from mlfc.tuning.runner import TIMEOUT, obstacle, timing_pool
+from mlfc.tuning.trials import reason
 
 _DEFAULT_PORT = 8786
 _CONNECT_SECONDS = 4
@@ -43,25 +44,40 @@ class Cluster:
             raise DeviceError("a cluster needs Dask; run: pip install 'mlfc[cluster]'") from error
         self.address, reachable = address, _reachable(address)
         try:
-            with warnings.catch_warnings():
-                # Whether a device can serve is told by trying it, not by its packages' versions.
-                warnings.filterwarnings("ignore", "Mismatched versions")
-                self.client: Any = distributed.Client(
-                    reachable, timeout=_CONNECT_SECONDS, security=security, set_as_default=False
-                )
+            self.client: Any = distributed.Client(
+                reachable, timeout=_CONNECT_SECONDS, security=security, set_as_default=False
+            )
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise DeviceError(
                 f"cannot reach the scheduler at {address}: the port is open, but {reason(error)}; "
                 "check that it is a Dask scheduler, and that tls:// and the TLS settings match it"
             ) from error
+        self._versions: dict[str, Any] = {}
+        with contextlib.ExitStack() as failure:
+            failure.callback(self.close)
+            if problem := _other_python(self._ask("versions")):
+                raise DeviceError(f"cannot use the scheduler at {address}: {problem}")
+            failure.pop_all()
 
     def workers(self) -> dict[str, Any]:
+        return dict(self._ask("identity", n_workers=-1)["workers"])
+
+    def mismatch(self, worker: str) -> str | None:
+        """Why Dask cannot send tasks to the worker at that address, if it answers."""
+        if worker not in self._versions:
+            # One that is frozen or leaving must not pass for a lost scheduler.
+            with contextlib.suppress(DeviceError):
+                question = {"op": "versions"}
+                self._versions |= self._ask(
+                    "broadcast", msg=question, workers=[worker], on_error="ignore"
+                )
+        return _other_python(self._versions[worker]) if worker in self._versions else None
+
+    def _ask(self, operation: str, **arguments: Any) -> Any:
         try:
             if self.client.status == "running":
-                found = self.client.sync(
-                    self.client.scheduler.identity, n_workers=-1, callback_timeout=_CONNECT_SECONDS
-                )
-                return dict(found["workers"])
+                call = getattr(self.client.scheduler, operation)
+                return self.client.sync(call, **arguments, callback_timeout=_CONNECT_SECONDS)
         except (OSError, AttributeError):
             pass
         raise DeviceError(f"lost the scheduler at {self.address}; restart it, and tune again")
@@ -69,13 +85,17 @@ class Cluster:
     def devices(self) -> list[Device]:
         """Every worker, after a check that it can start a measuring process."""
         workers = self.workers()
-        checks = {x: self.submit(describe_machine, _CHECK_SECONDS, workers=[x]) for x in workers}
+        problems = {x: self.mismatch(x) for x in workers}
+        able = (x for x in workers if not problems[x])
+        checks = {x: self.submit(describe_machine, _CHECK_SECONDS, workers=[x]) for x in able}
         devices = []
         for address, worker in workers.items():
+            description, error = "", problems[address]
             try:
-                _, description, error, _ = checks[address].result(_CHECK_SECONDS)
+                if not error:
+                    _, description, error, _ = checks[address].result(_CHECK_SECONDS)
             except Exception as failure:
-                description, error = "", f"no answer ({reason(failure)})"
+                error = f"no answer ({reason(failure)})"
             keys = tuple(worker["resources"])
             if not keys:
                 error = "it has no key; start it with --resources KEY=1"
@@ -127,20 +147,26 @@ class ClusterRunner:
     ) -> None:
         self._cluster = Cluster(address, security)
         self._key, self._priority, self._timeout = key, priority, timeout or TIMEOUT
-        keys = self._keys()
-        if key not in keys:
-            self.close()
-            raise DeviceError(
-                f"no device at {address} has the key {key!r}; its keys are: "
-                f"{', '.join(sorted(keys)) or 'none'}. Add one with "
-                f"`dask worker {address} --resources {key}=1`"
-            )
+        with contextlib.ExitStack() as failure:
+            failure.callback(self.close)
+            if key not in (keys := self._keys()):
+                raise DeviceError(
+                    f"no device at {address} has the key {key!r}; its keys are: "
+                    f"{', '.join(sorted(keys)) or 'none'}. Add one with "
+                    f"`{worker_command(address, key)}`"
+                )
+            failure.pop_all()
 
     def _keys(self) -> set[str]:
-        return {key for worker in self._cluster.workers().values() for key in worker["resources"]}
+        """Those of all devices. One may join at any time, so those with our key are checked too."""
+        workers = self._cluster.workers()
+        for address, worker in workers.items():
+            if self._key in worker["resources"] and (problem := self._cluster.mismatch(address)):
+                raise DeviceError(f"device {worker['name']}: {problem}")
+        return {key for worker in workers.values() for key in worker["resources"]}
 
     def run(self, job: Job) -> Future[Measurement]:
-        self._cluster.workers()
+        self._keys()
         remote = self._cluster.submit(
             partial(_time_on_device, job),
             self._timeout + job.seconds,
@@ -166,7 +192,7 @@ class ClusterRunner:
                         f"{self._cluster.address}; start one, and tune again to resume"
                     ) from None
             except Exception:
-                self._cluster.workers()
+                self._keys()
                 raise
             else:
                 if error:
@@ -176,6 +202,21 @@ class ClusterRunner:
 
     def close(self) -> None:
         self._cluster.close()
+
+
+def worker_command(address: str, key: str) -> str:
+    """Each of these two addresses would default to every interface."""
+    listening = "--host DEVICE_IP --dashboard-address 127.0.0.1:0"
+    return f"dask worker {address} --resources {key}=1 {listening}"
+
+
+def _other_python(versions: dict[str, Any]) -> str | None:
+    """A task is sent as bytecode, which changes with Python's minor version."""
+    theirs, ours = versions["packages"]["python"], platform.python_version()
+    theirs, ours = (".".join(x.split(".")[:2]) for x in (theirs, ours))
+    if theirs == ours:
+        return None
+    return f"it runs Python {theirs}, and this machine {ours}; Dask needs the same on both"
 
 
 def describe_machine() -> str:
@@ -190,7 +231,7 @@ def _time_on_device(job: Job) -> Measurement:
 
 @cache
 def _device_pool() -> PopenPoolExecutor:
-    return PopenPoolExecutor(1)
+    return timing_pool()
 
 
 def serve(payload: bytes, timeout: float) -> tuple[Any, str | None, bool]:
@@ -199,7 +240,11 @@ def serve(payload: bytes, timeout: float) -> tuple[Any, str | None, bool]:
     Runs on a device. The job gets a process of its own, so that a crash spares the worker.
     """
     try:
-        return _device_pool().submit_within(timeout, pickle.loads(payload)).result(), None, False
+        job = pickle.loads(payload)
+    except Exception as error:
+        return None, f"cannot read the job ({reason(error)}); install the same mlfc there", True
+    try:
+        return _device_pool().submit_within(timeout, job).result(), None, False
     except DeviceError as error:
         return None, str(error), True
     except Exception as error:
@@ -225,5 +270,5 @@ def _reachable(address: str) -> str:
             return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}"
     raise DeviceError(
         f"cannot reach the scheduler at {address}: {failures[0]}; check the address, or start "
-        "one with `dask scheduler`"
+        "one with `dask scheduler --host HOST --dashboard-address 127.0.0.1:8787`"
     )

@@ -59,10 +59,15 @@ class TuneContext:
         return self.space(self.task)
 
     @cached_property
+    def own_sketch_name(self) -> str:
+        """That of the sketch which compiling uses, whatever the space."""
+        return SKETCH_NAMES[type(sketch_for(self.task))]
+
+    @cached_property
     def sketch_name(self) -> str | None:
         """None for a user's space. Compiling cannot call that, and so replays the trace."""
-        own = type(self.sketch) is type(sketch_for(self.task))
-        return SKETCH_NAMES[type(self.sketch)] if own else None
+        name = SKETCH_NAMES.get(type(self.sketch))
+        return name if name == self.own_sketch_name else None
 
     @cached_property
     def candidates(self) -> list[Candidate]:

@@ -19,6 +19,9 @@ from mlfc.tuning.sketch import Choices
 FORMAT_VERSION = 1
 """Raise it only if an old reader would misread a new record, and go on reading every older one."""
 
+WRONG_ANSWER = "wrong answer"
+"""The one failure that is evidence against a schedule. Any other may be the machine's."""
+
 _CLEAR_GAIN = 0.9
 """The best of many noisy trials flatters itself, so one that was not timed again needs a margin."""
 
@@ -53,6 +56,13 @@ class Record:
         return Key(self.kernel, self.target, self.threads)
 
     @property
+    def wrong(self) -> bool:
+        return WRONG_ANSWER in (self.error or "") and not self.default
+
+    def same_schedule(self, other: "Record") -> bool:
+        return json.dumps(self.trace) == json.dumps(other.trace)
+
+    @property
     def ratio(self) -> float:
         """The cost as a share of the default's, which was measured in turn with it."""
         if self.error is not None:
@@ -81,14 +91,24 @@ class Database:
             return [record for group in self._records.values() for record in group]
         return list(self._records.get(key, ()))
 
+    def valid(self, key: Key) -> list[Record]:
+        """Those that succeeded, unless their schedule has given a wrong answer since."""
+        records = self.records(key)
+        wrong = [x for x in records if x.wrong]
+        return [
+            x
+            for x in records
+            if x.error is None and not any(y.time >= x.time and y.same_schedule(x) for y in wrong)
+        ]
+
     def top_k(self, key: Key, k: int) -> list[Record]:
         """The best trials that succeeded, best first."""
-        trials = (x for x in self.records(key) if x.error is None and not x.verdict)
+        trials = (x for x in self.valid(key) if not x.verdict)
         return sorted(trials, key=lambda x: x.ratio)[:k]
 
     def chosen(self, key: Key) -> Record | None:
         """The latest verdict. If tuning stopped before one, a clear winner or else the default."""
-        if verdicts := [x for x in self.records(key) if x.verdict and x.error is None]:
+        if verdicts := [x for x in self.valid(key) if x.verdict]:
             return max(reversed(verdicts), key=lambda x: x.time)
         trials = self.top_k(key, len(self.records(key)))
         return next((x for x in trials if x.default or x.ratio < _CLEAR_GAIN), None)

@@ -17,6 +17,7 @@ from mlfc.mlf.names import main_symbol
 from mlfc.runtime.code import load_code
 from mlfc.runtime.memory import allocate
 from mlfc.tir.dtype import Array
+from mlfc.tuning.database import WRONG_ANSWER
 from mlfc.tuning.gpu_measure import OnDevice
 
 _TOLERANCE = 1e-3
@@ -30,6 +31,10 @@ _PARALLEL_FOR = "mlfc_parallel_for"
 
 class TrialError(Error):
     """A candidate ran, and is of no use."""
+
+
+class DeviceError(Error):
+    """There is nothing to measure on. Unlike a candidate's failure, this ends tuning."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ def check_answer(actual: Sequence[Array], expected: Sequence[Array]) -> None:
         else:
             wrong = got != wanted
         if wrong.any():
-            raise TrialError(f"wrong answer: {wrong.sum()} of {wrong.size} elements differ")
+            raise TrialError(f"{WRONG_ANSWER}: {wrong.sum()} of {wrong.size} elements differ")
 
 
 def time_job(job: Job) -> Measurement:

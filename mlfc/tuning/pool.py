@@ -28,6 +28,7 @@ from mlfc.tuning import worker
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
 _Jobs = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any], float] | None]
+_Errors = tuple[type[Exception], ...]
 
 _POLL_SECONDS = 0.1
 _IMPORT_SECONDS = 120
@@ -38,18 +39,21 @@ class PopenPoolExecutor(Executor):
 
     A job that takes over `timeout` seconds fails with `TimeoutError`, and one whose process dies
     with `ChildProcessError`. Unlike in other executors, a job can be cancelled while it runs.
-    In all three cases the worker is killed, with all that it started, and replaced.
+    In all three cases, and after an exception of the types `fatal`, the worker is killed, with all
+    that it started, and replaced.
     Each worker has a temporary folder of its own, which is deleted with it.
     """
 
-    def __init__(self, max_workers: int | None = None, timeout: float | None = None) -> None:
+    def __init__(
+        self, max_workers: int | None = None, timeout: float | None = None, *, fatal: _Errors = ()
+    ) -> None:
         if max_workers is not None and max_workers < 1:
             raise OptionError(f"max_workers is {max_workers!r}; give a whole number from 1 up")
         self._timeout = math.inf if timeout is None else timeout
         self._jobs: _Jobs = queue.SimpleQueue()
         self._pending: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
         self._threads = [
-            threading.Thread(target=_attend, args=(self._jobs,), daemon=True)
+            threading.Thread(target=_attend, args=(self._jobs, fatal), daemon=True)
             for _ in range(max_workers or available_cores())
         ]
         for thread in self._threads:
@@ -101,8 +105,8 @@ def _import(module: str) -> None:
     importlib.import_module(module)
 
 
-def _attend(jobs: _Jobs) -> None:
-    process = _Worker()
+def _attend(jobs: _Jobs, fatal: _Errors) -> None:
+    process = _Worker(fatal)
     while entry := jobs.get():
         settle(entry[0], partial(process.run, *entry))
         del entry
@@ -111,7 +115,8 @@ def _attend(jobs: _Jobs) -> None:
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, fatal: _Errors) -> None:
+        self._fatal = fatal
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(self, future: Future[Any], job: Callable[[], Any], timeout: float) -> Any:
@@ -132,6 +137,8 @@ class _Worker:
         succeeded, value = pickle.loads(reply)
         if succeeded:
             return value
+        if isinstance(value, self._fatal):
+            self.kill()
         raise value
 
     def _alive(self) -> subprocess.Popen[bytes]:

@@ -43,7 +43,7 @@ class RecordScheduler:
         workload = Workload(kernel)
         for record in self._nearest(workload):
             own = record.kernel == workload.digest
-            if schedule := (_recorded if own else _borrowed)(record, task):
+            if schedule := (recorded_schedule if own else _borrowed)(record, task):
                 source = "own" if own else "borrowed"
                 self._sources[workload.digest] = "confirmed" if own and record.default else source
                 self._useful.add(record.key)
@@ -104,7 +104,7 @@ def record_scheduler(
     return RecordScheduler(database, target, threads)
 
 
-def _recorded(record: Record, task: Task) -> Schedule | None:
+def recorded_schedule(record: Record, task: Task) -> Schedule | None:
     """Choices come before the trace, because they carry over to another thread count."""
     sketch = sketch_for(task)
     if record.sketch not in (None, SKETCH_NAMES[type(sketch)]):

@@ -10,8 +10,10 @@ from mlfc.boards.board import find_board, require_tools
 from mlfc.errors import Error
 from mlfc.runtime.compiler import find_compiler
 from mlfc.runtime.gpu import cuda, opencl
+from mlfc.runtime.gpu.device import DriverError
 from mlfc.target import Target, missing_features, parse_target, runs_here
-from mlfc.tuning.measure import Job, Measurement, TrialError, check_answer, time_job
+from mlfc.target.gpus import arch_runs_on
+from mlfc.tuning.measure import DeviceError, Job, Measurement, TrialError, check_answer, time_job
 from mlfc.tuning.pool import PopenPoolExecutor
 
 TIMEOUT = 10.0
@@ -24,18 +26,29 @@ class Runner(Protocol):
         """Start to measure. An exception in the future becomes a failed result."""
 
 
+def timing_pool() -> PopenPoolExecutor:
+    """After a fault on a GPU, such as CUDA's 700 or 702, its driver fails for the whole process."""
+    return PopenPoolExecutor(1, fatal=(DriverError, DeviceError))
+
+
 class LocalRunner:
     """Times one job at a time, in a process of its own."""
 
     def __init__(self, timeout: float | None = None) -> None:
-        self._pool, self._timeout = PopenPoolExecutor(1), timeout or TIMEOUT
-        self._pool.preload(time_job.__module__)
+        self._pool, self._timeout = timing_pool(), timeout or TIMEOUT
+        self._pool.preload(__name__)
 
     def run(self, job: Job) -> Future[Measurement]:
-        return self._pool.submit_within(self._timeout + job.seconds, partial(time_job, job))
+        return self._pool.submit_within(self._timeout + job.seconds, partial(_time_here, job))
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+
+def _time_here(job: Job) -> Measurement:
+    if job.default.device and (problem := obstacle(parse_target(job.default.target))):
+        raise DeviceError(f"this machine {problem}")
+    return time_job(job)
 
 
 class BoardRunner:
@@ -77,8 +90,12 @@ def obstacle(target: Target) -> str | None:
     ):
         return f"{cannot}; its own target is '{parse_target('llvm')}'"
     try:
-        if target.machine.gpu:
-            (cuda if target.kind == "cuda" else opencl).devices()
+        if target.kind == "cuda":
+            own = cuda.devices()[0].target
+            if not arch_runs_on(target.option("arch"), parse_target(own).option("arch")):
+                return f"{cannot}; its own target is '{own}'"
+        elif target.kind == "opencl":
+            opencl.devices()
         elif target.kind == "c":
             find_compiler()
     except Error as error:

@@ -13,6 +13,7 @@ from mlfc.mlf import Module
 from mlfc.tuning.builder import Builder
 from mlfc.tuning.context import TuneContext
 from mlfc.tuning.database import Database, Record
+from mlfc.tuning.records import recorded_schedule
 from mlfc.tuning.runner import Runner
 from mlfc.tuning.trials import failed, run_trials
 
@@ -90,8 +91,7 @@ class TaskScheduler(ABC):
 
     def _resume(self, context: TuneContext) -> TaskState:
         # A failure is tried again, since its cause may have been the machine's.
-        earlier = self.database.records(context.key)
-        task = TaskState(context, [x for x in earlier if x.error is None and not x.verdict])
+        task = TaskState(context, [x for x in self.database.valid(context.key) if not x.verdict])
         for record in task.records:
             if context.would_make(record):
                 context.strategy.tell(context, record)
@@ -138,8 +138,8 @@ class TaskScheduler(ABC):
     def verdicts(self, tasks: Sequence[TaskState], seconds: float = math.inf) -> list[Record]:
         """For each task the schedule to use, after its finalists have met the default again.
 
-        The tasks with most to gain go first. One that there is no time for keeps its earlier
-        verdict, or else its default. Nothing is committed.
+        The tasks with most to gain go first. One that is not settled, for lack of time or through
+        failures, gets its `standing` record as it is. Only wrong answers are committed.
         """
         deadline = time.monotonic() + seconds
         finalists = {task: self._finalists(task) for task in tasks}
@@ -148,24 +148,41 @@ class TaskScheduler(ABC):
             # Half of the time goes in building and loading.
             share = (deadline - time.monotonic()) / max(1, 2 * sum(map(len, finalists.values())))
             duration = min(max(share, _FINAL_SECONDS[0]), _FINAL_SECONDS[1])
-            entrants, context = finalists.pop(task), task.context
-            results = list(self._run(context, entrants, duration, deadline))
-            standing = [self.standing(context)] if len(results) < len(entrants) else []
-            winners = [x for x in (*results, *standing) if x.ratio < _REAL_GAIN]
-            winner = min(winners, key=lambda x: x.ratio, default=default_verdict(context))
-            verdicts[task] = replace(winner, verdict=True)
+            verdicts[task] = self._settle(task.context, finalists.pop(task), duration, deadline)
         return [verdicts[task] for task in tasks]
 
+    def _settle(
+        self, context: TuneContext, entrants: Sequence[Record], seconds: float, deadline: float
+    ) -> Record:
+        timed = []
+        with closing(self._run(context, entrants, seconds, deadline)) as results:
+            for result in results:
+                if result.wrong:
+                    self.database.commit(replace(result, verdict=False))
+                elif result.error is None:
+                    timed.append(result)
+        standing = self.standing(context)
+        winners = [x for x in timed if x.ratio < _REAL_GAIN]
+        winner = min(winners, key=lambda x: x.ratio, default=None)
+        if standing.default or not recorded_schedule(standing, context.task):
+            settled = bool(timed if entrants else self.database.top_k(context.key, 1))
+        else:
+            # Only a measurement unseats a winner: a new one of its own, or a rival's better one.
+            beaten = winner is not None and winner.ratio < standing.ratio
+            settled = beaten or any(map(standing.same_schedule, timed))
+        return replace(winner or default_verdict(context), verdict=True) if settled else standing
+
     def standing(self, context: TuneContext) -> Record:
-        """The task's earlier verdict, or else its default."""
-        chosen = self.database.chosen(context.key)
-        return chosen if chosen and chosen.verdict else default_verdict(context)
+        """The task's own record that compiling would take now, or else its default."""
+        return self.database.chosen(context.key) or context.record({}, context.default)
 
     def _finalists(self, task: TaskState) -> list[Record]:
         context = task.context
-        best = [self.standing(context), *self.database.top_k(context.key, _FINALISTS)]
+        best = [x for x in self.database.top_k(context.key, _FINALISTS) if x.ratio < _REAL_GAIN]
         usable = (
-            x for x in best if x.ratio < _REAL_GAIN and x.sketch in (None, context.sketch_name)
+            x
+            for x in (self.standing(context), *best)
+            if not x.default and x.sketch in (None, context.own_sketch_name)
         )
         return list({json.dumps(x.trace): x for x in usable}.values())
 

@@ -23,7 +23,6 @@ _REACH = 3.0
 """The sum of the doublings of choices over which two candidates stay alike."""
 _OPTIMISM = 1.5
 """How many standard deviations below its prediction a candidate is hoped to be."""
-_FAILED_RATIO = 2.0
 _SHORTLIST = 1000
 _MEMORY = 300
 """Bounds the observations of a task, and those of the others, that a prediction rests on."""
@@ -74,9 +73,10 @@ class GuidedSearch:
 
     def tell(self, context: TuneContext, record: Record) -> None:
         self._traces[context].add(json.dumps(record.trace))
-        if point := self._untried(context).pop(_frozen(record.choices), None):
-            ratio = _FAILED_RATIO if record.error else record.ratio
-            self._errors.append((point, math.log(ratio) - point.estimate))
+        point = self._untried(context).pop(_frozen(record.choices), None)
+        # A failure says nothing of the speed of the candidate's neighbours.
+        if point and record.error is None:
+            self._errors.append((point, math.log(record.ratio) - point.estimate))
 
     def propose(self, context: TuneContext, count: int) -> list[Choices]:
         untried = self._untried(context)

@@ -13,15 +13,11 @@ from mlfc.mlf import Module
 from mlfc.tuning.builder import Builder
 from mlfc.tuning.context import TuneContext
 from mlfc.tuning.database import Record
-from mlfc.tuning.measure import Job, Measurement
+from mlfc.tuning.measure import DeviceError, Job, Measurement, TrialError
 from mlfc.tuning.runner import Runner
 
 _Result = TypeVar("_Result")
 _MAX_REASON = 200
-
-
-class DeviceError(Error):
-    """There is nothing to measure on. Unlike a candidate's failure, this ends tuning."""
 
 
 def run_trials(
@@ -58,17 +54,26 @@ def run_trials(
             fills, flush = context.workload.fills, context.flush_bytes
             runs[runner.run(Job(build.result(), default.result(), fills, seconds, flush))] = record
         for run in finished(list(runs), deadline):
-            if isinstance(error := run.exception(), DeviceError):
-                raise error
-            if error:
-                yield failed(runs[run], error)
+            if isinstance(result := outcome(run), Measurement):
+                yield replace(
+                    runs[run], cost=result.cost, default_cost=result.default_cost, time=time.time()
+                )
             else:
-                cost, default_cost = map(float, run.result())
-                yield replace(runs[run], cost=cost, default_cost=default_cost, time=time.time())
+                yield failed(runs[run], result)
     finally:
         pending: list[Future[Any]] = [*builds, *runs]
         for future in reversed(pending):
             future.cancel()
+
+
+def outcome(run: Future[Measurement]) -> Measurement | BaseException:
+    """What a finished run measured, or its failure. A device's own failure is raised."""
+    if isinstance(error := run.exception(), DeviceError):
+        raise error
+    if error:
+        return error
+    result = Measurement(*map(float, run.result()))
+    return result if all(0 < x < math.inf for x in result) else TrialError(f"measured {result}")
 
 
 def finished(futures: Sequence[Future[_Result]], deadline: float) -> Iterator[Future[_Result]]:

@@ -2,8 +2,10 @@
 //
 // It is as strict as the driver about contexts, captures and the ranges of copies. Given PTX, it
 // loads the library that double.py compiled from the same source, from $FAKE_CUDA_KERNELS. The
-// entry point that $FAKE_CUDA_FAIL names fails. With FAKE_CUDA_HEADER defined it includes cuda.h,
-// against which the compiler then checks every prototype.
+// entry point that $FAKE_CUDA_FAIL names fails. If the file $FAKE_CUDA_FAULT exists, a launch
+// deletes it and faults with the status that it held, as does every later call of the process.
+// With FAKE_CUDA_HEADER defined it includes cuda.h, against which the compiler then checks every
+// prototype.
 #undef _FORTIFY_SOURCE  // It forbids a jump to another stack.
 #include <dlfcn.h>
 #include <setjmp.h>
@@ -86,6 +88,7 @@ std::map<CUdeviceptr, Allocation> allocations;
 thread_local std::vector<CUcontext> contexts;
 CUctx_st primary;
 bool initialized;
+int sticky;
 
 CUcontext current() { return contexts.empty() ? nullptr : contexts.back(); }
 
@@ -155,6 +158,12 @@ int execute(Launch& launch) {
 
 int enter(const char* name) {
   ++calls[name];
+  const char* fault = strcmp(name, "cuGraphLaunch") ? nullptr : getenv("FAKE_CUDA_FAULT");
+  if (FILE* file = fault ? fopen(fault, "r") : nullptr) {
+    if (fscanf(file, "%d", &sticky) == 1) remove(fault);
+    fclose(file);
+  }
+  if (sticky) return sticky;
   const char* failing = getenv("FAKE_CUDA_FAIL");
   if (failing && !strcmp(failing, name)) return OUT_OF_MEMORY;
   return initialized || !strcmp(name, "cuInit") ? OK : NOT_INITIALIZED;

@@ -3,10 +3,13 @@
 import json
 import logging
 import os
+import re
+import shlex
 import socket
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,7 +17,7 @@ import pytest
 import mlfc
 from mlfc.cli.devices import list_devices
 from mlfc.tuning import ClusterRunner, Job, JSONDatabase, LocalBuilder, RoundRobin
-from mlfc.tuning.cluster import Cluster
+from mlfc.tuning.cluster import Cluster, serve, worker_command
 from tests.external import tool
 from tests.tuning.support import (
     FOREIGN,
@@ -28,10 +31,12 @@ from tests.tuning.support import (
 
 pytestmark = pytest.mark.slow
 
-# The `dask` command would also serve HTTP on every interface.
 _NODE = """
 import asyncio, json, sys, distributed
 async def main(kind, options):
+    if python := options.pop("python", None):
+        real = distributed.versions.get_package_info
+        distributed.versions.get_package_info = lambda names: real(names) | {"python": python}
     async with getattr(distributed, kind)(**options) as node:
         print(json.dumps(node.address), flush=True)
         await node.finished()
@@ -146,6 +151,64 @@ def test_losing_the_scheduler_is_an_error_without_a_traceback(tmp_path, caplog, 
     with closing(cluster), pytest.raises(mlfc.Error, match="lost the scheduler"):
         cluster.workers()
     assert "Traceback" not in caplog.text
+
+
+def test_a_device_with_another_python_is_named(address, tmp_path, capsys):
+    message = r"newer.* runs Python 3\.99, and this machine 3\.\d+;"
+    module = module_of(*contexts_of(matmuls(8, 16)))
+    with (
+        closing(ClusterRunner(address, "pi")) as earlier,
+        device(tmp_path, address, "newer", "pi", python="3.99.0.final.0"),
+    ):
+        with pytest.raises(mlfc.Error, match=message):
+            earlier.run(Job(module, module)).result()
+        for start in (lambda: ClusterRunner(address, "pi"), lambda: list_devices(address)):
+            with pytest.warns(match="Mismatched"), pytest.raises(mlfc.Error, match=message):
+                start()
+    rows = [x.split()[:3] for x in capsys.readouterr().out.splitlines()[1:]]
+    assert rows == [["newer", "pi", "FAILED"], ["steady", "pi", "ok"]]
+
+
+def test_a_scheduler_with_another_python_is_refused(tmp_path):
+    with (
+        node(tmp_path, "Scheduler", python="3.99.0.final.0") as (_, address),
+        pytest.warns(match="Mismatched"),
+        pytest.raises(mlfc.Error, match=r"scheduler .* runs Python 3\.99"),
+    ):
+        Cluster(address)
+
+
+def test_a_job_of_another_mlfc_is_the_devices_fault():
+    _, error, fatal = serve(b"cmlfc.tuning.cluster\nabsent\n.", 1)
+    assert fatal and error.endswith("install the same mlfc there")
+
+
+def test_the_manuals_farm_listens_only_on_its_host(tmp_path):
+    @contextmanager
+    def started(line, *more):
+        line = re.sub(r"192\.168\.1\.\d+|DEVICE_IP", "127.0.0.1", line).replace(":8787", ":0")
+        # Checked first, so that a line which lacks them is never run.
+        assert "--host 127.0.0.1" in line and "--dashboard-address 127.0.0.1:" in line
+        command = [sys.executable, "-m", *shlex.split(line, comments=True), *more]
+        with psutil.Popen(command, env=settings) as process:
+            try:
+                yield process
+            finally:
+                for member in [process, *process.children(recursive=True)]:
+                    member.kill()
+
+    manual = (Path(__file__).parents[2] / "docs/tuning.md").read_text()
+    scheduler, worker = re.findall(r"(?m)^ +(dask .*)", manual.replace("\\\n", ""))
+    settings, file = os.environ | {"DASK_TEMPORARY_DIRECTORY": str(tmp_path)}, tmp_path / "address"
+    with ExitStack() as stack:
+        farm = [stack.enter_context(started(scheduler, "--port", "0", "--scheduler-file", file))]
+        address = json.loads(eventually(lambda: file.exists() and file.read_text()))["address"]
+        for line in (worker.replace("192.168.1.2:8786", address), worker_command(address, "pi")):
+            farm.append(stack.enter_context(started(line)))
+        cluster = stack.enter_context(closing(Cluster(address)))
+        eventually(lambda: len(cluster.workers()) == 2)
+        children = [x for process in farm for x in process.children(recursive=True)]
+        assert listening(*farm, *children) == {"127.0.0.1"}
 
 
 def test_localhost_reaches_a_scheduler_on_ipv6(tmp_path):

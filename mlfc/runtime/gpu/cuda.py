@@ -48,12 +48,15 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
     "cuGraphExecDestroy": (_P,),
 }
 _OTHER_TARGET = "compile it again with the target that `mlfc devices` gives, or update the driver"
+_STICKY = 226, 700, 702, 710, *range(714, 720), 721, 810, 911
+"""After one of these, all further work in the process fails with it."""
 _REMEDIES = {
     2: "free some of the GPU's memory, or compile for a smaller batch",
     3: "if this process is a fork of one that had used CUDA, start it with spawn",
     34: "take the toolkit's stubs folder out of LD_LIBRARY_PATH",
     100: "check that nvidia-smi lists a GPU, and that CUDA_VISIBLE_DEVICES does not hide it",
     **dict.fromkeys((200, 209, 218, 221, 222), _OTHER_TARGET),
+    **dict.fromkeys(_STICKY, "CUDA cannot recover from this; restart the process"),
 }
 _NON_BLOCKING = 1
 _POINTER_CONTEXT, _POINTER_DEVICE = 1, 9
