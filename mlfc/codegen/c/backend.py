@@ -7,6 +7,7 @@ from mlfc.codegen.accessors import c_accessors, packed_header
 from mlfc.codegen.backend import Code, Dump, Glue
 from mlfc.codegen.c.literals import array_definition
 from mlfc.codegen.c.printer import Printer
+from mlfc.codegen.c.strict import StrictBody
 from mlfc.codegen.memory import plan_constants
 from mlfc.codegen.options import Options
 from mlfc.codegen.render import render
@@ -38,7 +39,7 @@ class CBackend:
             buffer: array_definition(f"constant{number}", array, "MLFC_CONSTANT")
             for number, (buffer, array) in enumerate(constants.items())
         }
-        printer = Printer({buffer: name for buffer, (_, name) in defined.items()})
+        printer = Printer({buffer: name for buffer, (_, name) in defined.items()}, StrictBody)
         accessors = c_accessors(functions)
         callees = {name for function in functions for name in packed_callees(function.body)}
         external = sorted(callees - {function.name for function in functions})

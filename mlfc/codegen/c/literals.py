@@ -40,7 +40,7 @@ def array_definition(name: str, array: Array, attributes: str) -> tuple[str, str
     dtype = DType.of(array.dtype)
     flat = np.ravel(array) if array.size else np.zeros(1, array.dtype)
     element = f"{type_of(dtype)} {{}}[{flat.size}]"
-    if not (dtype.is_float and np.isnan(flat).any()):
+    if np.isfinite(flat).all():
         return f"static const {element.format(name)} {attributes} = {_braced(flat)};\n", name
     bits = bits_of(dtype)
     union = f"union {{ {type_of(bits)} bits[{flat.size}]; {element.format('values')}; }}"
@@ -54,7 +54,7 @@ def _braced(flat: Array) -> str:
 
 def _lines(flat: Array) -> Iterator[str]:
     dtype = DType.of(flat.dtype)
-    if dtype.is_float and np.isfinite(flat).all():
+    if dtype.is_float:
         words, suffix = flat.astype(str).tolist(), "f" if dtype.bits == 32 else ""
     else:
         words, suffix = [literal(value, dtype) for value in flat.tolist()], ""

@@ -54,38 +54,24 @@ from mlfc.tir.visit import walk
 _MAX_EXPRESSION = 72
 """Characters. A longer expression gets a name, so that lines stay readable."""
 
-_KEEP_ORDER = """\
-/* The tiles fill the registers exactly. Each of these passes would make them spill. */
-#if defined(__GNUC__) && !defined(__clang__) && (defined(__arm__) || defined(__riscv))
-#pragma GCC optimize("no-schedule-insns", "no-tree-loop-im", "no-move-loop-invariants")
-#pragma GCC optimize("no-tree-reassoc", "no-tree-ter", "no-tree-pre")
-#endif
-/* gcc 12.2's loop vectoriser drops terms from a tile of sums of bytes. */
-#if defined(__GNUC__) && !defined(__clang__)
-#pragma GCC optimize("no-tree-loop-vectorize")
-#endif"""
-
 
 class Printer:
     """Prints the functions of one file. `globals` gives the C for each buffer defined outside."""
 
-    def __init__(self, globals: Mapping[Buffer, str]) -> None:
-        self.globals = globals
-        self.helpers: dict[str, None] = {_KEEP_ORDER: None}
+    def __init__(self, globals: Mapping[Buffer, str], body: type[Body] | None = None) -> None:
+        self.globals, self._body = globals, body or Body
+        self.helpers: dict[str, None] = {}
         """What must precede the functions that have been printed."""
 
     def function(self, function: Function) -> str:
-        body = Body(self)
+        body = self._body(self)
         roots = all_expressions(function.body)
         # A variable is named after its operator, and must not hide a function of that name.
         for name in {*MATH.values(), *(x.name for x in walk(*roots) if isinstance(x, Call))}:
             body.names.fresh(name)
         changed = written(function.body)
         params = [body.declare(x, writable=x in changed) for x in function.params]
-        used = mentioned(function.body)
-        for param in function.params:
-            if param not in used:
-                body.line(f"(void){body.names(param)};")
+        body.prologue(function)
         body.stmt(function.body)
         if not isinstance(function.body, Return):
             body.line("return 0;")
@@ -113,10 +99,19 @@ class Body:
         self._shared: set[Expr] = set()
         self._always_read: set[Expr] = set()
 
+    def prologue(self, function: Function) -> None:
+        used = mentioned(function.body)
+        for param in function.params:
+            if param not in used:
+                self.line(f"(void){self.names(param)};")
+
     def declare(self, thing: Buffer | Var, *, writable: bool = True) -> str:
         if isinstance(thing, Var):
             return f"{self._type(thing.dtype)} {self.names(thing)}"
-        return f"{'' if writable else 'const '}{type_of(thing.dtype)}* {self.names(thing)}"
+        return f"{'' if writable else 'const '}{self._pointee(thing.dtype)}* {self.names(thing)}"
+
+    def _pointee(self, dtype: DType) -> str:
+        return type_of(dtype)
 
     def _type(self, dtype: DType) -> str:
         """The type of a variable."""
@@ -246,9 +241,7 @@ class Body:
         dtype = expr.dtype
         match expr:
             case Const(value) if math.isnan(value):
-                bits = bits_of(dtype)
-                pattern = np.array(value, dtype.numpy).view(bits.numpy).item()
-                return self._apply("bitcast", dtype, bits, [Text(f"{pattern:#x}u")])
+                return self._from_bits(expr)
             case Const(value):
                 return Text(literal(value, dtype))
             case Var():
@@ -277,6 +270,11 @@ class Body:
             case Op(name, args):
                 return self._apply(name, dtype, args[-1].dtype, [self._value(x) for x in args])
         raise TypeError(f"cannot print a {type(expr).__name__}")
+
+    def _from_bits(self, number: Const) -> Text:
+        bits = bits_of(number.dtype)
+        pattern = np.array(number.value, number.dtype.numpy).view(bits.numpy).item()
+        return self._apply("bitcast", number.dtype, bits, [Text(f"{pattern:#x}u")])
 
     def _argument(self, arg: Expr) -> str:
         """A place in a pool of bytes may be passed for a pointer to any type."""

@@ -46,7 +46,6 @@ def device_passes(target: Target) -> list[Pass]:
 def device_source(functions: Sequence[Function], target: Target) -> str:
     """One file that holds each function as a kernel of the same name."""
     dialect, printer = DIALECTS[target.kind], Printer({})
-    printer.helpers.clear()
     kernels = [_Kernel(printer, dialect, function).text() for function in functions]
     helpers = [dialect.helper.format(helper) + "\n" for helper in printer.helpers]
     return "\n".join([dialect.prelude, *helpers, *kernels])
