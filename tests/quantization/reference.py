@@ -19,6 +19,13 @@ class Term:
     M: np.ndarray
     R: int
     pooled: bool = False
+    ends: tuple[int, int] | None = None
+    """The least and the greatest `t`, unless they are `-R` and `R`."""
+
+    @property
+    def steps(self):
+        low, high = self.ends or (-self.R, self.R)
+        return range(low, high + 1)
 
 
 @dataclass(frozen=True)
@@ -54,21 +61,66 @@ def divide_away(x, n):
     return np.sign(x) * ((2 * abs(x) + n) // (2 * n))
 
 
+def is_passed_over(terms, B, zero, form):
+    """`form` is the multiplier of each term, the bias and the shift."""
+    *integers, s = form
+    reals = [*(x.M for x in terms), B]
+    if all(np.all(x * 2**s == m) for x, m in zip(reals, integers, strict=True)):
+        return False
+    limits, pooled = np.iinfo(zero.dtype), len(terms) == 1 and terms[0].pooled
+    arrays = np.broadcast_arrays(np.int64(zero), *reals, *integers)
+    cases = set(zip(*(x.ravel().tolist() for x in arrays), strict=True))
+    widest = max(range(len(terms)), key=lambda n: len(terms[n].steps))
+    own, others = (
+        terms[widest].steps,
+        [[0] if n == widest else x.steps for n, x in enumerate(terms)],
+    )
+    span = limits.max - limits.min
+    if len(cases) * math.prod(map(len, others)) * min(len(own), 2 * span) > 2**27:
+        return True
+    for z, *numbers in cases:
+        Ms, ms = numbers[: len(reals)], numbers[len(reals) :]
+        ts = [*(t.reshape(-1, 1) for t in np.meshgrid(*others)), 1]
+        if len(own) <= 2 * span:
+            ts[widest] = np.array(own)
+        else:
+            halves = np.arange(limits.min, limits.max) - z + 0.5
+            nearest = (halves - sum(map(np.multiply, ts, Ms))) / Ms[widest]
+            ts[widest] = rint(
+                np.hstack([np.floor(nearest), np.ceil(nearest)]).clip(own[0], own[-1])
+            )
+        value = sum(map(np.multiply, ts, Ms))
+        half = abs(value % 1 - 0.5) <= 2**-50 * sum(abs(t * M) for t, M in zip(ts, Ms, strict=True))
+        wanted = np.rint(np.where(half, np.floor(value) + 0.5, value))
+        wrong = shift_to_even(sum(map(np.multiply, ts, ms)), s) != wanted
+        if np.any(wrong & (half | pooled) & (limits.min <= value + z) & (value + z < limits.max)):
+            return True
+    return False
+
+
 def round_onnx(terms, B, zero):
     S = 2 + np.max(abs(B)) + sum(x.R * (np.max(abs(x.M)) + 2**-16) for x in terms)
+    e, forms = math.ceil(math.log2(S)), []
+    assert S <= 2**47
 
     def fixed(s):
-        total = sum(x.t * rint(x.M * 2**s) for x in terms) + rint(B * 2**s)
-        return shift_to_even(total, s) + zero
+        return *(rint(x.M * 2**s) for x in terms), rint(B * 2**s), s
 
     if sum(x.R for x in terms) <= 1024 and S <= 2**15:
-        return fixed(31 - math.ceil(math.log2(S)))
+        forms.append(fixed(31 - e))
     if len(terms) == 1 and (x := terms[0]).R <= 2**26:
         m = np.maximum(np.rint(x.M * 2**32), np.floor(2.125 * abs(B)) + 1)
         if np.max(m) < 2**31 and x.R * np.max(abs(m - x.M * 2**32)) <= 2**28:
-            return shift_to_even((x.t + rint(B * 2**32 / m)) * rint(m), 32) + zero
-    assert S <= 2**47
-    return fixed(min(63 - math.ceil(math.log2(S)), 48))
+            forms.append((rint(m), rint(B * 2**32 / m) * rint(m), 32))
+    for *ms, bias, s in (*forms, fixed(min(63 - e, 48))):
+        if not is_passed_over(terms, B, zero, (*ms, bias, s)):
+            return (
+                shift_to_even(sum(x.t * m for x, m in zip(terms, ms, strict=True)) + bias, s) + zero
+            )
+    *ms, total, s = fixed(62 - e)
+    for x, m in zip(terms, ms, strict=True):
+        total = total + x.t * m + (x.R > 4096) * (x.t * rint((x.M * 2**s - m) * 2**30) >> 30)
+    return shift_to_even((total + 2**13) >> 14, s - 14) + zero
 
 
 def multiply(x, M):
@@ -223,12 +275,14 @@ class Reference:
         zero = np.int64(0 if zero is None else along(zero, axis, q.ndim))
         limits = np.iinfo(q.dtype)
         reach = int(max(limits.max - zero.min(), zero.max() - limits.min))
-        return Real(np.float32(q - zero) * scale, (Term(q - zero, np.float64(scale), reach),))
+        ends = int(limits.min - zero.max()), int(limits.max - zero.min())
+        term = Term(q - zero, np.float64(scale), reach, ends=ends)
+        return Real(np.float32(q - zero) * scale, (term,))
 
     def quantize(self, x, scale, zero, axis=1):
         if x.passes and not x.constant:
             return x.passes(lambda operand: self.quantize(operand, scale, zero, axis))
-        scale, offset = (along(p, axis, x.floats.ndim) for p in (scale, np.int64(zero)))
+        scale, offset = (along(p, axis, x.floats.ndim) for p in (scale, np.asarray(zero)))
         if x.terms and not x.constant:
             scale = np.float64(scale)
             y = self.rule([replace(z, M=z.M / scale) for z in x.terms], x.B / scale, offset)
@@ -269,7 +323,8 @@ class Reference:
             axis = attributes.get("axis", -1)
             k = min(22, 30 - term.t.shape[axis].bit_length())
             w = rint(np.exp(-(term.t.max(axis, keepdims=True) - term.t) * term.M) * 2**k)
-            return Real(floats, (Term(w * 2**20 // w.sum(axis, keepdims=True), 2.0**-20, 2**20),))
+            t = w * 2**20 // w.sum(axis, keepdims=True)
+            return Real(floats, (Term(t, 2.0**-20, 2**20, ends=(0, 2**20)),))
         if op in VIEWS and x.terms:
 
             def moved(array):
@@ -331,7 +386,8 @@ class Reference:
         divisor = 1 if op == "ReduceSum" else divisor
         floats = np.float32(total(x.floats) / divisor)
         if term := x.single:
-            return Real(
-                floats, (Term(total(term.t), np.max(term.M) / divisor, term.R * size, True),)
-            )
+            padded = np.min(total(np.ones(shape))) < size
+            ends = None if padded else (term.steps[0] * size, term.steps[-1] * size)
+            M = np.max(term.M) / divisor
+            return Real(floats, (Term(total(term.t), M, term.R * size, True, ends),))
         return Real(floats)

@@ -10,7 +10,8 @@ import numpy as np
 
 from mlfc.relay_ir.quantization.conversions import is_choice
 from mlfc.relay_ir.quantization.scope import Scope
-from mlfc.tir.dtype import INT32, Array
+from mlfc.tir.analyzer import Analyzer
+from mlfc.tir.dtype import INDEX, INT32, Array
 from mlfc.tir.expr import Buffer, Expr, Load, Op, cast, op
 
 INT32_LIMIT = 2**31
@@ -25,6 +26,8 @@ class Term:
     high: int
     zero: Array = field(default_factory=lambda: np.zeros((), np.int64))
     scale: Array = field(default_factory=lambda: np.ones(()))
+    count: Expr | None = None
+    """A further divisor that only a run knows, as that of a mean over an open size."""
 
     @property
     def reach(self) -> int:
@@ -59,7 +62,8 @@ class Fixed:
 
     @property
     def only_term(self) -> Term | None:
-        return self.terms[0] if len(self.terms) == 1 and not self.offset.any() else None
+        alone = len(self.terms) == 1 and not self.offset.any()
+        return self.terms[0] if alone and self.terms[0].count is None else None
 
     def scaled(self, factor: Array | float) -> Fixed:
         terms = tuple(replace(term, scale=term.scale * factor) for term in self.terms)
@@ -99,6 +103,10 @@ class Reader:
                 taken, then = self.scope.array(test), self.fixed(x)
                 otherwise = then and self.fixed(y)
                 return then and otherwise and then.scaled(taken) + otherwise.scaled(~taken)
+            case Op("div", (x, Op("cast", (count,)))) if self._is_count(count):
+                value = self.fixed(x)
+                if value and value.only_term:
+                    return Fixed((replace(value.only_term, count=count),))
             case Op("add" | "sub" | "mul" | "div" as name, (x, y)):
                 left = self.fixed(x)
                 right = left and self.fixed(y)
@@ -122,6 +130,13 @@ class Reader:
                     return term.with_zero(partial(op, "max"), self.scope)
         value = self.fixed(expr)
         return value.only_term if value and value.is_finite else None
+
+    def _is_count(self, expr: Expr) -> bool:
+        """Whether it is a positive size, or a number of taps, that only a run knows."""
+        if isinstance(expr, Load) and expr.buffer in self.ranges:
+            return self.ranges[expr.buffer][0] > 0
+        varies = expr.dtype == INDEX and not self.scope.is_constant(expr)
+        return varies and Analyzer().bounds(expr).low > 0
 
     def _is_zero(self, expr: Expr) -> bool:
         return self.scope.is_constant(expr) and not self.scope.array(expr).any()

@@ -11,7 +11,10 @@ from mlfc.relay_ir.quantization.requantize import Request, Rounding
 from mlfc.tir.dtype import INDEX, INT32, DType
 from mlfc.tir.expr import Buffer, Expr, Load, Op, cast, op
 from mlfc.tir.stage import Axis
-from mlfc.tir.visit import replace_node, walk
+from mlfc.tir.visit import node_count, replace_node, walk
+
+_MAX_GUARDS = 3
+"""Each doubles the code."""
 
 
 def integer_quantize(
@@ -50,7 +53,7 @@ class _Quantizer:
                 if limit.size == 1 and not np.isnan(scope.array(b)).any():
                     ends = (limit.item(), high) if name == "max" else (low, limit.item())
                     return self.convert(a, *ends)
-        for form in (self._rounded, self._looked_up, self._by_cases):
+        for form in (self._rounded, self._looked_up, self._by_cases, self._by_sizes):
             if (result := form(value, low, high)) is not None:
                 return result
         return None
@@ -71,7 +74,7 @@ class _Quantizer:
         if fixed is None or not (fixed := fixed.divided(scale)).is_finite:
             return None
         zero = scope.array(self.conversion.zero).astype(np.int64)
-        rounded = self.rounding(Request(fixed, scope, zero, 1 << self.dtype.bits, self.sums))
+        rounded = self.rounding(Request(fixed, scope, zero, self.dtype, self.sums))
         if rounded is None:
             return None
         result = op("max", rounded.value, low) if rounded.low < low else rounded.value
@@ -104,7 +107,23 @@ class _Quantizer:
                 if gap and gap.is_finite and len(gap.terms) == 1 and gap.terms[0].scale.min() > 0:
                     term = gap.terms[0]
                     least = np.ceil(-gap.offset / term.scale).clip(term.low, term.high + 1)
-                    if (least + term.zero).max() <= INT32.limits[1]:
+                    if term.count is None and (least + term.zero).max() <= INT32.limits[1]:
                         test = term.steps < scope.expr(least + term.zero, INT32)
                         return self._apply("select", [test], arms, low, high)
         return None
+
+    def _by_sizes(self, value: Expr, low: int, high: int) -> Expr | None:
+        """Arithmetic on a view of an open size, whose loads are guarded by that size."""
+        guards = [
+            x
+            for x in walk(value)
+            if isinstance(x, Op) and x.name == "guard" and x.dtype.is_float and is_choice(x)
+            if not self.reader.scope.is_constant(x.args[0])
+        ]
+        if not 0 < len(guards) <= _MAX_GUARDS:
+            return None
+        outermost = max(guards, key=node_count)
+        test, *arms = outermost.args
+        return self._apply(
+            "guard", [test], [replace_node(value, outermost, x) for x in arms], low, high
+        )

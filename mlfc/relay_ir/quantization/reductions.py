@@ -19,6 +19,8 @@ class IntegerReduce(NamedTuple):
     stage: Reduce
     result: Term
     """What the float stage computed, in terms of the integer one's output."""
+    is_sum: bool = False
+    """Whether it is a plain sum of quantised elements, as an average pool makes."""
 
 
 def integer_reduce(stage: Reduce, reader: Reader) -> IntegerReduce | None:
@@ -28,7 +30,8 @@ def integer_reduce(stage: Reduce, reader: Reader) -> IntegerReduce | None:
             data, weights = (y, x) if reader.scope.is_constant(x.steps) else (x, y)
             return _product(stage, data, weights, reader)
         case "add", value if term := reader.term(value):
-            return _sum(stage, term, reader)
+            found = _sum(stage, term, reader)
+            return found and found._replace(is_sum=True)
         case "min" | "max" | "argmin" | "argmax", value if term := reader.term(value):
             return _extreme(stage, term)
     return None

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mlfc.relay_ir.quantization.fixed import INT32_LIMIT, Fixed, Term
+from mlfc.relay_ir.quantization.halves import Multipliers, misrounds
 from mlfc.relay_ir.quantization.scope import Scope
 from mlfc.tir.dtype import INT32, INT64, Array, DType
-from mlfc.tir.expr import Buffer, Expr, cast, op
+from mlfc.tir.expr import Buffer, Expr, Load, cast, op
 
 _SMALL_REACH = 1 << 10
 """Terms that stay within this, as those of 8-bit tensors do, can be summed in 32 bits."""
@@ -23,6 +24,8 @@ _MAX_HIGH_ERROR = 1 << 28
 """What a multiplier's error may cost in the worst case: a sixteenth of a step."""
 _MIN_SHIFT = 16
 _MAX_SHIFT = 48
+_NOISE_BITS = 14
+"""The low bits of a 62-bit sum, in which the errors of its multipliers and of doubles stay."""
 _MAX_ENUMERATED = 1 << 18
 _TFLITE_ADD_SHIFT = 20
 
@@ -40,13 +43,30 @@ class Request:
     value: Fixed
     scope: Scope
     zero: Array
-    span: int
-    """No result of this magnitude or more escapes saturation."""
+    dtype: DType
+    """The type to which the result saturates."""
     sums: Container[Buffer]
     """The buffers that hold plain sums of quantised elements, as an average pool makes."""
 
     def with_zero(self, steps: Expr) -> Expr:
         return steps + self.scope.expr(self.zero, steps.dtype)
+
+    @property
+    def is_pool(self) -> bool:
+        term, *others = self.value.terms
+        return not others and isinstance(term.steps, Load) and term.steps.buffer in self.sums
+
+    def accepts(self, form: Multipliers) -> bool:
+        least, greatest = (np.asarray(x - self.zero) for x in self.dtype.limits)
+        only_halves = not (self.is_pool or form.noise)
+        return not misrounds(self.value, form, least, greatest, only_halves=only_halves)
+
+    @property
+    def size(self) -> float:
+        """A bound on the sum, and on each part of it, once its multipliers are rounded."""
+        size = float(np.abs(self.value.offset).max()) + 2
+        terms = self.value.terms
+        return size + sum(x.reach * (float(np.abs(x.scale).max()) + 2**-_MIN_SHIFT) for x in terms)
 
 
 Rounding = Callable[[Request], Rounded | None]
@@ -59,10 +79,17 @@ def _rint(values: Array) -> Array:
 def round_once(request: Request) -> Rounded | None:
     """`(sum(steps * multiplier) + bias) / 2**shift`, with halves going to the even neighbour."""
     value = request.value
+    if any(term.count is not None for term in value.terms):
+        return _precise_sum(request)
     small = sum(term.reach for term in value.terms) <= _SMALL_REACH
     if small and (result := _shifted_sum(request, INT32)):
         return result
-    return _high_product(request) or _shifted_sum(request, INT64)
+    return (
+        _high_product(request)
+        or _shifted_sum(request, INT64)
+        or _short_precise_sum(request)
+        or _precise_sum(request)
+    )
 
 
 def _high_product(request: Request) -> Rounded | None:
@@ -76,12 +103,14 @@ def _high_product(request: Request) -> Rounded | None:
     if wanted.max() >= INT32_LIMIT or term.reach * np.abs(wanted - exact).max() > _MAX_HIGH_ERROR:
         return None
     multiplier, bias = _rint(wanted), _rint(offset * 2**32 / wanted)
+    if not request.accepts(Multipliers([multiplier], bias * multiplier, 32)):
+        return None
     total, factor = term.steps + scope.expr(bias - term.zero, INT32), scope.expr(multiplier, INT32)
     # Totals that tie are the odd multiples of `unit`, and matter only if they do not saturate.
     power = multiplier & -multiplier
     unit = 2**31 // power
     reachable = np.abs(bias % (2 * unit) - unit) <= term.reach
-    if np.any(reachable & (multiplier // power <= 2 * request.span)):
+    if np.any(reachable & (multiplier // power <= 2 << request.dtype.bits)):
         result = cast(_to_even(cast(total, INT64) * cast(factor, INT64), 32), INT32)
     else:
         result = op("mul_high", total, factor)
@@ -89,14 +118,14 @@ def _high_product(request: Request) -> Rounded | None:
 
 
 def _shifted_sum(request: Request, dtype: DType) -> Rounded | None:
-    value, scope = request.value, request.scope
-    size = float(np.abs(value.offset).max()) + 2
-    size += sum(x.reach * (float(np.abs(x.scale).max()) + 2**-_MIN_SHIFT) for x in value.terms)
+    value, scope, size = request.value, request.scope, request.size
     if size > 2 ** (dtype.bits - 1 - _MIN_SHIFT):
         return None
     shift = min(dtype.bits - 1 - math.ceil(math.log2(size)), _MAX_SHIFT)
     multipliers = [_rint(term.scale * 2**shift) for term in value.terms]
     bias = _rint(value.offset * 2**shift)
+    if not request.accepts(Multipliers(multipliers, bias, shift)):
+        return None
     while shift and not any((x & 1).any() for x in (bias, *multipliers)):
         shift, bias, multipliers = shift - 1, bias // 2, [x // 2 for x in multipliers]
     parts = list(zip(value.terms, multipliers, strict=True))
@@ -115,6 +144,42 @@ def _shifted_sum(request: Request, dtype: DType) -> Rounded | None:
         for pick in (np.minimum, np.maximum)
     )
     return Rounded(result, np.min(low), np.max(high))
+
+
+def _precise_sum(request: Request) -> Rounded | None:
+    """No multiplier is exactly 1/6. But once the noise is rounded away, 3 times one is a half."""
+    value, scope = request.value, request.scope
+    shift = 62 - math.ceil(math.log2(request.size))
+    if shift <= _NOISE_BITS:
+        return None
+    total = scope.expr(_rint(value.offset * 2**shift) + (1 << _NOISE_BITS - 1), INT64)
+    for term in value.terms:
+        steps, exact = cast(term.centred(scope), INT64), term.scale * 2**shift
+        product = steps * scope.expr(_rint(exact), INT64)
+        if (
+            term.reach > _SMALL_REACH << 2
+            and (low := _rint((exact - np.rint(exact)) * 2**30)).any()
+        ):
+            product += op("shr", steps * cast(scope.expr(low, INT32), INT64), 30)
+        total += product if term.count is None else product / cast(term.count, INT64)
+    return Rounded(request.with_zero(_to_even(op("shr", total, _NOISE_BITS), shift - _NOISE_BITS)))
+
+
+def _short_precise_sum(request: Request) -> Rounded | None:
+    """The same results in 32 bits, where the search finds that those are enough."""
+    value, scope = request.value, request.scope
+    shift = 31 - math.ceil(math.log2(request.size))
+    noise = (sum(term.reach for term in value.terms) + 1).bit_length()
+    if shift < max(_MIN_SHIFT, noise + 1):
+        return None
+    factors, bias = [_rint(x.scale * 2**shift) for x in value.terms], _rint(value.offset * 2**shift)
+    if not request.accepts(Multipliers(factors, bias, shift, noise)):
+        return None
+    parts = list(zip(value.terms, factors, strict=True))
+    addend = bias + (1 << noise - 1) - sum(term.zero * factor for term, factor in parts)
+    total = reduce(Expr.__add__, (x.steps * scope.expr(factor, INT32) for x, factor in parts))
+    total = op("shr", total + scope.expr(addend, INT32), noise)
+    return Rounded(request.with_zero(_to_even(total, shift - noise)))
 
 
 def _can_tie(parts: list[tuple[Term, Array]], bias: Array, shift: int) -> bool:
@@ -137,8 +202,10 @@ def round_as_tflite_micro(request: Request) -> Rounded | None:
     if any(term.scale.min() <= 0 for term in value.terms):
         return round_once(request)
     match value.terms:
-        case (term,) if term.steps.buffers and all(x in request.sums for x in term.steps.buffers):
-            return _average(request, term) or _scaled_twice(request, term)
+        case (term,) if request.is_pool and (mean := _average(request, term)):
+            return mean
+        case terms if any(term.count is not None for term in terms):
+            pass
         case (term,):
             return _scaled_twice(request, term)
         case (a, b) if max(a.reach, b.reach) < 1 << 9 and not value.offset.any():
@@ -169,10 +236,13 @@ def _average(request: Request, term: Term) -> Rounded | None:
     count, scope = _rint(1 / term.scale), request.scope
     if request.value.offset.any() or not np.allclose(count * term.scale, 1, rtol=1e-6):
         return None
-    total = term.steps + scope.expr(request.zero * count - term.zero, INT32)
-    half = scope.expr(count // 2, INT32)
-    mean = op("select", total > 0, total + half, total - half) / scope.expr(count, INT32)
-    return Rounded(mean)
+    if term.count is None:
+        total = term.steps + scope.expr(request.zero * count - term.zero, INT32)
+        divisor, half = scope.expr(count, INT32), scope.expr(count // 2, INT32)
+    else:
+        divisor = cast(term.count, INT32) * scope.expr(count, INT32)
+        total, half = term.centred(scope) + divisor * scope.expr(request.zero, INT32), divisor / 2
+    return Rounded(op("select", total > 0, total + half, total - half) / divisor)
 
 
 def _multiply(x: Expr, factor: Array, scope: Scope) -> Expr:

@@ -1,6 +1,7 @@
 """The pass. It adds integer stages, and leaves the float ones that they replace to die."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -22,9 +23,9 @@ from mlfc.relay_ir.quantization.scope import Scope
 from mlfc.relay_ir.quantization.softmax import integer_softmax
 from mlfc.relay_ir.quantization.widening import sink_widening
 from mlfc.tir.dtype import BOOL, FLOAT64, INT32, DType
-from mlfc.tir.expr import Buffer, Expr, Load, cast
+from mlfc.tir.expr import Buffer, Expr, Load, cast, const
 from mlfc.tir.patterns import is_view, points
-from mlfc.tir.stage import Map, Reduce, Stage, element_of
+from mlfc.tir.stage import Map, Reduce, Stage, element_of, extents, positions
 from mlfc.tir.visit import node_count
 from mlfc.wording import clipped, first_few
 
@@ -165,11 +166,13 @@ class _Rewriter:
             if stage.reducer == "max" and (logits := reader.term(stage.value)):
                 self._softmax(origin, node.stage, logits, reader.scope)
             return node
+        if stage.reducer == "add" and node.stage.value is const(1, stage.output.dtype):
+            return self._count(node, stage)
         found = integer_reduce(stage, reader)
         if found is None:
             return node
         self.nodes.append(Node(found.stage.simplified(), origins))
-        if stage.reducer == "add" and len(found.stage.loads) == 1:
+        if found.is_sum:
             self._sums.add(found.stage.output)
         # A quantiser further on should see the scale unrounded; float code should not need doubles.
         exact = self._dequantized(stage, found.result, reader.scope, FLOAT64)
@@ -178,6 +181,18 @@ class _Rewriter:
         return node.with_stage(
             self._dequantized(stage, found.result, reader.scope, stage.output.dtype)
         )
+
+    def _count(self, node: Node, stage: Reduce) -> Node:
+        """The taps of an average pool over an open size, counted in integers."""
+        output = replace(stage.output, dtype=INT32)
+        self.nodes.append(
+            node.with_stage(replace(stage, outputs=(output,), values=(const(1, INT32),)))
+        )
+        self._ranges[output] = 1, math.prod(extents(stage.over))
+        value = cast(output[positions(stage.axes)], stage.output.dtype)
+        node = node.with_stage(Map(stage.outputs, stage.axes, (value,), domain=stage.domain))
+        self._inlined[stage.output] = node
+        return node
 
     def _softmax(self, origin: Origin, peak: Reduce, logits: Term, scope: Scope) -> None:
         """Only a quantiser reads this form: it lacks the precision that small floats have."""

@@ -9,11 +9,11 @@ import numpy as np
 from mlfc.relay_ir.quantization.fixed import Term
 from mlfc.relay_ir.quantization.scope import Scope
 from mlfc.tir.dtype import INDEX, INT32, INT64
-from mlfc.tir.expr import cast
-from mlfc.tir.stage import Axis, Reduce, Stage, make_map, positions
-from mlfc.tir.visit import substitute
+from mlfc.tir.expr import ONE, TRUE, ZERO, Expr, Load, cast, const, op
+from mlfc.tir.stage import Axis, Reduce, Stage, extents, make_axes, make_map, positions
 
 _WEIGHT_BITS = 22
+_SUM_BITS = 30
 _RESULT_BITS = 20
 _MIN_WEIGHT_BITS = 12
 
@@ -31,27 +31,42 @@ def integer_softmax(peak: Reduce, logits: Term, scope: Scope) -> IntegerSoftmax 
     element = logits.element
     if element is None or element.dtype.bits != 8:
         return None
-    count = math.prod(axis.extent for axis in peak.over)
-    bits = min(_WEIGHT_BITS, 30 - count.bit_length())
     if logits.scale.size > 1 or logits.zero.size > 1 or logits.scale.item() <= 0:
         return None
+    bits = min(_WEIGHT_BITS, _SUM_BITS - math.prod(extents(peak.over)).bit_length())
     if bits < _MIN_WEIGHT_BITS:
         return None
-    table = scope.table(np.rint(np.exp(-np.arange(256) * logits.scale.item()) * 2**bits), INT32)
+    weights = np.exp(-np.arange(256) * logits.scale.item())
 
     top = replace(peak, outputs=(replace(peak.output, dtype=element.dtype),), values=(element,))
-    row = positions(peak.axes)
-    weight = table[cast(cast(top.output[row], INT32) - logits.steps, INDEX)]
-    total = replace(
-        peak, outputs=(replace(peak.output, dtype=INT32),), values=(weight,), reducer="add"
-    )
+    row, stages = positions(peak.axes), [top]
+    distance = cast(top.output[row], INT32) - logits.steps
+    # Beyond the sizes of a run the peak is no peak, and yet the table may be read.
+    entry = cast(distance if peak.needed is TRUE else distance & 255, INDEX)
+    if peak.where is TRUE or bits == _WEIGHT_BITS:
+        weight = scope.table(np.rint(weights * 2**bits), INT32)[entry]
+    else:
+        # A shorter row has finer weights, as it has when compiled for that length.
+        stages.append(count := _summed(peak, const(1, INT32)))
+        finer = np.arange(bits, _WEIGHT_BITS + 1)
+        shorter = (count.output[row] < 1 << _SUM_BITS - int(x) for x in finer[1:])
+        level = sum((op("select", x, ONE, ZERO) for x in shorter), ZERO)
+        weight = scope.table(np.rint(np.outer(2.0**finer, weights)), INT32)[level, entry]
+    total = _summed(peak, weight)
     share = cast(weight, INT64) * (1 << _RESULT_BITS) / cast(total.output[row], INT64)
 
     # The peak's operand is indexed by its kept and reduced axes in the order of the result.
-    (source,) = peak.loads
-    axes = [Axis(f"i{n}", extent) for n, extent in enumerate(source.buffer.shape)]
+    source = peak.value
+    assert isinstance(source, Load)
+    axes = make_axes(source.buffer.shape)
     own = {x: axis for x, axis in zip(source.indices, axes, strict=True) if isinstance(x, Axis)}
-    result = make_map("softmax", axes, substitute(cast(share, INT32), dict(own.items())))
+    result = replace(make_map("softmax", axes, cast(share, INT32)), domain=peak.needed)
+    result = result.substituted(dict(own.items()))
     steps = result.output[positions(axes)]
     scale = np.array(2.0**-_RESULT_BITS)
-    return IntegerSoftmax([top, total, result], Term(steps, 0, 1 << _RESULT_BITS, scale=scale))
+    return IntegerSoftmax([*stages, total, result], Term(steps, 0, 1 << _RESULT_BITS, scale=scale))
+
+
+def _summed(peak: Reduce, value: Expr) -> Reduce:
+    output = replace(peak.output, dtype=INT32)
+    return replace(peak, outputs=(output,), values=(value,), reducer="add")
