@@ -55,6 +55,13 @@ _ACCESSORS = dict(pair for name, field in FIELDS.items() for pair in _of_field(n
         "i1 @is_null(ptr %pointer)",
         ("%null = icmp eq ptr %pointer, null", "ret i1 %null"),
     ),
+    "is_misaligned": _Accessor(
+        "int is_misaligned(void* pointer, size_t size)",
+        "return (uintptr_t)pointer % (size < sizeof pointer ? size : sizeof pointer) != 0;",
+        "i1 @is_misaligned(ptr %pointer, i64 %size)",
+        # x86-64 and AArch64 load from any address.
+        ("ret i1 false",),
+    ),
     "null_pointer": _Accessor(
         "void* null_pointer(void)", "return NULL;", "ptr @null_pointer()", ("ret ptr null",)
     ),
@@ -69,6 +76,17 @@ _ACCESSORS = dict(pair for name, field in FIELDS.items() for pair in _of_field(n
         "TVMAPISetLastError(message);",
         "i32 @report_error(ptr %message)",
         ("call void @TVMAPISetLastError(ptr %message)", "ret i32 0"),
+    ),
+    # Only in C. A program need not define the function, so the reference to it is weak.
+    "offer_error": _Accessor(
+        "void offer_error(const char* message)",
+        """#if defined(__GNUC__) && defined(__ELF__)
+  extern void TVMAPISetLastError(const char*) __attribute__((weak));
+  if (TVMAPISetLastError) TVMAPISetLastError(message);
+  #endif
+  (void)message;""",
+        "",
+        (),
     ),
 }
 

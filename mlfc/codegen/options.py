@@ -7,6 +7,7 @@ from mlfc.mlf import ALIGNMENT, module_name
 from mlfc.mlf.device import DEVICE_TYPES
 from mlfc.mlf.names import symbol_prefix
 from mlfc.target import Target, parse_target, thread_count
+from mlfc.target.triples import is_bare_metal
 
 _C_ALIGNMENT = 16
 
@@ -42,8 +43,13 @@ class Options:
 
     @property
     def checks(self) -> bool:
-        """Whether packed functions check their arguments. C's consumers pass bare data pointers."""
-        return self.target.kind != "c" or self.target.option("checks") == "1"
+        """Whether packed functions check their arguments."""
+        return self.target.option("checks") != "0"
+
+    @property
+    def lenient(self) -> bool:
+        """Whether they also serve C's consumers that pass bare data, and link no runtime."""
+        return self.target.kind == "c" and self.target.option("checks") is None
 
     @property
     def workspace_alignment(self) -> int:
@@ -88,11 +94,20 @@ def settle_options(
             "a GPU module owns its device memory, and has the executor 'aot' or 'graph' with the C "
             "interface; leave out interface, workspace and io_in_workspace, and choose one of those"
         )
-    count = thread_count(parsed.num_cores if threads is None else threads)
-    count = count if parsed.kind == "llvm" else 1
+    count = _threads(parsed, parsed.num_cores if threads is None else threads)
     return Options(
         parsed, module_name(name), count, executor, interface, workspace, bool(io_in_workspace)
     )
+
+
+def _threads(target: Target, asked: int | None) -> int:
+    count, bare_metal = thread_count(asked), is_bare_metal(target.triple)
+    if bare_metal and asked is not None and count > 1:
+        raise OptionError(
+            f"the thread pool needs POSIX threads, which {target.triple} does not have; compile "
+            "for one thread, or name the operating system in -mtriple"
+        )
+    return count if target.kind == "llvm" and not bare_metal else 1
 
 
 def _check_choice(option: str, value: object, *choices: object) -> None:

@@ -15,7 +15,7 @@ from mlfc.mlf import TensorInfo
 from mlfc.tir.dtype import INT32
 from mlfc.tir.expr import Buffer, Expr, call, const, op
 from mlfc.tir.passes.manager import Pass, run_passes
-from mlfc.tir.passes.packed_api import MakePackedAPI
+from mlfc.tir.passes.packed_api import MakePackedAPI, is_packed
 from mlfc.tir.passes.packed_calls import LowerPackedCalls
 from mlfc.tir.stmt import Evaluate, Function, If, Module, Return, Stmt
 
@@ -61,8 +61,8 @@ def parameters(buffers: Iterable[Buffer], tensors: Iterable[TensorInfo]) -> dict
 
 def packed_passes(options: Options, labels: Mapping[Buffer, str]) -> list[Pass]:
     """The end of the target-dependent stage, for functions that have the packed signature."""
-    device_type = options.device_type
-    return [MakePackedAPI(device_type, options.checks, labels), LowerPackedCalls(device_type)]
+    make = MakePackedAPI(options.device_type, options.checks, labels, options.lenient)
+    return [make, LowerPackedCalls(options.device_type)]
 
 
 def make_packed(
@@ -73,9 +73,10 @@ def make_packed(
 
 
 def registry(functions: Sequence[Function], options: Options) -> Glue:
-    if len(functions) > _MAX_FUNCTIONS:
+    names = [x.name for x in functions if is_packed(x)]
+    if len(names) > _MAX_FUNCTIONS:
         raise UnsupportedError(
-            f"the model needs {len(functions)} functions, and a registry holds {_MAX_FUNCTIONS}; "
+            f"the model needs {len(names)} functions, and a registry holds {_MAX_FUNCTIONS}; "
             "use the AOT executor"
         )
-    return Glue("registry", {"prefix": options.prefix, "names": [x.name for x in functions]})
+    return Glue("registry", {"prefix": options.prefix, "names": names})

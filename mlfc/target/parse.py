@@ -12,7 +12,7 @@ from mlfc.target import cpus, gpus, host
 from mlfc.target.cpus import BASE_CPUS, BASE_FEATURES, CPUS, FEATURES, UNUSED_FEATURES
 from mlfc.target.microcontrollers import CORES, scalar_machine
 from mlfc.target.target import Machine, Target
-from mlfc.target.triples import arch_of, normalize
+from mlfc.target.triples import arch_of, check_platform, normalize
 
 log = logging.getLogger("mlfc")
 
@@ -157,6 +157,7 @@ def _llvm_target(options: dict[str, str]) -> Target:
             f"the llvm target serves x86_64 and aarch64, not {arch!r}; use the target 'c' and "
             "that machine's C compiler"
         )
+    check_platform(triple)
     name, features = _find_cpu(name, arch)
     for change in changes:
         features = _change_features(arch, features, change)

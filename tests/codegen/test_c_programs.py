@@ -79,7 +79,9 @@ def test_random_models_in_exactly_the_stated_memory(tmp_path, seed, target):
 def test_random_models_draw_no_warning(tmp_path, seed):
     model, _ = random_model(30_000 + seed)
     options = [FORMS[form] for form in ("static", "graph", "packed")][seed % 3]
-    unpack(tmp_path, mlfc.build(model, target=f"c -checks={seed % 2}", **options))
+    unpack(
+        tmp_path, mlfc.build(model, target=("c", "c -checks=0", "c -checks=1")[seed % 3], **options)
+    )
     for compiler in ("gcc", "clang"):
         flags = *STRICT_C, "-pedantic", "-O2", "-c", "-Icodegen/host/include"
         sources = tmp_path.glob("codegen/host/src/*.c")

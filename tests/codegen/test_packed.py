@@ -1,6 +1,7 @@
 """The packed API: what its functions check, and calls of them from TIR."""
 
 import struct
+import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -18,9 +19,12 @@ from mlfc.tir.expr import ZERO, Buffer, Var, address, const
 from mlfc.tir.passes.packed_api import return_value
 from mlfc.tir.passes.packed_calls import call_packed
 from mlfc.tir.stmt import NOTHING, Evaluate, For, Function, If, Let, Return, Store, seq
+from tests.backends import STRICT_C
+from tests.c_programs import unpack
+from tests.external import tool
 from tests.models import Net, normal
 
-CHECKED = ["llvm", "c -checks=1"]
+CHECKED = ["llvm", "c", "c -checks=1"]
 
 
 def compiled(target, *functions, labels=None):
@@ -55,7 +59,7 @@ def invoke(code, name, values, codes, count=None):
     return status, values[-1:].tobytes(), codes[-1]
 
 
-X = normal(2, 1, 3)
+X, V = normal(2, 1, 3), normal(6)
 
 
 @pytest.fixture(scope="module", params=CHECKED)
@@ -111,6 +115,75 @@ def test_other_wrong_arguments(checked):
     assert PackedFunction(checked["f"])(None, None, 3, None, None, None) == -1
 
 
+@pytest.fixture(scope="module", params=[*CHECKED, "c -checks=0"])
+def negate(request):
+    a, b, last = Buffer("a", V.shape, FLOAT32), Buffer("b", V.shape, FLOAT32), (const(5),)
+    return request.param, compiled(request.param, Function("f", (a, b), Store(b, last, -a[last])))
+
+
+BARE = {"rank": 0, "shape": None}
+ZEROED = {**BARE, "code": 0, "bits": 0, "lanes": 0, "device": 0}
+
+
+@pytest.mark.parametrize(
+    ("changes", "codes", "count", "accepted"),
+    [
+        ({}, (7, 7), 2, [*CHECKED, "c -checks=0"]),
+        ({**BARE, "code": 99, "bits": 99}, (99, 99), 0, ["c", "c -checks=0"]),
+        (ZEROED, (7, 7), 2, ["c", "c -checks=0"]),
+        (ZEROED, (99, 99), 99, ["c -checks=0"]),
+        ({**BARE, "offset": 4}, (7, 7), 0, ["c -checks=0"]),
+        (BARE, (7, 7), 2, ["c -checks=0"]),
+        ({"shape": (3,)}, (7, 7), 0, ["c -checks=0"]),
+    ],
+    ids=["whole", "mlonmcu", "zeroed", "garbage", "bare-offset", "scalar", "short-uncounted"],
+)
+def test_callers_that_state_only_the_data(negate, changes, codes, count, accepted):
+    (target, code), result = negate, np.zeros_like(V)
+    arguments = tensor(V, **changes), tensor(result, **changes)
+    status = invoke(code, "f", [x[0].ctypes.data for x in arguments], codes, count)[0]
+    assert (status, result[5]) == ((0, -V[5]) if target in accepted else (-1, 0))
+
+
+@pytest.mark.parametrize("negate", CHECKED, indirect=True)
+def test_misaligned_data_is_used_rightly_or_refused(negate):
+    (target, code), result = negate, np.zeros_like(V)
+    odd = np.frombuffer(bytes(1) + V.tobytes(), np.float32, offset=1).reshape(V.shape)
+    arguments = tensor(odd), tensor(result)
+    status = invoke(code, "f", [x[0].ctypes.data for x in arguments], (7, 7))[0]
+    assert (status, result[5]) == ((0, -V[5]) if target == "llvm" else (-1, 0))
+
+
+SHORT_OUTPUT = """
+#include "mlfc_packed.h"
+mlfc_packed_function tvmgen_default_run;
+int main(void) {
+  float x[4] = {1, 2, 3, 4}, y[4] = {0};
+  int64_t whole = 4, part = 2;
+  mlfc_tensor a = {x, 1, 0, 1, 2, 32, 1, &whole, NULL, 0};
+  mlfc_tensor b = {y, 1, 0, 1, 2, 32, 1, &part, NULL, 0};
+  mlfc_value args[2];
+  int codes[2] = {7, 7};
+  args[0].handle = &a, args[1].handle = &b;
+  if (tvmgen_default_run(args, codes, 2, NULL, NULL, NULL) != -1 || y[3] != 0) return 1;
+  part = 4;
+  return tvmgen_default_run(args, codes, 2, NULL, NULL, NULL) || y[3] != -4;
+}
+"""
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_c_refuses_a_short_output_and_needs_no_runtime(tmp_path, compiler):
+    net = Net()
+    net.Neg(net.input(normal(4)))
+    unpack(tmp_path, mlfc.build(net.model(), target="c", interface="packed"))
+    (tmp_path / "main.c").write_text(SHORT_OUTPUT)
+    sources = "main.c", *tmp_path.glob("codegen/host/src/*.c")
+    command = [tool(compiler), *STRICT_C, "-Iruntime/include", *sources, "-lm", "-o", "main"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    subprocess.run([tmp_path / "main"], check=True)
+
+
 def test_the_device_type_is_the_targets(monkeypatch):
     monkeypatch.setattr(Options, "device_type", 4)
     code = compiled("llvm", Function("f", (Buffer("a", X.shape, FLOAT32),), NOTHING))
@@ -119,7 +192,7 @@ def test_the_device_type_is_the_targets(monkeypatch):
         assert invoke(code, "f", [argument[0].ctypes.data], [7])[0] == status
 
 
-@pytest.mark.parametrize("target", [*CHECKED, "c"])
+@pytest.mark.parametrize("target", [*CHECKED, "c -checks=0"])
 def test_packed_calls_nest(target):
     a, b, x, y, z = (Var(name, INT64) for name in "abxyz")
     too_large = If(a > 1000, Return(const(7, INT32)))
@@ -136,7 +209,7 @@ def test_packed_calls_nest(target):
     assert invoke(code, "outer", [20], [0])[0] == 7
 
 
-@pytest.mark.parametrize("target", [*CHECKED, "c"])
+@pytest.mark.parametrize("target", [*CHECKED, "c -checks=0"])
 def test_packed_calls_pass_tensors_and_floats(target):
     data, step, i = Buffer("data", (3,), FLOAT32), Var("step", FLOAT32), Var("i")
     bump = seq(Store(data, (ZERO,), data[0] + step), return_value(data[0]))

@@ -344,6 +344,7 @@ static int32_t call(mlfc_graph* graph, const struct mlfc_node* node, char* works
 int32_t mlfc_graph_run(mlfc_graph* graph, void* const* inputs, void* const* outputs,
                        void* workspace) {
   int32_t status = 0;
+  if (graph->workspace_size && !workspace) return -1;
   bind(graph, graph->inputs, inputs, graph->num_inputs);
   bind(graph, graph->outputs, outputs, graph->num_outputs);
   for (size_t i = 0; i < graph->num_nodes && !status; ++i) {

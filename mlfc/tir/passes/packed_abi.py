@@ -7,11 +7,15 @@ computes one, and each back end defines the accessors from `FIELDS`.
 from typing import NamedTuple
 
 from mlfc.tir.dtype import BOOL, FLOAT64, INT32, INT64, POINTER, UINT8, DType
-from mlfc.tir.expr import Expr, Operand, as_expr, call, cast
+from mlfc.tir.expr import Expr, Operand, Var, as_expr, call, cast
 from mlfc.tir.stmt import Evaluate, Stmt
 
 INTEGER, REAL, HANDLE, NULL, TENSOR, NDARRAY = 0, 2, 3, 4, 7, 13
 TENSOR_BYTES = 48
+
+ARGS, CODES, COUNT = Var("args", POINTER), Var("type_codes", POINTER), Var("num_args", INT32)
+RESULT, RESULT_CODE = Var("result", POINTER), Var("result_code", POINTER)
+SIGNATURE = ARGS, CODES, COUNT, RESULT, RESULT_CODE, Var("resource", POINTER)
 
 
 class Field(NamedTuple):
@@ -49,7 +53,7 @@ FIELDS = {
 NULL_POINTER = call("null_pointer", POINTER)
 
 
-def read(field: str, records: Expr, index: int = 0) -> Expr:
+def read(field: str, records: Expr, index: Operand = 0) -> Expr:
     return call(f"read_{field}", FIELDS[field].dtype, records, as_expr(index))
 
 
@@ -61,6 +65,10 @@ def write(field: str, records: Expr, value: Operand, index: int = 0) -> Stmt:
 
 def is_null(pointer: Expr) -> Expr:
     return call("is_null", BOOL, pointer)
+
+
+def is_misaligned(pointer: Expr, dtype: DType) -> Expr:
+    return call("is_misaligned", BOOL, pointer, as_expr(dtype.bytes))
 
 
 def scalar_form(dtype: DType) -> tuple[str, int]:

@@ -70,16 +70,16 @@ class LowerPackedCalls(FunctionPass):
     def _stmt(self, stmt: Stmt) -> Stmt:
         if isinstance(stmt, For) and stmt.kind is not LoopKind.SERIAL:
             inside = all_expressions(stmt.body)
-            assert not _packed_calls(*inside), "only a serial loop can leave on a failure"
+            assert not packed_calls(*inside), "only a serial loop can leave on a failure"
         return self._hoist(map_children(stmt, self._stmt))
 
     def _hoist(self, stmt: Stmt) -> Stmt:
         """Make the statement's own packed calls ahead of it, innermost first."""
-        calls = _packed_calls(*expressions(stmt))
+        calls = packed_calls(*expressions(stmt))
         if not calls:
             return stmt
         guards = (x for x in walk(*expressions(stmt)) if isinstance(x, Op) and x.name == "guard")
-        assert not any(_packed_calls(*x.args[1:]) for x in guards), "use If for a conditional call"
+        assert not any(packed_calls(*x.args[1:]) for x in guards), "use If for a conditional call"
         node, value = calls[0], Var("returned", calls[0].dtype)
         if stmt == Evaluate(node):
             return self._call(node, None, seq())
@@ -130,5 +130,5 @@ class LowerPackedCalls(FunctionPass):
         yield from (write(name, address(tensor), value) for name, value in fields.items())
 
 
-def _packed_calls(*roots: Expr) -> list[Call]:
+def packed_calls(*roots: Expr) -> list[Call]:
     return [x for x in walk(*roots) if isinstance(x, Call) and x.name.startswith(_PREFIX)]

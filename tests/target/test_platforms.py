@@ -1,0 +1,59 @@
+"""A triple gives objects that its platform can use, or is refused."""
+
+import pytest
+
+import mlfc
+from mlfc.codegen.llvm.backend import THREAD_POOL
+from tests.models import Net, normal
+
+ELF, MACH_O = b"\x7fELF\x02\x01", b"\xcf\xfa\xed\xfe"
+
+
+def build(triple, **options):
+    net = Net()
+    net.MatMul(net.input(normal(64, 64)), normal(64, 64))
+    return mlfc.build(net.model(), target=f"llvm -mtriple={triple}", **options).module
+
+
+@pytest.mark.parametrize(
+    "triple",
+    """
+    x86_64-w64-mingw32 x86_64-mingw32 x86_64-w64-windows-gnu aarch64-w64-mingw32
+    x86_64-pc-windows-msvc aarch64-pc-windows-msvc x86_64-windows x86_64-pc-win32 x86_64-msvc
+    x86_64-pc-windows-elf x86_64-pc-cygwin x86_64-pc-msys x86_64-unknown-uefi
+    x86_64-linux-gnux32 x86_64-linux-muslx32 aarch64-linux-gnu_ilp32 aarch64_be-linux-gnu
+    arm64_32-apple-watchos arm64e-apple-darwin x86_64-linux-gnu-coff x86_64-apple-darwin-elf
+    x86_64-unknown-none-macho x86_64-linx-gnu
+    """.split(),  # noqa: SIM905
+)
+def test_refused(triple):
+    with pytest.raises(mlfc.OptionError, match="use the target 'c'"):
+        build(triple)
+
+
+@pytest.mark.parametrize(
+    ("triple", "magic"),
+    [
+        ("x86_64-alpine-linux-musl", ELF),
+        ("aarch64-none-linux-gnu", ELF),
+        ("aarch64-linux-android24", ELF),
+        ("amd64-unknown-freebsd14.1", ELF),
+        ("aarch64", ELF),
+        ("arm64-apple-macosx14.0", MACH_O),
+        ("arm64-apple-ios17.0-simulator", MACH_O),
+        ("x86_64-darwin", MACH_O),
+    ],
+)
+def test_objects_have_the_platforms_format(triple, magic):
+    objects = [bytes(x) for name, x in build(triple, threads=2).files.items() if name[-2:] == ".o"]
+    assert [x[: len(magic)] for x in objects] == [magic] * 4
+
+
+@pytest.mark.parametrize("triple", ["aarch64-none-elf", "x86_64-unknown-none"])
+def test_bare_metal_has_one_thread(triple):
+    module = build(triple)
+    assert module.threads == 1
+    assert THREAD_POOL not in module.files
+    assert b"mlfc_parallel_for" not in module.files["codegen/host/lib/default_lib1.o"]
+    with pytest.raises(mlfc.OptionError, match="needs POSIX threads"):
+        build(triple, threads=2)
