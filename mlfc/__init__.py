@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from mlfc.errors import ArchiveError, Error, InputError, ModelError, OptionError, UnsupportedError
+from mlfc.forking import fork_waits
 from mlfc.library import Library, export
 from mlfc.runtime import Model, load
 
@@ -45,11 +46,11 @@ _MODULES = ("backend", "tensor", "tuning")
 
 class _Package(ModuleType):
     def __getattr__(self, name: str) -> Any:
-        if name in _MODULES:
-            return importlib.import_module(f"mlfc.{name}")
-        if name not in _COMPILER:
+        if name not in (*_MODULES, *_COMPILER):
             raise AttributeError(f"module 'mlfc' has no attribute {name!r}")
-        return getattr(importlib.import_module(_COMPILER[name]), name)
+        with fork_waits():
+            module = importlib.import_module(_COMPILER.get(name, f"mlfc.{name}"))
+        return module if name in _MODULES else getattr(module, name)
 
     def __setattr__(self, name: str, value: object) -> None:
         # Importing a submodule binds its name here, which would hide the function of that name.

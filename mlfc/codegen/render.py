@@ -4,6 +4,7 @@ from functools import cache
 
 import jinja2
 
+from mlfc.forking import fork_waits
 from mlfc.mlf.templating import code_templates
 
 
@@ -12,5 +13,6 @@ def _environment() -> jinja2.Environment:
     return code_templates("mlfc.codegen")
 
 
+@fork_waits()
 def render(template: str, /, **values: object) -> str:
     return _environment().get_template(f"{template}.jinja").render(**values)

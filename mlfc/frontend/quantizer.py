@@ -13,6 +13,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, shape_inference, version_converter
 
+from mlfc.forking import fork_waits
 from mlfc.frontend.protos import initializers
 from mlfc.frontend.reference import Model, open_session, using_onnxruntime
 from mlfc.frontend.schemas import opsets_of
@@ -81,7 +82,8 @@ def float_regions(model: Model) -> list[str]:
 
 def to_qdq(model: Model, samples: Sequence[Mapping[str, Any]], skipped: Sequence[str]) -> Model:
     with using_onnxruntime("quantise the model"), tempfile.TemporaryDirectory() as folder, _quiet():
-        from onnxruntime import quantization  # type: ignore[import-untyped]
+        with fork_waits():
+            from onnxruntime import quantization  # type: ignore[import-untyped]
 
         source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
         onnx.save(model, source)

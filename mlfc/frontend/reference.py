@@ -8,6 +8,7 @@ import onnx
 from onnx import numpy_helper
 
 from mlfc.errors import Error, OptionError, UnsupportedError
+from mlfc.forking import fork_waits
 from mlfc.frontend.extent import check_extent
 from mlfc.frontend.external import external_tensors
 from mlfc.frontend.protos import array_of, initializers
@@ -21,7 +22,8 @@ Model = onnx.ModelProto
 def using_onnxruntime(action: str) -> Iterator[Any]:
     """Gives the module. Its errors have no common base, so all are put down to the model."""
     try:
-        import onnxruntime  # type: ignore[import-untyped]
+        with fork_waits():
+            import onnxruntime  # type: ignore[import-untyped]
     except ImportError:
         raise OptionError("this needs onnxruntime; pip install 'mlfc[onnxruntime]'") from None
     try:

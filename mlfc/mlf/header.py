@@ -3,6 +3,7 @@
 from functools import cache
 from typing import TYPE_CHECKING
 
+from mlfc.forking import fork_waits
 from mlfc.mlf.module import Module
 from mlfc.mlf.names import POOL_NAME, c_names, io_names, symbol_prefix
 from mlfc.mlf.templating import code_templates
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
 
+@fork_waits()
 def render_header(module: Module, *, caller_owns_pool: bool = False) -> str:
     """The header's text. The caller owns a pool that holds the inputs and outputs in any case."""
     input_names, output_names = io_names(module.inputs, module.outputs)

@@ -7,6 +7,8 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 
+from mlfc.forking import fork_waits
+
 # Looked up rather than parsed, so that a file cannot ask NumPy for objects or structures.
 _DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhiqBHIQefd"}
 _NARROW = """
@@ -45,7 +47,8 @@ def decode(kind: Any, value: Any, where: str) -> Any:
         return _DTYPES[value]
     if origin is np.dtype and value in _NARROW.split():
         # Imported here, because that takes longer than loading most models.
-        import ml_dtypes
+        with fork_waits():
+            import ml_dtypes
 
         return np.dtype(getattr(ml_dtypes, value))
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):

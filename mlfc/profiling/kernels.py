@@ -14,7 +14,7 @@ from mlfc.profiling.peak import measure_peak
 from mlfc.profiling.record import KernelTime, Profile
 from mlfc.runtime.code import Hook
 from mlfc.runtime.inputs import checked_inputs
-from mlfc.runtime.linker import link
+from mlfc.runtime.loader import link
 from mlfc.runtime.model import Model, executor_for
 from mlfc.runtime.sizes import input_sizes
 from mlfc.target import parse_target

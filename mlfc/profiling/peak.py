@@ -2,7 +2,6 @@
 
 import ctypes
 import timeit
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -10,8 +9,9 @@ import numpy as np
 from mlfc.codegen.llvm.backend import LLVMBackend
 from mlfc.codegen.llvm.objects import compile_object
 from mlfc.codegen.options import Options
-from mlfc.runtime.linker import link
+from mlfc.runtime.loader import link
 from mlfc.target import Machine, available_cores, parse_target
+from mlfc.threads import side_by_side
 from mlfc.tir.dot import INSTRUCTIONS
 from mlfc.tir.dtype import FLOAT32, INT32
 from mlfc.tir.expr import ZERO, Buffer, Expr, Var, const, op
@@ -35,15 +35,13 @@ def measure_peak(threads: int, *, integer: bool) -> float:
     library = link([compile_object(backend.print(module), target)], {}, [function.name])
     kernel = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(library[function.name])
 
-    def rate(_: int) -> float:
+    def rate() -> float:
         data = np.zeros(target.machine.registers * target.machine.vector_bytes, np.uint8)
         rounds = timeit.repeat(partial(kernel, data.ctypes.data), repeat=_ROUNDS, number=1)
         # The very best may have had a core to itself, before a sibling thread started.
         return products / float(np.quantile(rounds, 0.1))
 
-    cores = min(threads, available_cores())
-    with ThreadPoolExecutor(cores) as pool:
-        return sum(pool.map(rate, range(cores)))
+    return sum(side_by_side([rate] * min(threads, available_cores())))
 
 
 def _chains(machine: Machine, integer: bool) -> tuple[Function, int]:

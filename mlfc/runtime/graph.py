@@ -61,11 +61,11 @@ class GraphExecutor:
         places |= self._load_params(graph, module)
         entries = graph.entries
         self._tensors = [_tensor(x.tensor, places.get(x.storage)) for x in entries]
+        held: dict[int, list[Tensor]] = {}
+        for tensor, entry in zip(self._tensors, entries, strict=True):
+            held.setdefault(entry.storage, []).append(tensor)
         # A run points these at the caller's arrays.
-        self._ports = [
-            [tensor for tensor, x in zip(self._tensors, entries, strict=True) if x.storage == port]
-            for port in port_storages(graph, module)
-        ]
+        self._ports = [held[storage] for storage in port_storages(graph, module)]
 
         self._calls: list[tuple[Callable[..., int], object, object, int]] = []
         first = 0

@@ -1,21 +1,20 @@
-"""Links the objects of an `llvm` module into this process, with no compiler or linker installed."""
+"""Links the objects of an `llvm` module into this process, with its weights and its threads."""
 
 import ctypes
 import os
-import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from mlfc.errors import ArchiveError
 from mlfc.mlf import AFTER_CALL, Linkage, Module
 from mlfc.mlf.names import symbol_prefix
+from mlfc.runtime.loader import link
 from mlfc.runtime.memory import allocate, release
 from mlfc.target import available_cores, missing_features, runs_here
+from mlfc.threads import side_by_side
 
 _COPY_THREADS = 4
 _COPY_BYTES = 4 << 20
@@ -28,6 +27,7 @@ class LinkedCode:
     def __init__(
         self, module: Module, symbols: Sequence[str], threads: int, after_call: int | None = None
     ) -> None:
+        self._stop: Callable[[], object] | None = None
         linkage = module.linkage
         assert linkage is not None
         _check_machine(linkage)
@@ -49,10 +49,13 @@ class LinkedCode:
 
         self._threads, self._process = threads, 0
         self._start = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32)(self["mlfc_pool_start"])
-        stop = ctypes.CFUNCTYPE(None)(self["mlfc_pool_stop"])
-        # The callback holds the code, so that it is freed only after the workers have left it.
-        # At exit another thread may still be running the model, so then nothing is done.
-        weakref.finalize(self, lambda *_code: stop(), self._library).atexit = False
+        self._stop = ctypes.CFUNCTYPE(None)(self["mlfc_pool_stop"])
+
+    def __del__(self) -> None:
+        # The workers must leave the code before it is freed. `weakref.finalize` would not see to
+        # that in an exit handler.
+        if self._stop:
+            self._stop()
 
     def __getitem__(self, symbol: str) -> int:
         return int(self._library[symbol])
@@ -64,25 +67,8 @@ class LinkedCode:
     def prepare(self) -> None:
         """Start the workers, if this process has none: those of a parent do not survive fork."""
         if self._process != os.getpid():
-            self._process = os.getpid()
             self._start(self._threads)
-
-
-def link(objects: Iterable[bytes], imports: Mapping[str, int], exports: Iterable[str]) -> Any:
-    """The addresses of `exports` by name. The code is freed with what is returned."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    builder = llvm.JITLibraryBuilder().add_current_process()
-    for image in objects:
-        builder.add_object_img(image)
-    for symbol, place in imports.items():
-        builder.import_symbol(symbol, place)
-    for symbol in exports:
-        builder.export_symbol(symbol)
-    jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-    library = builder.link(jit, "module")
-    library.linker = jit
-    return library
+            self._process = os.getpid()
 
 
 def _check_machine(linkage: Linkage) -> None:
@@ -105,12 +91,14 @@ def _copy_constants(module: Module, member: str, offset: int) -> np.ndarray:
     if stored.size != constants.size:
         raise ArchiveError(f"the constants of {module.name!r} are cut short; build it again")
 
-    def copy(start: int) -> None:
-        constants[start : start + _COPY_BYTES] = stored[start : start + _COPY_BYTES]
-        release(module.files[member])
-
     # The time goes in page faults, which cores take side by side. In a virtual machine that gives
     # free pages back to its host, they can cost 3 ms a megabyte.
-    with ThreadPoolExecutor(min(available_cores(), _COPY_THREADS)) as pool:
-        list(pool.map(copy, range(0, stored.size, _COPY_BYTES)))
+    starts, threads = range(0, stored.size, _COPY_BYTES), min(available_cores(), _COPY_THREADS)
+
+    def copy(first: int) -> None:
+        for start in starts[first::threads]:
+            constants[start : start + _COPY_BYTES] = stored[start : start + _COPY_BYTES]
+            release(module.files[member])
+
+    side_by_side([partial(copy, first) for first in range(min(threads, len(starts)))])
     return constants

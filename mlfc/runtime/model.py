@@ -2,13 +2,14 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlfc.errors import ArchiveError, InputError, OptionError
+from mlfc.errors import ArchiveError, InputError, OptionError, UnsupportedError
 from mlfc.library import Library
 from mlfc.mlf import Module, module_name, read_archive
 from mlfc.runtime.aot import AotExecutor
@@ -25,14 +26,35 @@ class Executor(Protocol):
         """Takes the addresses of the inputs and then of the outputs, and returns the status."""
 
 
+class _Turns:
+    """A model has one workspace, and the threads of one run already fill the cores."""
+
+    def __init__(self) -> None:
+        self.reset()
+        _ALL_TURNS.add(self)
+
+    def reset(self) -> None:
+        # Re-entrant, since a signal handler runs on the thread that it interrupts.
+        self.lock, self.running = threading.RLock(), False
+
+
+def _reset_turns() -> None:
+    """A forked child lacks the threads that were running, and has a workspace of its own."""
+    for turns in _ALL_TURNS:
+        turns.reset()
+
+
+_ALL_TURNS: weakref.WeakSet[_Turns] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_reset_turns)
+
+
 class Model:
     """What `mlfc.load` returns. `inputs` and `outputs` give each tensor's name, shape and dtype."""
 
     def __init__(self, module: Module, executor: Executor) -> None:
         self.inputs, self.outputs = module.inputs, module.outputs
         self._module, self._executor = module, executor
-        # There is one workspace, and the threads of one run already fill the cores.
-        self._lock = threading.Lock()
+        self._turns = _Turns()
 
     def run(
         self, inputs: Mapping[str, Any], *, outputs: Mapping[str, Any] | None = None
@@ -83,8 +105,19 @@ class Model:
 
     def _call(self, arrays: Sequence[NDArray[Any] | DeviceArray]) -> None:
         places: list[Any] = [x if isinstance(x, DeviceArray) else x.ctypes.data for x in arrays]
-        with self._lock:
-            status = self._executor.run(places)
+        turns = self._turns
+        with turns.lock:
+            # An AOT run is one native call, and Python runs handlers only before or after it.
+            if (interrupted := turns.running) and not isinstance(self._executor, AotExecutor):
+                raise UnsupportedError(
+                    "run was called in the middle of this thread's own run of the model, as from "
+                    "a signal handler; load a second model for such calls"
+                )
+            try:
+                turns.running = True
+                status = self._executor.run(places)
+            finally:
+                turns.running = interrupted
         if status:
             raise InputError(self._module.fault(status))
 

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from mlfc.forking import fork_waits
+
 if TYPE_CHECKING:
     from mlfc.tuning.builder import Builder, LocalBuilder
     from mlfc.tuning.cluster import ClusterRunner
@@ -59,7 +61,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            with fork_waits():
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from mlfc.errors import Error
 from mlfc.mlf import Module, TensorInfo
 from mlfc.mlf.names import main_symbol
+from mlfc.runtime.calls import pointer_function
 from mlfc.runtime.code import load_code
 from mlfc.runtime.memory import allocate
 from mlfc.tir.dtype import Array
@@ -132,8 +133,8 @@ class _Loaded:
         self._code = load_code(module, symbols, module.threads)
         self._code.prepare()
         self._workspace = allocate(module.workspace_bytes)
-        self._args = [ctypes.c_void_p(x.ctypes.data) for x in (*arrays, self._workspace)]
-        self._main = ctypes.CFUNCTYPE(ctypes.c_int32)(self._code[main])
+        self._args = [x.ctypes.data for x in (*arrays, self._workspace)]
+        self._main = pointer_function(self._code[main], len(self._args))
 
     def call(self) -> float:
         start = time.perf_counter()

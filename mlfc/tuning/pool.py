@@ -83,7 +83,9 @@ class PopenPoolExecutor(Executor):
         if cancel_futures:
             for future in list(self._pending):
                 future.cancel()
-        self._close()
+        # In an exit handler, calling a finalizer may do nothing.
+        if self._close.detach():
+            self._jobs.put(None)
         if wait:
             for thread in self._threads:
                 thread.join()

@@ -1,7 +1,6 @@
 """Turns a program into the objects of an `llvm` archive."""
 
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from mlfc.codegen.accessors import with_llvm_accessors
@@ -18,6 +17,8 @@ from mlfc.codegen.memory import Pool, plan_constants
 from mlfc.codegen.options import Options
 from mlfc.codegen.render import render
 from mlfc.mlf import ALIGNMENT, Blob, Linkage
+from mlfc.target.triples import is_bare_metal
+from mlfc.threads import side_by_side
 from mlfc.tir.dtype import UINT8, Array
 from mlfc.tir.expr import Buffer, Expr, address
 from mlfc.tir.passes import target_passes
@@ -58,14 +59,13 @@ class LLVMBackend:
         target, layout = self._target, plan_constants(constants, ALIGNMENT)
         first = render(f"{glue.template}.ll", **glue.values) + self.print(Module(glue.functions))
         texts = [first, self.print(Module(tuple(functions), (self._pool,)))]
+        files: dict[str, Blob] = {}
         if constants:
             member = self._member(len(texts))
             image, start = blank_constants_object(self._pool.name, layout.size, target)
             # Neither LLVM nor NumPy holds the interpreter's lock, so the two run side by side.
-            with ThreadPoolExecutor(1) as executor:
-                filling = executor.submit(_fill, image[start:], layout, constants)
-                files = self._objects(texts)
-                filling.result()
+            fill: Callable[[], None] = partial(_fill, image[start:], layout, constants)
+            side_by_side([lambda: files.update(self._objects(texts)), fill])
             files[member] = image.data.toreadonly()
         else:
             files, member, start = self._objects(texts), None, 0
@@ -84,7 +84,8 @@ class LLVMBackend:
                 self.dump("ll", member, partial(str, text))
                 self.dump("asm", member, partial(assembly, text, self._target))
             files[member] = compile_object(text, self._target)
-        files[THREAD_POOL] = thread_pool_object(self._target.triple)
+        if not is_bare_metal(self._target.triple):
+            files[THREAD_POOL] = thread_pool_object(self._target.triple)
         return files
 
 

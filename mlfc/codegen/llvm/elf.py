@@ -7,9 +7,6 @@ import numpy as np
 from mlfc.tir.dtype import Array
 from mlfc.tir.indexing import round_up
 
-MAGIC = b"\x7fELF\x02\x01"
-"""With 64-bit fields, little-endian."""
-
 _SYMBOL_TABLE = 2
 _SECTION = np.dtype(
     {"names": ["type", "offset", "size"], "formats": ["<u4", "<u8", "<u8"],

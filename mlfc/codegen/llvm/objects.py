@@ -9,6 +9,7 @@ import numpy as np
 from mlfc.codegen.llvm import elf
 from mlfc.codegen.thread_pool import thread_pool_ir
 from mlfc.mlf import ALIGNMENT
+from mlfc.runtime.elf import MAGIC
 from mlfc.target import Target, parse_target
 from mlfc.target.cpus import BASE_CPUS
 from mlfc.target.triples import arch_of
@@ -70,7 +71,7 @@ def blank_constants_object(symbol: str, size: int, target: Target) -> tuple[Arra
     As text, the weights would take minutes.
     """
     small = _marked_object(symbol, 0, target)
-    if small.startswith(elf.MAGIC):
+    if small.startswith(MAGIC):
         return elf.with_longer_section(small, small.index(_MARKER), size, ALIGNMENT)
     marked = _marked_object(symbol, size, target)
     data, start = np.frombuffer(marked, np.uint8).copy(), marked.index(_MARKER)

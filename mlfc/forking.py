@@ -1,0 +1,54 @@
+"""Keeps a forked child from inheriting a lock that is held by a thread which it does not have."""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from llvmlite.binding import ffi
+
+_changed = threading.Condition()
+_busy: dict[object, int] = {}
+"""The thread of each `fork_waits` block that is running."""
+
+
+@contextmanager
+def fork_waits() -> Iterator[None]:
+    """For a short block that takes locks out of our reach, as importing and Jinja do."""
+    key = object()
+    try:
+        with _changed:
+            _busy[key] = threading.get_ident()
+        yield
+    finally:
+        with _changed:
+            _busy.pop(key, None)
+            _changed.notify_all()
+
+
+def _before_fork() -> None:
+    _changed.acquire()
+    _changed.wait_for(lambda: set(_busy.values()) <= {threading.get_ident()})
+    # llvmlite holds this through each call, so in the child LLVM is in the middle of none.
+    ffi.lib._lock.__enter__()
+
+
+def _after_fork() -> None:
+    _changed.release()
+    ffi.lib._lock.__exit__()
+
+
+def _renew_property_locks() -> None:
+    """Until Python 3.12, a `cached_property` computes its value under a lock of its class."""
+    modules = [x for name, x in sys.modules.items() if name.startswith("mlfc.") and x]
+    classes = {x for module in modules for x in vars(module).values() if isinstance(x, type)}
+    for member in (x for kind in classes for x in vars(kind).values()):
+        if isinstance(member, functools.cached_property):
+            vars(member)["lock"] = threading.RLock()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+if sys.version_info < (3, 12):
+    os.register_at_fork(after_in_child=_renew_property_locks)

@@ -1,0 +1,183 @@
+"""Links ELF objects for x86-64 or AArch64 into an image of memory."""
+
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from mmap import PAGESIZE
+from typing import NamedTuple
+
+MAGIC = b"\x7fELF\x02\x01"
+"""With 64-bit fields, little-endian."""
+
+_X86_64, _AARCH64 = 62, 183
+_SYMBOLS, _RELOCATIONS, _ZEROS = 2, 4, 8
+_WRITABLE, _ALLOCATED = 1, 2
+_LOCAL, _WEAK = 0, 2
+
+# A symbol's stub jumps to the address that is stored after it, which is also the symbol's entry in
+# the global offset table: `jmp *2(%rip)`, and `ldr x16, .+8; br x16`.
+_STUBS = {_X86_64: bytes.fromhex("ff2502000000cccc"), _AARCH64: bytes.fromhex("5000005800021fd6")}
+_STUB_BYTES, _ENTRY = 16, 8
+
+
+class LinkError(RuntimeError):
+    """The objects are damaged, or need a symbol that nothing defines."""
+
+
+class _Section(NamedTuple):
+    kind: int
+    flags: int
+    offset: int
+    size: int
+    link: int
+    info: int
+    alignment: int
+
+
+class _Symbol(NamedTuple):
+    name: str
+    binding: int
+    section: int
+    """0 if the object does not define it."""
+    value: int
+
+
+class _Object:
+    def __init__(self, file: bytes) -> None:
+        if not file.startswith(MAGIC):
+            raise LinkError("an object is not 64-bit ELF")
+        self._file = file
+        self.machine, table, count = struct.unpack_from("<18xH20xQ12xH", file)
+        rows = struct.iter_unpack("<4xIQ8xQQIIQ8x", file[table : table + 64 * count])
+        self.sections = [_Section(*row) for row in rows]
+        (symbols,) = (x for x in self.sections if x.kind == _SYMBOLS)
+        names = self.data(self.sections[symbols.link])
+        self.symbols = [
+            _Symbol(names[at : names.index(0, at)].decode(), info >> 4, section, value)
+            for at, info, section, value in struct.iter_unpack("<IBxHQ8x", self.data(symbols))
+        ]
+        self.places: dict[int, int] = {}
+        """Where each section that a run needs lies in the image."""
+
+    def data(self, section: _Section) -> bytes:
+        return self._file[section.offset : section.offset + section.size]
+
+    def relocations(self) -> Iterator[tuple[int, int, _Symbol, int]]:
+        """The place in the image, the type, the symbol and the addend of each."""
+        for section in self.sections:
+            if section.kind == _RELOCATIONS and section.info in self.places:
+                for at, kind, symbol, addend in struct.iter_unpack("<QIIq", self.data(section)):
+                    yield self.places[section.info] + at, kind, self.symbols[symbol], addend
+
+
+class Image:
+    """The stubs, the code and the constants fill `code_size` bytes. The variables follow."""
+
+    def __init__(self, files: Iterable[bytes]) -> None:
+        self._objects = [_Object(file) for file in files]
+        names = (x.name for file in self._objects for x in file.symbols if x.binding != _LOCAL)
+        self._stubs = {name: n * _STUB_BYTES for n, name in enumerate(dict.fromkeys(names))}
+        self.code_size = self._lay_out(len(self._stubs) * _STUB_BYTES, _ALLOCATED)
+        self.size = self._lay_out(self.code_size, _ALLOCATED | _WRITABLE)
+
+    def _lay_out(self, end: int, flags: int) -> int:
+        for file in self._objects:
+            for number, section in enumerate(file.sections):
+                if section.flags & (_ALLOCATED | _WRITABLE) == flags:
+                    file.places[number] = end + -end % max(section.alignment, 1)
+                    end = file.places[number] + section.size
+        return end + -end % PAGESIZE
+
+    def write(
+        self, memory: memoryview, base: int, imports: Mapping[str, int], find: Callable[[str], int]
+    ) -> dict[str, int]:
+        """Fill the zeros that will lie at `base`, and give the address of each global symbol.
+
+        `imports` take the place of the objects' own definitions, and `find` supplies the rest.
+        """
+        defined = [
+            (x, base + file.places[x.section] + x.value)
+            for file in self._objects
+            for x in file.symbols
+            if x.binding != _LOCAL and x.section
+        ]
+        defined.sort(key=lambda pair: pair[0].binding != _WEAK)
+        addresses = {symbol.name: address for symbol, address in defined} | dict(imports)
+        (machine,) = {file.machine for file in self._objects}
+        for name, stub in self._stubs.items():
+            addresses[name] = addresses.get(name) or find(name)
+            struct.pack_into("<8sQ", memory, stub, _STUBS[machine], addresses[name])
+
+        relocate = _relocate_x86_64 if machine == _X86_64 else _relocate_aarch64
+        for file in self._objects:
+            for number, place in file.places.items():
+                if (section := file.sections[number]).kind != _ZEROS:
+                    memory[place : place + section.size] = file.data(section)
+            for place, kind, symbol, addend in file.relocations():
+                if symbol.binding == _LOCAL:
+                    target = base + file.places[symbol.section] + symbol.value + addend
+                    reach = _Reach(target, target, None)
+                else:
+                    target = addresses[symbol.name] + addend
+                    stub = base + self._stubs[symbol.name] + addend
+                    reach = _Reach(target, stub, stub + _ENTRY)
+                relocate(memory[place:], base + place, kind, reach)
+        return addresses
+
+
+class _Reach(NamedTuple):
+    """The ways to a symbol, each with the addend. Only `address` may lie outside the image."""
+
+    address: int
+    call: int
+    entry: int | None
+
+
+def _relocate_x86_64(field: memoryview, here: int, kind: int, to: _Reach) -> None:
+    match kind:
+        case 1:  # R_X86_64_64
+            struct.pack_into("<Q", field, 0, to.address)
+        case 2:  # PC32
+            struct.pack_into("<i", field, 0, to.address - here)
+        case 4:  # PLT32
+            struct.pack_into("<i", field, 0, to.call - here)
+        case 9 | 41 | 42 if to.entry:  # GOTPCREL, GOTPCRELX, REX_GOTPCRELX
+            struct.pack_into("<i", field, 0, to.entry - here)
+        case _:
+            raise LinkError(f"an object has a relocation of type {kind}")
+
+
+_LOW_12_SHIFTS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}
+"""ADD_ABS_LO12_NC, then LDST8 to LDST128, whose offsets count in units of the access."""
+
+
+def _relocate_aarch64(field: memoryview, here: int, kind: int, to: _Reach) -> None:
+    def insert(bits: int) -> None:
+        struct.pack_into("<I", field, 0, struct.unpack_from("<I", field)[0] | bits)
+
+    def page_of(address: int) -> int:
+        pages = _signed((address >> 12) - (here >> 12), 21)
+        return (pages & 3) << 29 | (pages >> 2) << 5
+
+    match kind:
+        case 257:  # R_AARCH64_ABS64
+            struct.pack_into("<Q", field, 0, to.address)
+        case 261:  # PREL32
+            struct.pack_into("<i", field, 0, to.address - here)
+        case 275:  # ADR_PREL_PG_HI21
+            insert(page_of(to.address))
+        case 282 | 283:  # JUMP26, CALL26
+            insert(_signed((to.call - here) >> 2, 26))
+        case 311 if to.entry:  # ADR_GOT_PAGE
+            insert(page_of(to.entry))
+        case 312 if to.entry:  # LD64_GOT_LO12_NC
+            insert((to.entry & 0xFFF) >> 3 << 10)
+        case _ if kind in _LOW_12_SHIFTS:
+            insert((to.address & 0xFFF) >> _LOW_12_SHIFTS[kind] << 10)
+        case _:
+            raise LinkError(f"an object has a relocation of type {kind}")
+
+
+def _signed(value: int, bits: int) -> int:
+    if not -(1 << bits - 1) <= value < 1 << bits - 1:
+        raise LinkError("a symbol is too far from an instruction that uses it")
+    return value % (1 << bits)
