@@ -8,9 +8,14 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 ZOO_VENV := build/zoo-venv
+LOWEST := build/lowest-venv
 PYTEST := $(BIN)/python -m pytest -n auto -ra
+LOWEST_TESTS := tests/test_dependencies.py tests/cli tests/test_quantize.py tests/test_wheel.py \
+	tests/frontend/test_importer.py tests/frontend/test_weights.py tests/gpu/test_host.py \
+	tests/tuning/test_cluster.py tests/apps/test_tuning_benchmark.py \
+	tests/apps/test_benchmarks.py::test_the_command
 
-.PHONY: demo test test-quick test-full test-gpu lint zoo
+.PHONY: demo test test-quick test-full test-gpu test-lowest lint zoo
 .PHONY: benchmark benchmark-general benchmark-pairs benchmark-gpu benchmark-boards
 
 demo: $(VENV)/.has-mlfc
@@ -28,6 +33,10 @@ test-full: $(VENV)/.has-dev
 test-gpu: $(VENV)/.has-dev
 	$(BIN)/mlfc devices
 	$(PYTEST) -m uses_gpu $(ARGS)
+
+# A few tests of each dependency, with the oldest release that pyproject.toml allows.
+test-lowest: $(LOWEST)/.has-lowest
+	$(LOWEST)/bin/python -m pytest -n auto -ra $(LOWEST_TESTS) $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -74,3 +83,11 @@ $(VENV)/.has-mlfc: pyproject.toml | $(VENV)/.has-pip
 $(VENV)/.has-dev $(VENV)/.has-benchmark: $(VENV)/.has-%: pyproject.toml | $(VENV)/.has-pip
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	@touch $@ $(VENV)/.has-mlfc
+
+# pip cannot choose the oldest releases. Those with no wheel for this Python are passed over.
+$(LOWEST)/.has-lowest: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(LOWEST)/bin/uv pip install --python $(LOWEST) --resolution lowest-direct --only-binary :all: \
+		--editable '.[test,benchmark]'
+	@touch $@

@@ -16,13 +16,18 @@ from mlfc.tir.dtype import Array, DType
 def element_type(code: int) -> DType:
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"{code} is not an element type")
+    name = TensorProto.DataType.Name(code).lower()
     try:
-        return DType.of(helper.tensor_dtype_to_np_dtype(code))
+        dtype = DType.of(helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
         raise UnsupportedError(
-            f"the type {TensorProto.DataType.Name(code).lower()} is not supported; export the "
-            "model with tensors of real numbers and booleans only"
+            f"the type {name} is not supported; export the model with tensors of real numbers "
+            "and booleans only"
         ) from None
+    # pip lets another package bring back an onnx older than ours, which would give wrong values.
+    if type_code(dtype) != code:
+        raise UnsupportedError(f"onnx {onnx.__version__} cannot read {name}; upgrade onnx")
+    return dtype
 
 
 def type_code(dtype: DType) -> int:
