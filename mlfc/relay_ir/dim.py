@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from mlfc.errors import UnsupportedError
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INDEX
-from mlfc.tir.expr import ONE, ZERO, Expr, Op, Symbolic, as_expr, cast, op, terms_of
+from mlfc.tir.expr import ONE, Expr, Op, Symbolic, as_expr, cast, linear, op, terms_of
 
 if TYPE_CHECKING:
     _Number = int
@@ -36,8 +36,7 @@ class Dim(Symbolic, _Number):
 
     def __init__(self, polynomial: Polynomial) -> None:
         self.polynomial = polynomial
-        products = (math.prod(atoms, start=ONE) * factor for atoms, factor in polynomial.items())
-        self.expr = sum(products, ZERO)
+        self.expr = linear((math.prod(atoms, start=ONE), n) for atoms, n in polynomial.items())
         self.low, self.high = Analyzer().bounds(self.expr)
 
     def __repr__(self) -> str:
@@ -165,14 +164,15 @@ def _quotient(dividend: int, divisor: int) -> int:
 
 def size_of(index: Expr) -> int:
     """The size that an index without variables has."""
-    terms, total = terms_of(Analyzer().simplify(index))
+    terms, constant = terms_of(Analyzer().simplify(index))
+    total: Counter[Monomial] = Counter({(): constant})
     for atom, factor in terms:
         match atom:
             case Op("mul", (a, b)):
-                total += size_of(a) * size_of(b) * factor
+                total.update(_polynomial(size_of(a) * size_of(b) * factor))
             case _:
-                total += Dim({(atom,): factor})
-    return total
+                total[(atom,)] += factor
+    return _size(total)
 
 
 def bounded(value: Expr, low: int, high: int) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from mlfc.tir.dtype import INDEX
 from mlfc.tir.expr import (
@@ -28,6 +28,8 @@ from mlfc.tir.visit import conjuncts
 
 _PROOF_DEPTH = 3
 """How many facts one proof may chain."""
+_MAX_CASES = 4
+"""In a sum of more minima and maxima, a proof goes by their bounds and not by their cases."""
 
 
 class Bounds(NamedTuple):
@@ -127,17 +129,20 @@ class Analyzer:
         if low >= 0 or high < 0 or depth == 0:
             return low >= 0
         factors = dict(terms_of(index)[0])
-        for atom, factor in factors.items():
-            if isinstance(atom, Op) and atom.name in ("min", "max"):
-                cases = (index + (arg - atom) * factor for arg in atom.args)
-                needed = all if (atom.name == "min") == (factor > 0) else any
-                if needed(self._is_nonnegative(case, depth - 1) for case in cases):
-                    return True
+        extrema = [x for x in factors if _is_extremum(x) and not _is_clamped_load(x)]
+        for extremum in extrema if len(extrema) <= _MAX_CASES else ():
+            factor = factors[extremum]
+            cases = (linear([(index, 1), (x, factor), (extremum, -factor)]) for x in extremum.args)
+            needed = all if (extremum.name == "min") == (factor > 0) else any
+            if needed(self._is_nonnegative(case, depth - 1) for case in cases):
+                return True
         for fact in self._facts:
             for atom, factor in terms_of(fact)[0]:
-                multiple, remainder = divmod(factors.get(atom, 0), factor)
+                if atom not in factors:
+                    continue
+                multiple, remainder = divmod(factors[atom], factor)
                 if multiple > 0 and not remainder:
-                    if self._is_nonnegative(index - fact * multiple, depth - 1):
+                    if self._is_nonnegative(linear([(index, 1), (fact, -multiple)]), depth - 1):
                         return True
                     break
         return False
@@ -222,6 +227,18 @@ class Analyzer:
                 return coarse // (divisor // unit)
             return coarse % (divisor // unit) * unit + fine
         return op(name, index, divisor)
+
+
+def _is_extremum(index: Expr) -> TypeGuard[Op]:
+    return isinstance(index, Op) and index.name in ("min", "max")
+
+
+def _is_clamped_load(index: Expr) -> bool:
+    """A run-time size has this form. Its cases say no more than its bounds do."""
+    match index:
+        case Op("min", (Op("max", (Op("cast", (Load(),)), Const())), Const())):
+            return not index.vars
+    return False
 
 
 def _nonnegatives(condition: Expr) -> list[Expr]:
