@@ -5,7 +5,7 @@ from numbers import Integral
 
 from mlfc.codegen.memory import lifetimes, plan_memory
 from mlfc.codegen.memory.footprints import Traces, trace_kernels, with_footprints
-from mlfc.codegen.memory.liveness import demands
+from mlfc.codegen.memory.liveness import demands, most_live
 from mlfc.codegen.memory.ordering import reorder_calls
 from mlfc.codegen.memory.regions import proposals
 from mlfc.codegen.memory.streaming import Streamer
@@ -54,6 +54,8 @@ def fit_in_ram(
     if max_ram is None or (least := _ram(best, options)) <= max_ram:
         return best
     for candidate in candidates:
+        if _live_bytes(candidate, options) >= least:
+            continue
         needed = _ram(candidate, options)
         if needed <= max_ram:
             return candidate
@@ -85,8 +87,18 @@ def _arrangements(program: Program, options: Options) -> Iterator[Program]:
 
 
 def _ram(program: Program, options: Options) -> int:
+    return plan_memory(program, options).size + _callers_bytes(program, options)
+
+
+def _live_bytes(program: Program, options: Options) -> int:
+    """Much quicker to find than a plan."""
+    spans = lifetimes(program, with_ports=options.io_in_workspace)
+    return most_live(program, spans) + _callers_bytes(program, options)
+
+
+def _callers_bytes(program: Program, options: Options) -> int:
     ports = () if options.io_in_workspace else (*program.inputs, *program.outputs)
-    return plan_memory(program, options).size + sum(port.buffer.nbytes for port in ports)
+    return sum(port.buffer.nbytes for port in ports)
 
 
 def _refusal(program: Program, least: int, max_ram: int, options: Options) -> str:

@@ -1,5 +1,6 @@
 """Gives every buffer a fixed place, so that a run allocates nothing."""
 
+from mlfc.codegen.memory.gaps import fill_gaps, largest_at_once
 from mlfc.codegen.memory.liveness import Lifetime, find_clashes, lifetimes
 from mlfc.codegen.memory.placement import Pool, place, plan_constants
 from mlfc.codegen.options import Options
@@ -11,7 +12,8 @@ __all__ = ["Lifetime", "Pool", "lifetimes", "plan_constants", "plan_memory"]
 def plan_memory(program: Program, options: Options) -> Pool:
     """The workspace of the AOT executor."""
     spans = lifetimes(program, with_ports=options.io_in_workspace)
-    pool = place(spans, find_clashes(program, spans), options.workspace_alignment)
+    largest, alignment = largest_at_once(spans), options.workspace_alignment
+    pool = fill_gaps(place(largest, find_clashes(program, largest), alignment), spans, alignment)
     views = {
         buffer: pool.offsets[base] + offset
         for buffer, (base, offset) in program.views.items()

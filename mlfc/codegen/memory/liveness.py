@@ -41,12 +41,13 @@ def find_clashes(program: Program, spans: Mapping[Buffer, Lifetime]) -> Clashes:
     clashes: dict[tuple[Buffer, Buffer], set[Span]] = defaultdict(set)
 
     def forbid(target: View, source: View, clash: Span) -> None:
-        if clash and target.base is not source.base and {target.base, source.base} <= spans.keys():
+        if clash and target.base is not source.base and source.base in spans:
             clashes[target.base, source.base].add(clash.moved(source.offset - target.offset))
 
-    for (reads, writes, known), live in _live_after(program, spans):
+    for (reads, writes, known), live, _ in _live_after(program, spans):
         for buffer, written in writes.items():
-            target = program.locate(buffer)
+            if (target := program.locate(buffer)).base not in spans:
+                continue
             for other, kept in live.items():
                 forbid(target, View(other, 0), written.clash(kept))
             for other, read in reads.items():
@@ -58,8 +59,7 @@ def find_clashes(program: Program, spans: Mapping[Buffer, Lifetime]) -> Clashes:
 def demands(program: Program, spans: Mapping[Buffer, Lifetime]) -> list[int]:
     """For each call, about how many bytes are in use. A plan also loses some to gaps."""
     found, before = [], 0
-    for footprint, live in _live_after(program, spans):
-        after = sum(span.length for span in live.values())
+    for footprint, live, after in _live_after(program, spans):
         ending = {
             x: span
             for x, span in footprint.reads.items()
@@ -68,6 +68,11 @@ def demands(program: Program, spans: Mapping[Buffer, Lifetime]) -> list[int]:
         found.append(max(before, after + extra_bytes(footprint, ending)))
         before = after
     return found[1:-1]
+
+
+def most_live(program: Program, spans: Mapping[Buffer, Lifetime]) -> int:
+    """The most bytes that are kept from one call to the next. No plan is likely to be smaller."""
+    return max(total for _, _, total in _live_after(program, spans))
 
 
 def extra_bytes(footprint: Footprint, ending: Mapping[Buffer, Span]) -> int:
@@ -84,8 +89,11 @@ def extra_bytes(footprint: Footprint, ending: Mapping[Buffer, Span]) -> int:
 
 def _live_after(
     program: Program, spans: Mapping[Buffer, Lifetime]
-) -> Iterator[tuple[Footprint, dict[Buffer, Span]]]:
-    """Each footprint, and the bytes that are live after it. The caller comes first and last."""
+) -> Iterator[tuple[Footprint, dict[Buffer, Span], int]]:
+    """Each footprint, the bytes that are live after it, and their number.
+
+    The caller comes first and last. One mapping is updated throughout, which keeps this linear.
+    """
     inputs, outputs = (
         {port.buffer: Span.of(port.buffer) for port in ports}
         for ports in (program.inputs, program.outputs)
@@ -96,20 +104,28 @@ def _live_after(
         Footprint(outputs, {}, {}),
     ]
 
-    def widened(known: dict[Buffer, Span], more: Mapping[Buffer, Span]) -> dict[Buffer, Span]:
-        known = dict(known)
-        for buffer, span in more.items():
+    def located(touched: Mapping[Buffer, Span]) -> Iterator[tuple[Buffer, Span]]:
+        for buffer, span in touched.items():
             base, offset = program.locate(buffer)
             if base in spans and span:
-                known[base] = known.get(base, span.moved(offset)).hull(span.moved(offset))
-        return known
+                yield base, span.moved(offset)
 
-    # Backwards, what is still to be read. A buffer drops out before its lifetime.
-    needed: list[dict[Buffer, Span]] = [{}]
-    for step in range(len(program.calls), -1, -1):
-        later = widened(needed[-1], footprints[step + 1].reads)
-        needed.append({x: span for x, span in later.items() if spans[x].first < step})
+    # Backwards, what is still to be read of each buffer that a footprint touches.
+    needed: dict[Buffer, Span] = {}
+    changes: list[dict[Buffer, Span | None]] = []
+    for reads, writes, _ in reversed(footprints):
+        changes.append({x: needed.get(x) for x, _ in (*located(reads), *located(writes))})
+        for base, span in located(reads):
+            needed[base] = needed.get(base, span).hull(span)
     written: dict[Buffer, Span] = {}
-    for footprint, later in zip(footprints, reversed(needed), strict=True):
-        written = {x: span for x, span in widened(written, footprint.writes).items() if x in later}
-        yield footprint, {x: span.common(later[x]) for x, span in written.items()}
+    live: dict[Buffer, Span] = {}
+    total = 0
+    for footprint, changed in zip(footprints, reversed(changes), strict=True):
+        for base, span in located(footprint.writes):
+            written[base] = written.get(base, span).hull(span)
+        for base, later in changed.items():
+            total -= live.pop(base, Span(0, 0)).length
+            if later and base in written:
+                live[base] = written[base].common(later)
+                total += live[base].length
+        yield footprint, live, total

@@ -1,7 +1,10 @@
 """Orders independent calls so that less is in memory at once."""
 
+from bisect import insort
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from mlfc.codegen.memory.liveness import extra_bytes, lifetimes
@@ -11,15 +14,20 @@ from mlfc.tir.expr import Buffer
 _BEAM = 16
 
 
-@dataclass(frozen=True)
-class _Done:
+class _Done(NamedTuple):
     """A set of calls: all before `gap`, and a bit for each from there. So it stays small."""
 
     gap: int = 0
     bits: int = 0
 
-    def __contains__(self, number: int) -> bool:
-        return number < self.gap or bool(self.bits >> number - self.gap & 1)
+    def has_all(self, numbers: Sequence[int]) -> bool:
+        """They are in rising order, so the last is the likeliest to be missing."""
+        for number in reversed(numbers):
+            if number < self.gap:
+                break
+            if not self.bits >> number - self.gap & 1:
+                return False
+        return True
 
     def adding(self, number: int) -> "_Done":
         bits = self.bits | 1 << number - self.gap
@@ -34,7 +42,6 @@ class _Prefix(NamedTuple):
     live: int
     step: tuple[int, int]
     """The place of the prefix that it extends, among those kept, and the call that it adds."""
-    ready: frozenset[int]
 
 
 def reorder_calls(program: Program, *, with_ports: bool) -> Program:
@@ -52,32 +59,41 @@ def reorder_calls(program: Program, *, with_ports: bool) -> Program:
         for other in earlier:
             unlocks[other].append(number)
 
-    def extend(prefix: _Prefix, place: int, number: int, done: _Done) -> _Prefix:
+    touched = [[x for x in {**c.touches.reads, **c.touches.writes} if x in counted] for c in calls]
+
+    @cache
+    def cost(number: int, ending: tuple[Buffer, ...]) -> tuple[int, int]:
+        """What the call adds to the live bytes, and what more it needs while it runs."""
         footprint = calls[number].touches
         born = sum(x.nbytes for x in footprint.writes if x in counted)
-        ending = {
-            x: Span.of(x)
-            for x in {**footprint.reads, **footprint.writes}
-            if x in counted and all(reader in done for reader in reversed(readers[x]))
-        }
-        live = prefix.live + born - sum(x.nbytes for x in ending)
-        ready = {x for x in unlocks[number] if all(other in done for other in before[x])}
-        peak = max(prefix.peak, live + extra_bytes(footprint, ending))
-        return _Prefix(peak, live, (place, number), prefix.ready - {number} | ready)
+        extra = extra_bytes(footprint, {x: Span.of(x) for x in ending})
+        return born - sum(x.nbytes for x in ending), extra
+
+    def ready_after(ready: list[int], number: int, done: _Done) -> list[int]:
+        at = ready.index(number)
+        ready = ready[:at] + ready[at + 1 :]
+        for other in unlocks[number]:
+            if done.has_all(before[other]):
+                insort(ready, other)
+        return ready
 
     held = sum(port.buffer.nbytes for port in program.inputs if port.buffer in counted)
-    first = frozenset(n for n, x in enumerate(before) if not x)
-    beam = [(_Done(), _Prefix(held, held, (0, 0), first))]
+    beam = [(_Done(), _Prefix(held, held, (0, 0)))]
+    ready = [[n for n, x in enumerate(before) if not x]]
     history = []
     for _ in calls:
         longer: dict[_Done, _Prefix] = {}
         for place, (done, prefix) in enumerate(beam):
-            for number in sorted(prefix.ready)[:_BEAM]:
+            for number in ready[place][:_BEAM]:
                 key = done.adding(number)
-                extended = extend(prefix, place, number, key)
+                ending = tuple([x for x in touched[number] if key.has_all(readers[x])])
+                growth, extra = cost(number, ending)
+                live = prefix.live + growth
+                extended = _Prefix(max(prefix.peak, live + extra), live, (place, number))
                 longer[key] = min(longer.get(key, extended), extended)
         beam = sorted(longer.items(), key=lambda item: item[1])[:_BEAM]
         beam.sort(key=lambda item: item[1].step)
+        ready = [ready_after(ready[x.step[0]], x.step[1], done) for done, x in beam]
         history.append([prefix.step for _, prefix in beam])
     backwards, place = [], 0
     for steps in reversed(history):
@@ -86,13 +102,13 @@ def reorder_calls(program: Program, *, with_ports: bool) -> Program:
     return replace(program, calls=tuple(reversed(backwards)))
 
 
-def _prerequisites(program: Program) -> list[set[int]]:
+def _prerequisites(program: Program) -> list[list[int]]:
     """A call follows those that write its arguments, and the checks that may be guarding it."""
     writers: dict[Buffer, int] = {}
     checks: list[int] = []
     found = []
     for number, call in enumerate(program.calls):
-        found.append({writers[x] for x in call.args if x in writers} | {*checks[-1:]})
+        found.append(sorted({writers[x] for x in call.args if x in writers} | {*checks[-1:]}))
         writers |= dict.fromkeys(call.results, number)
         checks += [number] if call.status else []
     return found

@@ -101,10 +101,13 @@ class _Stack:
         best = {buffer: free}
         if lifts and self._top(best) > self.size:
             tops = (offsets[other] + span.stop for other, span in rivals)
+            heights = self._heights()
             for offset in sorted({max(top, 0) for top in (0, *tops) if top < free}, reverse=True):
-                moves = self._lift(buffer, offset, rivals)
-                if moves and self._top(moves) < self._top(best):
-                    best = moves
+                pushed = [(x, offset - y.start) for x, y in rivals if offsets[x] + y.stop > offset]
+                if max((least + heights[x] for x, least in pushed), default=0) < self._top(best):
+                    moves = self._lift(buffer, offset, rivals, pushed)
+                    if moves and self._top(moves) < self._top(best):
+                        best = moves
         self.size = self._top(best)
         offsets |= best
         self._above[buffer] = []
@@ -117,14 +120,24 @@ class _Stack:
     def _top(self, moves: Mapping[Buffer, int]) -> int:
         return max(self.size, *(offset + buffer.nbytes for buffer, offset in moves.items()))
 
+    def _heights(self) -> dict[Buffer, int]:
+        """Each buffer, with those that rest on it, is at least so high, which bars most lifts."""
+        heights: dict[Buffer, int] = {}
+        for buffer in sorted(self.offsets, key=self.offsets.__getitem__, reverse=True):
+            stacked = [gap + heights[x] for x, gap in self._above[buffer] if x in heights]
+            heights[buffer] = max([buffer.nbytes, *stacked])
+        return heights
+
     def _lift(
-        self, buffer: Buffer, offset: int, rivals: Sequence[tuple[Buffer, Span]]
+        self,
+        buffer: Buffer,
+        offset: int,
+        rivals: Sequence[tuple[Buffer, Span]],
+        pushed: Iterable[tuple[Buffer, int]],
     ) -> dict[Buffer, int] | None:
         """The new offsets if `buffer` goes there, unless that lifts one on which it rests."""
         offsets, moves = self.offsets, {buffer: offset}
-        pending = deque(
-            (x, offset - span.start) for x, span in rivals if offsets[x] + span.stop > offset
-        )
+        pending = deque(pushed)
         while pending:
             other, least = pending.popleft()
             if least > moves.get(other, offsets[other]):

@@ -1,7 +1,8 @@
 """Proposes which calls to stream, and in how many bands."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mlfc.codegen.memory.accesses import Use
@@ -16,6 +17,8 @@ _BANDS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _MAX_LAYERS = 40
 _GAIN = 0.95
 """Each proposal for a number of bands must need at most this share of what the last one did."""
+_EFFORT = 50_000
+"""Once proposals have so many calls in all, a further one must promise that gain on each."""
 
 
 class Streaming(NamedTuple):
@@ -45,18 +48,26 @@ def proposals(
     spans = lifetimes(program, with_ports=with_ports)
     alone = demands(program, spans)
     runs = list(_streamable_runs(program, traces))
-    found: set[Streaming] = set()
+    peaks: dict[Streaming, int] = {}
     for bands in _BANDS:
         windows: dict[Buffer, int] = {}
         for run in runs:
             layers = [Layer.of(program.calls[number], traces) for number in run]
             inner = inner_results(program, run)
             windows |= window_sizes(held_spans(interleave(layers, inner, bands), inner, alignment))
-        estimates = {x: _estimate(program, spans, windows, x) for run in runs for x in _parts(run)}
+        estimates = dict(_estimates(program, spans, windows, runs))
         for hope in (0, 1):
             sizes = {region: both[hope] for region, both in estimates.items()}
-            found |= {Streaming(regions, bands) for regions in _ever_smaller(alone, sizes)}
-    return sorted(found, key=lambda x: (x.calls, x.bands, [(y.start, y.stop) for y in x.regions]))
+            for regions, peak in _ever_smaller(alone, sizes):
+                peaks.setdefault(Streaming(regions, bands), peak)
+    ways = sorted(peaks, key=lambda x: (x.calls, x.bands, [(y.start, y.stop) for y in x.regions]))
+    spent, least, chosen = 0, max(alone, default=0), []
+    for way in ways:
+        spent += len(alone) + way.calls
+        if spent <= _EFFORT or peaks[way] <= least * _GAIN:
+            chosen.append(way)
+            least = min(least, peaks[way])
+    return chosen
 
 
 def _streamable_runs(program: Program, traces: Traces) -> Iterator[range]:
@@ -77,54 +88,68 @@ def _streamable_runs(program: Program, traces: Traces) -> Iterator[range]:
         start = stop
 
 
-def _parts(run: range) -> Iterator[range]:
-    for start in run:
-        for stop in range(start + 2, min(run.stop, start + _MAX_LAYERS) + 1):
-            yield range(start, stop)
-
-
-def _estimate(
-    program: Program, spans: Mapping[Buffer, Lifetime], windows: Mapping[Buffer, int], region: range
-) -> tuple[int, int]:
-    """The bytes in use while the region streams: if its results cannot take the room of what it
+def _estimates(
+    program: Program,
+    spans: Mapping[Buffer, Lifetime],
+    windows: Mapping[Buffer, int],
+    runs: Iterable[range],
+) -> Iterator[tuple[range, tuple[int, int]]]:
+    """The bytes in use while each region streams: if its results cannot take the room of what it
     has consumed, and if they can.
     """
-    scratch = {call.scratch for call in program.calls[region.start : region.stop] if call.scratch}
-    held, consumed, produced = max((x.nbytes for x in scratch), default=0), 0, 0
+    scratches = {call.scratch for call in program.calls}
+    born: Counter[int] = Counter()
+    dying: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
     for buffer, (first, last) in spans.items():
-        if first >= region.stop or last < region.start or buffer in scratch:
-            continue
-        if first in region and last in region:
-            held += windows.get(buffer, buffer.nbytes)
-        elif first in region:
-            produced += buffer.nbytes
-        elif last in region:
-            consumed += buffer.nbytes
-        else:
-            held += buffer.nbytes
-    return held + consumed + produced, held + max(consumed, produced)
+        if buffer not in scratches:
+            born[first] += buffer.nbytes
+            dying[last].append((first, buffer.nbytes, windows.get(buffer, buffer.nbytes)))
+    growth = (born[n] - sum(size for _, size, _ in dying[n]) for n in range(-1, len(program.calls)))
+    before = list(itertools.accumulate(growth))
+    for start, end in ((start, run.stop) for run in runs for start in run):
+        held, consumed, produced, scratch = before[start], 0, 0, 0
+        for number in range(start, min(end, start + _MAX_LAYERS)):
+            own = program.calls[number].scratch
+            scratch, produced = max(scratch, own.nbytes if own else 0), produced + born[number]
+            for first, size, window in dying[number]:
+                if first < start:
+                    held, consumed = held - size, consumed + size
+                else:
+                    held, produced = held + window, produced - size
+            if number > start:
+                base = held + scratch
+                sizes = base + consumed + produced, base + max(consumed, produced)
+                yield range(start, number + 1), sizes
 
 
-def _ever_smaller(alone: Sequence[int], sizes: Mapping[range, int]) -> Iterator[tuple[range, ...]]:
-    """Sets of regions that lower the peak further and further, each with the fewest layers."""
-    ending: list[list[range]] = [[] for _ in alone]
-    for region in sizes:
-        ending[region[-1]].append(region)
+def _ever_smaller(
+    alone: Sequence[int], sizes: Mapping[range, int]
+) -> Iterator[tuple[tuple[range, ...], int]]:
+    """Sets of regions that lower the peak further and further, each with the fewest layers.
+
+    Each comes with its peak.
+    """
+    ending: list[list[tuple[int, int]]] = [[] for _ in alone]
+    for region, size in sizes.items():
+        ending[region[-1]].append((region.start, size))
     peak, goal = max(alone, default=0) + 1, max(alone, default=0)
     while True:
         # For each prefix of the calls: its peak if above the goal, its streamed layers, its peak.
-        best: list[tuple[int, int, int, tuple[range, ...]]] = [(goal, 0, 0, ())]
-        for number, size in enumerate(alone):
-            excess, layers, top, regions = best[number]
-            options = [(max(excess, size), layers, max(top, size), regions)]
-            for region in ending[number]:
-                excess, layers, top, regions = best[region.start]
-                excess, top = max(excess, sizes[region]), max(top, sizes[region])
-                options.append((excess, layers + len(region), top, (*regions, region)))
-            best.append(min(options, key=lambda option: option[:3]))
-        _, _, top, regions = best[-1]
-        if top >= peak:
+        best: list[tuple[int, int, int]] = [(goal, 0, 0)]
+        regions: list[tuple[range, ...]] = [()]
+        for stop, size in enumerate(alone, 1):
+            excess, layers, top = best[-1]
+            least, chosen = (max(excess, size), layers, max(top, size)), regions[-1]
+            for start, size in ending[stop - 1]:
+                if size <= least[0]:
+                    excess, layers, top = best[start]
+                    option = max(excess, size), layers + stop - start, max(top, size)
+                    if option < least:
+                        least, chosen = option, (*regions[start], range(start, stop))
+            best.append(least)
+            regions.append(chosen)
+        if (top := best[-1][2]) >= peak:
             return
-        if regions:
-            yield regions
+        if regions[-1]:
+            yield regions[-1], top
         peak, goal = top, int(top * _GAIN)

@@ -84,7 +84,8 @@ class _Layouts:
         source = copy.value
         if not (
             isinstance(source, Load)
-            and source.buffer in self._ages.keys() - self._delivered
+            and source.buffer in self._ages
+            and source.buffer not in self._delivered
             and _is_in_order(copy, source)
         ):
             view = self._views.get(port.buffer)
