@@ -9,8 +9,14 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"target": "c"}, {"interface": "packed"}, {"executor": "graph"}],
-    ids=["aot", "c", "packed", "graph"],
+    [
+        {},
+        {"target": "c"},
+        {"interface": "packed"},
+        {"io_in_workspace": True},
+        {"executor": "graph"},
+    ],
+    ids=["aot", "c", "packed", "io_in_workspace", "graph"],
 )
 def test_each_port_gets_its_own_array(options):
     net = Net()

@@ -92,12 +92,13 @@ def test_a_fork_during_the_first_import_or_a_build(succeeds):
     """)
 
 
-@pytest.mark.parametrize("lock", ["ffi.lib._lock", "getattr(Expr.vars, 'lock', threading.Lock())"])
+@pytest.mark.parametrize("lock", ["ffi.lib._lock", "getattr(Graph.readers, 'lock', RLock())"])
 def test_a_fork_while_a_lock_of_a_library_is_held(succeeds, lock):
     succeeds(f"""
         import time
+        from threading import RLock
         from llvmlite.binding import ffi
-        from mlfc.tir.expr import Expr
+        from mlfc.relay_ir.graph import Graph
 
         def hold():
             with {lock}:
