@@ -13,15 +13,17 @@ from mlfc.tir.expr import Buffer
 from mlfc.tir.indexing import round_up
 
 _MAX_ALIVE = 24
+_MAX_PAIRS = 4096
+"""A graph of few buffers may have more alive, up to about so many pairs."""
 
 
 def largest_at_once(spans: Mapping[Buffer, Lifetime]) -> dict[Buffer, Lifetime]:
     """All the buffers, but for the smallest wherever many are alive."""
     alive = np.zeros(max((last for _, last in spans.values()), default=0) + 2, int)
-    kept = set()
+    kept, most = set(), max(_MAX_ALIVE, _MAX_PAIRS // (len(spans) + 1))
     for buffer in sorted(spans, key=lambda x: -x.nbytes):
         during = alive[spans[buffer].first + 1 : spans[buffer].last + 2]
-        if during.max() < _MAX_ALIVE:
+        if during.max() < most:
             during += 1
             kept.add(buffer)
     return {buffer: span for buffer, span in spans.items() if buffer in kept}

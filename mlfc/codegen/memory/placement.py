@@ -14,6 +14,8 @@ _Rivals = Mapping[Buffer, Sequence[tuple[Buffer, Span]]]
 _MAX_TRIES = 6
 _EFFORT = 400
 """The buffers that the tries from one order may place in all, which bounds compile time."""
+_MAX_RIVALS = 6000
+"""Likewise the rivals that they may meet."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,10 @@ def place(spans: Mapping[Buffer, Lifetime], clashes: Clashes, alignment: int) ->
     rivals = _rivals(spans, clashes, alignment)
     starts = [sorted(spans, key=order) for order in orders]
     plans = [_Stack(rivals, order, lifts=False) for order in starts]
+    met = sum(map(len, rivals.values()))
+    tries = min(_MAX_TRIES, _EFFORT // (len(spans) + 1), _MAX_RIVALS // (met + 1))
     for order in starts:
-        for _ in range(min(_MAX_TRIES, _EFFORT // (len(order) + 1))):
+        for _ in range(tries):
             plans.append(_Stack(rivals, order, lifts=True))
             # Whichever buffer found it hardest to fit chooses first the next time.
             order.sort(key=lambda x: x is not plans[-1].misfit)
