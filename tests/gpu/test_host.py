@@ -186,6 +186,15 @@ def test_device_arrays_are_not_copied_and_stay_in_the_callers_context(double):
         model.run({"x": x})
 
 
+def test_a_later_context_gets_the_weights_that_were_loaded(double, tmp_path):
+    mlfc.build(MODEL, target="cuda").export(path := tmp_path / "model.tar")
+    model = mlfc.load(path)
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    with cuda.driver().within(double.new_context()):
+        assert_same(model.run(FEEDS), EXPECTED)
+
+
 def test_memory_from_a_pool_must_be_on_the_current_device(double):
     net, driver = Net(), cuda.driver()
     y = net.Neg(net.input(normal(8), "x"))

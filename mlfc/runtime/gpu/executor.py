@@ -25,6 +25,9 @@ class GpuExecutor:
         self._sizes = [x.nbytes for x in (*module.inputs, *module.outputs)]
         self._images = [bytes(member(module, name)) for name in code.images]
         self._plan, self._weights = read_plan(module, code)
+        if code.kind == "cuda":
+            # Another context takes them later, when the archive's file may have been written over.
+            self._weights = {offset: data.copy() for offset, data in self._weights.items()}
         # What follows a check may rely on it, so the host waits for each verdict.
         self._stretches: list[list[Launch]] = [[]]
         for launch in self._plan.launches:
