@@ -13,8 +13,9 @@ from mlfc.target import Target
 from mlfc.tir.schedule import Schedule
 from mlfc.tuning.database import Key, Record
 from mlfc.tuning.default import SKETCH_NAMES, default_schedule, sketch_for
+from mlfc.tuning.keys import target_key
 from mlfc.tuning.sketch import Candidate, Choices, Sketch, Task
-from mlfc.tuning.workload import Workload, target_key
+from mlfc.tuning.workload import Workload
 
 SpaceGenerator = Callable[[Task], Sketch]
 

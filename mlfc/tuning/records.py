@@ -11,8 +11,9 @@ from mlfc.tir.schedule import Schedule
 from mlfc.tir.stage import Kernel
 from mlfc.tuning.database import Database, JSONDatabase, Key, Record, as_database
 from mlfc.tuning.default import SKETCH_NAMES, default_schedule, sketch_for
+from mlfc.tuning.keys import target_key
 from mlfc.tuning.sketch import Task
-from mlfc.tuning.workload import Workload, distance, target_key
+from mlfc.tuning.workload import Workload, distance
 
 log = logging.getLogger("mlfc")
 

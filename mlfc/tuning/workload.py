@@ -1,26 +1,21 @@
-"""What is tuned, and the keys under which its records are found."""
+"""What is tuned: a kernel, with what a trial of it needs."""
 
-import hashlib
 import math
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from mlfc.relay_ir.graph import FusedGraph
-from mlfc.target import Target
 from mlfc.tir.dtype import INDEX, Array
 from mlfc.tir.expr import Buffer
 from mlfc.tir.patterns import points
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import Kernel
-from mlfc.tir.text import Names, kernel_digest, kernel_text
 from mlfc.tir.visit import loads, walk
+from mlfc.tuning.keys import family_key, kernel_key
 
-_NUMBER = re.compile(r"(?<![\w.])\d[\d.]*(e[-+]?\d+)?")
 _ANY_SIZE = 1 << 30
-_NOT_OF_THE_MACHINE = ("num-cores", "workspace-byte-alignment", "constants-byte-alignment")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +30,11 @@ class Workload:
 
     @cached_property
     def digest(self) -> str:
-        return kernel_digest(self.kernel)
+        return kernel_key(self.kernel)
 
     @cached_property
     def family(self) -> str:
-        """A hash that kernels share if they differ only in their numbers."""
-        text = _NUMBER.sub("#", kernel_text(self.kernel, "", Names()))
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
+        return family_key(self.kernel)
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -85,11 +78,6 @@ def extract_workloads(graph: FusedGraph) -> list[Workload]:
         name = "_".join([str(number), *operators[:3]])
         workloads.append(Workload(kernel, count, name, constants))
     return workloads
-
-
-def target_key(target: Target) -> str:
-    options = tuple(pair for pair in target.options if pair[0] not in _NOT_OF_THE_MACHINE)
-    return str(replace(target, options=options))
 
 
 def distance(these: Sequence[int], those: Sequence[int]) -> float:
