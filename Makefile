@@ -11,7 +11,8 @@ ZOO_VENV := build/zoo-venv
 LOWEST := build/lowest-venv
 PYTEST := $(BIN)/python -m pytest -n auto -ra
 LOWEST_TESTS := tests/test_dependencies.py tests/cli tests/test_quantize.py tests/test_wheel.py \
-	tests/frontend/test_importer.py tests/frontend/test_weights.py tests/gpu/test_host.py \
+	tests/frontend/onnx/test_importer.py tests/frontend/onnx/test_weights.py \
+	tests/runtime/gpu/test_host.py \
 	tests/tuning/test_cluster.py tests/apps/test_tuning_benchmark.py \
 	tests/apps/test_benchmarks.py::test_the_command
 

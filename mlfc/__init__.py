@@ -6,13 +6,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from mlfc.errors import ArchiveError, Error, InputError, ModelError, OptionError, UnsupportedError
-from mlfc.forking import fork_waits
 from mlfc.library import Library, export
 from mlfc.runtime import Model, load
+from mlfc.support.forking import fork_waits
 
 if TYPE_CHECKING:
     from mlfc.build import build
-    from mlfc.frontend.custom import register_op
+    from mlfc.frontend.onnx.custom import register_op
     from mlfc.quantize import quantize
     from mlfc.tune import tune
 
@@ -36,7 +36,7 @@ __all__ = [
 _COMPILER = {
     "build": "mlfc.build",
     "quantize": "mlfc.quantize",
-    "register_op": "mlfc.frontend.custom",
+    "register_op": "mlfc.frontend.onnx.custom",
     "tune": "mlfc.tune",
 }
 """The functions that are imported on first use, so that running an archive never imports onnx."""

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from mlfc.build import build
 from mlfc.errors import InputError, OptionError
-from mlfc.frontend import ModelSource, boundary
-from mlfc.frontend.arguments import UnknownConditionError, UnknownValueError
-from mlfc.frontend.protos import initializers
-from mlfc.frontend.reader import read_model
+from mlfc.frontend import ModelSource
+from mlfc.frontend.common.arguments import UnknownConditionError, UnknownValueError
+from mlfc.frontend.onnx import boundary
+from mlfc.frontend.onnx.protos import initializers
+from mlfc.frontend.onnx.reader import read_model
 from mlfc.runtime import Model, load
 from mlfc.tir.dtype import Array
 

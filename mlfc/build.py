@@ -8,17 +8,17 @@ from functools import partial
 
 from numpy.typing import ArrayLike
 
-from mlfc.codegen.backend import Dump
-from mlfc.codegen.backends import backend_for
-from mlfc.codegen.fitting import fit_in_ram
 from mlfc.codegen.lowering import to_program
+from mlfc.codegen.memory.fitting import fit_in_ram
 from mlfc.codegen.options import settle_options
 from mlfc.codegen.package import package
+from mlfc.codegen.protocol import Dump
+from mlfc.codegen.registry import backend_for
 from mlfc.frontend import ModelSource, import_model, read_model
 from mlfc.library import Library
 from mlfc.relay_ir.quantization import fuse_quantization
-from mlfc.tuning.database import Database
-from mlfc.tuning.records import record_scheduler
+from mlfc.tuning.tasks.database import Database
+from mlfc.tuning.tasks.records import record_scheduler
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlfc.errors import OptionError
-from mlfc.files import refuse_overwriting
 from mlfc.mlf import Module, write_archive
+from mlfc.support.files import refuse_overwriting
 
 
 @dataclass(frozen=True)

@@ -11,19 +11,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mlfc.arrays import UNNAMED, Arrays, converted, named
 from mlfc.errors import InputError, OptionError, UnsupportedError
-from mlfc.files import refuse_overwriting, replacing, writing
 from mlfc.frontend import ModelSource, read_model
-from mlfc.frontend.inputs import input_type
-from mlfc.frontend.quantizer import counterparts, dense_layers, float_regions, simplified, to_qdq
-from mlfc.frontend.reference import (
+from mlfc.frontend.onnx.inputs import input_type
+from mlfc.frontend.onnx.quantizer import (
+    counterparts,
+    dense_layers,
+    float_regions,
+    simplified,
+    to_qdq,
+)
+from mlfc.frontend.onnx.reference import (
     Model,
     is_quantized,
     reference_runner,
     self_contained,
     with_outputs,
 )
+from mlfc.support.arrays import UNNAMED, Arrays, converted, named
+from mlfc.support.files import refuse_overwriting, replacing, writing
 
 Samples = Mapping[str, ArrayLike]
 

@@ -14,28 +14,28 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from mlfc.codegen.fitting import fit_in_ram, kernels_for
 from mlfc.codegen.lowering import to_program
+from mlfc.codegen.memory.fitting import fit_in_ram, kernels_for
 from mlfc.codegen.options import Options, settle_options
 from mlfc.errors import OptionError
-from mlfc.files import refuse_overwriting
 from mlfc.frontend import ModelSource, import_model, read_model
 from mlfc.mlf import Module
 from mlfc.relay_ir.graph import Graph
 from mlfc.relay_ir.quantization import fuse_quantization
+from mlfc.support.files import refuse_overwriting
 from mlfc.target import parse_target
-from mlfc.tuning.builder import Builder, LocalBuilder, build_kernel, to_module
-from mlfc.tuning.context import SearchStrategy, SpaceGenerator, TuneContext
-from mlfc.tuning.database import Database, Record, as_database
-from mlfc.tuning.default import sketch_for
-from mlfc.tuning.measure import Job, Measurement
-from mlfc.tuning.progress import live_table
-from mlfc.tuning.records import RecordScheduler
-from mlfc.tuning.runner import BoardRunner, LocalRunner, Runner, board_for, obstacle
-from mlfc.tuning.scheduler import GradientBased, TaskScheduler, TaskState, default_verdict
-from mlfc.tuning.search import GuidedSearch
-from mlfc.tuning.trials import finished, outcome, reason
-from mlfc.tuning.workload import Workload, extract_workloads
+from mlfc.tuning.measuring.builder import Builder, LocalBuilder, build_kernel, to_module
+from mlfc.tuning.measuring.measure import Job, Measurement
+from mlfc.tuning.measuring.runner import BoardRunner, LocalRunner, Runner, board_for, obstacle
+from mlfc.tuning.measuring.trials import finished, outcome, reason
+from mlfc.tuning.search.progress import live_table
+from mlfc.tuning.search.scheduler import GradientBased, TaskScheduler, TaskState, default_verdict
+from mlfc.tuning.search.strategies import GuidedSearch
+from mlfc.tuning.sketches.default import sketch_for
+from mlfc.tuning.tasks.context import SearchStrategy, SpaceGenerator, TuneContext
+from mlfc.tuning.tasks.database import Database, Record, as_database
+from mlfc.tuning.tasks.records import RecordScheduler
+from mlfc.tuning.tasks.workload import Workload, extract_workloads
 
 log = logging.getLogger("mlfc")
 

@@ -16,7 +16,7 @@ from mlfc.codegen.llvm.objects import compile_object, thread_pool_object
 from mlfc.codegen.options import Options
 from mlfc.target import parse_target
 from mlfc.tir.evaluate import evaluate_stage
-from mlfc.tir.lower import lower
+from mlfc.tir.lowering.lower import lower
 from mlfc.tir.passes import generic_passes
 from mlfc.tir.passes.manager import run_passes
 from mlfc.tir.stmt import For, LoopKind, Module, map_children

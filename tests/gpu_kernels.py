@@ -9,11 +9,11 @@ from mlfc.codegen.gpu.source import device_passes, device_source
 from mlfc.mlf.device import BUFFER_ALIGNMENT
 from mlfc.target import parse_target
 from mlfc.testing import device_enabled
-from mlfc.tir.lower import lower
+from mlfc.tir.lowering.lower import lower
+from mlfc.tir.lowering.threads import STATUS, can_fail
 from mlfc.tir.passes import generic_passes
 from mlfc.tir.passes.manager import run_passes
 from mlfc.tir.stmt import Module
-from mlfc.tir.threads import STATUS, can_fail
 from tests.backends import garbage, with_packings
 from tests.external import unavailable
 

@@ -15,7 +15,7 @@ import typer
 
 import mlfc
 from mlfc.cli import app, main
-from mlfc.frontend import registry
+from mlfc.frontend.onnx import registry
 from mlfc.mlf import KernelInfo, Module, TensorInfo
 from tests.external import tool
 from tests.models import Net, normal

@@ -10,7 +10,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import mlfc
-from mlfc import limits
+from mlfc.support import limits
 from tests.models import Net, assert_same, i64, normal, run
 from tests.sampling import FULL
 

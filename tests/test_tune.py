@@ -14,7 +14,7 @@ from mlfc.boards import run_on_board
 from mlfc.cli import main
 from mlfc.tune import extract_tasks, tune
 from mlfc.tuning import JSONDatabase, Measurement, ReplayTrace, ScheduleFunction
-from mlfc.tuning.measure import TrialError
+from mlfc.tuning.measuring.measure import TrialError
 from tests.external import tool
 from tests.models import Net, normal
 from tests.tuning.support import FOREIGN, contexts_of, done, eventually, is_gone, listening, matmuls

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mlfc
-from tests.codegen.test_fitting import build, compare, least_ram, run_in_place
+from tests.codegen.memory.test_fitting import build, compare, least_ram, run_in_place
 from tests.models import Net, assert_same, i64, normal, reference
 
 pytestmark = pytest.mark.slow

@@ -100,7 +100,7 @@ def direct_arithmetic(case: Case) -> Counter[bool]:
     """The multiply-adds of matmuls and convolutions as written, by whether they are integers'."""
     from mlfc.frontend import import_model
     from mlfc.relay_ir.quantization import fuse_quantization
-    from mlfc.tir.patterns import as_contraction, points
+    from mlfc.tir.analysis.patterns import as_contraction, points
 
     graph = fuse_quantization(import_model(case.path, case.shapes, None, None), "onnx")
     counts: Counter[bool] = Counter()

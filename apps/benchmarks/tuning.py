@@ -23,7 +23,7 @@ from mlfc.frontend import import_model
 from mlfc.mlf import Module
 from mlfc.relay_ir.passes import optimize
 from mlfc.target import parse_target
-from mlfc.tir.schedule import Schedule
+from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tune import extract_tasks, tune
 from mlfc.tuning import (
     Database,
@@ -39,11 +39,11 @@ from mlfc.tuning import (
     RoundRobin,
     TuneContext,
 )
-from mlfc.tuning.builder import to_module, to_program
-from mlfc.tuning.default import sketch_for
-from mlfc.tuning.sketch import Candidate, Choices, Task
-from mlfc.tuning.trials import run_trials
-from mlfc.tuning.workload import extract_workloads
+from mlfc.tuning.measuring.builder import to_module, to_program
+from mlfc.tuning.measuring.trials import run_trials
+from mlfc.tuning.sketches.default import sketch_for
+from mlfc.tuning.sketches.sketch import Candidate, Choices, Task
+from mlfc.tuning.tasks.workload import extract_workloads
 
 FLUSH_BYTES = 48 << 20
 """About the weights of resnet18."""

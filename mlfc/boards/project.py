@@ -10,9 +10,9 @@ import jinja2
 from mlfc.boards.board import Board, find_board, install_hint
 from mlfc.boards.firmware import STACK_BYTES, Firmware, describe
 from mlfc.errors import OptionError
-from mlfc.files import writing
 from mlfc.mlf import POOL_NAME, Blob, Module, TensorInfo, io_names
 from mlfc.mlf.templating import code_templates
+from mlfc.support.files import writing
 
 
 def write_project(module: Module, board: str, folder: str | os.PathLike[str]) -> None:

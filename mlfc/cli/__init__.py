@@ -18,7 +18,7 @@ from mlfc.cli.tune import tune_model
 from mlfc.cli.tvmc import TvmcCommand
 from mlfc.cli.verify import verify_model
 from mlfc.errors import Error
-from mlfc.files import NO_ROOM, write_remedy
+from mlfc.support.files import NO_ROOM, write_remedy
 
 app = typer.Typer(
     add_completion=False,

@@ -58,7 +58,7 @@ def compile_model(
     mlfc compile model_int8.onnx -o model.tar --target "c -mcpu=cortex-m4"
     """
     # Imported here so that the other commands do not pay for the compiler.
-    from mlfc.tuning.database import record_files
+    from mlfc.tuning.tasks.database import record_files
 
     dumps = Dumps(dump_code or (), output)
     options = flags.model_options(target, input_shapes, dim, constants, bounds, max_ram, rounding)

@@ -70,7 +70,7 @@ def _cpu_row() -> Sequence[str]:
 
 def _list_remote(address: str) -> None:
     from mlfc.tuning.cluster import Cluster, worker_command
-    from mlfc.tuning.measure import DeviceError
+    from mlfc.tuning.measuring.measure import DeviceError
 
     with closing(Cluster(address)) as cluster:
         devices = cluster.devices()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from mlfc.files import writing
+from mlfc.support.files import writing
 
 log = logging.getLogger("mlfc")
 

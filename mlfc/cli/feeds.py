@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from typer import Option
 
-from mlfc.arrays import Arrays, converted, named
 from mlfc.mlf import TensorInfo
+from mlfc.support.arrays import Arrays, converted, named
 
 log = logging.getLogger("mlfc")
 

@@ -12,9 +12,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlfc.arrays import UNNAMED, Arrays
 from mlfc.errors import InputError, OptionError
-from mlfc.files import HEAD_BYTES, mistaken_for, refuse_overwriting, replacing, writing
+from mlfc.support.arrays import UNNAMED, Arrays
+from mlfc.support.files import HEAD_BYTES, mistaken_for, refuse_overwriting, replacing, writing
 
 _DAMAGE = (
     *(EOFError, MemoryError, OverflowError, RuntimeError, SyntaxError, TypeError, ValueError),

@@ -10,11 +10,18 @@ from typer import Option
 from mlfc.cli import flags
 from mlfc.cli.files import check_destinations
 from mlfc.cli.terminal import node_list, print_table
-from mlfc.files import replacing, writing
-from mlfc.inspection import Report, describe, figure_titles, kernel_figures, match_profile, overview
 from mlfc.mlf.archive import archive_files
 from mlfc.mlf.records import encode
 from mlfc.profiling.record import Profile, read_profile
+from mlfc.reports.inspection import (
+    Report,
+    describe,
+    figure_titles,
+    kernel_figures,
+    match_profile,
+    overview,
+)
+from mlfc.support.files import replacing, writing
 
 log = logging.getLogger("mlfc")
 
@@ -40,7 +47,7 @@ def inspect_archive(
     modules = list(zip(reports, profiles, strict=True))
     if html:
         # Imported here so that the other commands do not pay for the templates.
-        from mlfc.page import render_page
+        from mlfc.reports.page import render_page
 
         check_destinations([html], *archive_files(archive), profile)
         with writing(html), replacing(html) as file:

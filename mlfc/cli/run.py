@@ -18,10 +18,10 @@ from mlfc.cli.feeds import Fill, FillMode, Inputs, feeds_for
 from mlfc.cli.files import check_destinations, read_arrays, write_arrays
 from mlfc.cli.terminal import node_list, plain, print_table, working
 from mlfc.errors import OptionError
-from mlfc.inspection import kernel_label
 from mlfc.mlf import Module
 from mlfc.mlf.archive import archive_files
 from mlfc.profiling.record import TIME_FIGURES, Profile, write_profile
+from mlfc.reports.inspection import kernel_label
 from mlfc.runtime.model import read_module
 from mlfc.target import thread_count
 

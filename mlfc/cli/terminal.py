@@ -4,7 +4,7 @@ import sys
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 
-from mlfc.wording import clipped
+from mlfc.support.wording import clipped
 
 _NODES_WIDTH = 60
 """Exporters write names of hundreds of characters, which would bury the figures."""

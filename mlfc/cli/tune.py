@@ -12,7 +12,7 @@ from typer import Option
 
 from mlfc.cli import flags
 from mlfc.cli.terminal import print_table
-from mlfc.files import refuse_overwriting
+from mlfc.support.files import refuse_overwriting
 
 if TYPE_CHECKING:
     from mlfc.tune import TuneResult
@@ -132,7 +132,7 @@ def _list_tasks(model: Path, settings: dict[str, Any]) -> None:
 
 
 def _summary(result: "TuneResult") -> str:
-    from mlfc.tuning.progress import cost_text
+    from mlfc.tuning.search.progress import cost_text
 
     text = f"{result.trials} trials" + (f" ({result.failures} failed)" if result.failures else "")
     text += f"; {result.improved} of {result.tasks} tasks improved"

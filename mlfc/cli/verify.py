@@ -5,12 +5,12 @@ from typing import Annotated
 from typer import Option
 
 import mlfc
-from mlfc.arrays import Arrays
 from mlfc.cli import flags
 from mlfc.cli.feeds import Fill, FillMode, Inputs, feeds_for
 from mlfc.cli.files import read_arrays
 from mlfc.cli.terminal import print_table, working
 from mlfc.errors import Error
+from mlfc.support.arrays import Arrays
 
 
 def verify_model(
@@ -38,8 +38,8 @@ def verify_model(
     mlfc verify model.onnx --inputs in.npz --target c
     """
     # Imported here so that the other commands do not pay for onnx.
-    from mlfc.frontend.reference import Model, reference_runner, self_contained
-    from mlfc.verify import compare, first_difference
+    from mlfc.frontend.onnx.reference import Model, reference_runner, self_contained
+    from mlfc.reports.comparison import compare, first_difference
 
     options = flags.model_options(target, input_shapes, dim, constants, bounds, max_ram, rounding)
     options |= {"executor": executor, "threads": threads, "records": tuning_records}

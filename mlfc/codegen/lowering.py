@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from mlfc.codegen.backend import Dump
-from mlfc.codegen.backends import backend_for
 from mlfc.codegen.options import Options
 from mlfc.codegen.program import Program, make_program
+from mlfc.codegen.protocol import Dump
+from mlfc.codegen.registry import backend_for
 from mlfc.relay_ir.graph import FusedGraph
 from mlfc.tir.passes import generic_passes
-from mlfc.tir.schedule import Schedule
+from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.stage import Kernel
 
 

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from importlib import resources
 
-from mlfc.codegen.aot import aot_executable
-from mlfc.codegen.backend import Backend
+from mlfc.codegen.executors.aot import aot_executable
+from mlfc.codegen.executors.bare import operator_executable
+from mlfc.codegen.executors.graph import graph_executable
 from mlfc.codegen.gpu.backend import GPUBackend
-from mlfc.codegen.graph import graph_executable
-from mlfc.codegen.operators import operator_executable
 from mlfc.codegen.options import Options
 from mlfc.codegen.ports import size_infos, tensor_infos
 from mlfc.codegen.products import products_of
 from mlfc.codegen.program import Program
+from mlfc.codegen.protocol import Backend
 from mlfc.errors import UnsupportedError
 from mlfc.mlf import Blob, Module, relay_signature, render_header, write_params
 from mlfc.mlf.params import params_member

@@ -8,10 +8,10 @@ import numpy as np
 from mlfc.codegen.ports import size_infos
 from mlfc.codegen.program import Call, Program
 from mlfc.mlf import Products
+from mlfc.tir.analysis.patterns import as_contraction, points
 from mlfc.tir.dtype import Array
 from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.expr import Buffer, Expr
-from mlfc.tir.patterns import as_contraction, points
 from mlfc.tir.stage import Reduce, make_map
 from mlfc.tir.visit import conjunction, conjuncts
 

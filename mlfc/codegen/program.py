@@ -12,9 +12,9 @@ from mlfc.relay_ir.graph import FusedGraph, KernelCall, Origin, Port
 from mlfc.tir.dtype import Array
 from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.expr import Buffer
-from mlfc.tir.lower import lower
+from mlfc.tir.lowering.lower import lower
 from mlfc.tir.passes.manager import Observer, Pass, run_passes
-from mlfc.tir.schedule import Schedule
+from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.stage import Kernel, Stage
 from mlfc.tir.stmt import Function, Module
 from mlfc.tir.text import Names, module_text

@@ -4,8 +4,8 @@ from functools import cache
 
 import jinja2
 
-from mlfc.forking import fork_waits
 from mlfc.mlf.templating import code_templates
+from mlfc.support.forking import fork_waits
 
 
 @cache

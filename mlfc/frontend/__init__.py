@@ -1,6 +1,6 @@
-"""Reads ONNX models into the graph IR. No other package imports `onnx`."""
+"""Reads models into the graph IR, with a folder for each file format."""
 
-from mlfc.frontend.importer import import_model
-from mlfc.frontend.reader import ModelSource, read_model
+from mlfc.frontend.onnx.importer import import_model
+from mlfc.frontend.onnx.reader import ModelSource, read_model
 
 __all__ = ["ModelSource", "import_model", "read_model"]

@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlfc.errors import ArchiveError, OptionError
-from mlfc.files import write_remedy
 from mlfc.mlf.container import Members, member_path, open_members, write_tar
 from mlfc.mlf.metadata import Summary, read_modules, summarize, write_metadata
 from mlfc.mlf.module import Blob, Module
 from mlfc.mlf.names import module_name
+from mlfc.support.files import write_remedy
 
 _METADATA = "metadata.json"
 _FOLDERS = ("codegen", "executor-config", "parameters", "runtime", "src")

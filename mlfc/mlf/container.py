@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from mlfc.errors import ArchiveError
-from mlfc.files import HEAD_BYTES, mistaken_for, replacing
 from mlfc.mlf.module import Blob
+from mlfc.support.files import HEAD_BYTES, mistaken_for, replacing
 
 Members = Callable[[str], Blob | None]
 """Gives a member's content by its path, or None where there is no such member."""

@@ -3,10 +3,10 @@
 from functools import cache
 from typing import TYPE_CHECKING
 
-from mlfc.forking import fork_waits
 from mlfc.mlf.module import Module
 from mlfc.mlf.names import POOL_NAME, c_names, io_names, symbol_prefix
 from mlfc.mlf.templating import code_templates
+from mlfc.support.forking import fork_waits
 
 if TYPE_CHECKING:
     from jinja2 import Template

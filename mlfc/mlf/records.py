@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 
-from mlfc.forking import fork_waits
+from mlfc.support.forking import fork_waits
 
 # Looked up rather than parsed, so that a file cannot ask NumPy for objects or structures.
 _DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhiqBHIQefd"}

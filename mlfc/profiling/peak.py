@@ -10,11 +10,11 @@ from mlfc.codegen.llvm.backend import LLVMBackend
 from mlfc.codegen.llvm.objects import compile_object
 from mlfc.codegen.options import Options
 from mlfc.runtime.loader import link
+from mlfc.support.threads import side_by_side
 from mlfc.target import Machine, available_cores, parse_target
-from mlfc.threads import side_by_side
-from mlfc.tir.dot import INSTRUCTIONS
 from mlfc.tir.dtype import FLOAT32, INT32
 from mlfc.tir.expr import ZERO, Buffer, Expr, Var, const, op
+from mlfc.tir.instructions.dot import INSTRUCTIONS
 from mlfc.tir.passes import generic_passes
 from mlfc.tir.passes.manager import run_passes
 from mlfc.tir.stmt import Allocate, For, Function, LoopKind, Module, Stmt, Store, seq

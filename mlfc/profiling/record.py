@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from mlfc.errors import OptionError
-from mlfc.files import replacing, writing
 from mlfc.mlf.records import decode, encode
+from mlfc.support.files import replacing, writing
 
 TIME_FIGURES = ("ms", "share", "of peak")
 

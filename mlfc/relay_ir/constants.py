@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mlfc.limits import check_folded
+from mlfc.support.limits import check_folded
+from mlfc.tir.analysis.patterns import points
 from mlfc.tir.dtype import Array
 from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.expr import Buffer
 from mlfc.tir.interpret import interpret, is_quick
 from mlfc.tir.passes.packed_calls import packed_callees
-from mlfc.tir.patterns import points
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import Reduce, Stage
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mlfc.arrays import as_array, converted
 from mlfc.errors import InputError
 from mlfc.mlf import TensorInfo
+from mlfc.support.arrays import as_array, converted
 
 _UNTYPED = frozenset([list, tuple, bool, int, float])
 """Python's own values have no dtype, so they take the model's. An array's may be a mistake."""

@@ -13,8 +13,8 @@ from mlfc.mlf import AFTER_CALL, Linkage, Module
 from mlfc.mlf.names import symbol_prefix
 from mlfc.runtime.loader import link
 from mlfc.runtime.memory import allocate, release
+from mlfc.support.threads import side_by_side
 from mlfc.target import available_cores, missing_features, runs_here
-from mlfc.threads import side_by_side
 
 _COPY_THREADS = 4
 _COPY_BYTES = 4 << 20

@@ -30,7 +30,7 @@ class Machine:
     l1_bytes: int
     l2_bytes: int
     dot_products: tuple[str, ...] = ("multiply",)
-    """The integer dot-product instructions of `tir/dot.py` that the core has, best first."""
+    """The rows of `tir/instructions/dot.py` that the core has, best first."""
     word_registers: int = 0
     """For a scalar target: its vector registers for simple arithmetic on four int32 values."""
     gpu: Gpu | None = None

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlfc.errors import ModelError
-from mlfc.relay_ir import library, tensor
-from mlfc.relay_ir.external import call_external
+from mlfc.relay_ir.tensors import operations, tensor
+from mlfc.relay_ir.tensors.external import call_external
 from mlfc.tensor import rules
 from mlfc.tensor.checks import checked
 from mlfc.tensor.values import Element, Tensor, apply, unwrapped, wrapped
@@ -77,18 +77,18 @@ def constant(value: Any, dtype: Any = None) -> Tensor:
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     """The same elements in the same order."""
-    return Tensor(library.reshape(unwrapped(x), unwrapped(shape)))
+    return Tensor(operations.reshape(unwrapped(x), unwrapped(shape)))
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     """The tensor whose axis `n` is the axis `order[n]` of `x`."""
-    return Tensor(library.transpose(unwrapped(x), list(order)))
+    return Tensor(operations.transpose(unwrapped(x), list(order)))
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """The product of matrices, or of stacks of them that broadcast."""
     rules.check_type("add", unwrapped(a).dtype)
-    return Tensor(library.matmul(unwrapped(a), unwrapped(b)))
+    return Tensor(operations.matmul(unwrapped(a), unwrapped(b)))
 
 
 def cast(x: Any, dtype: Any) -> Any:

@@ -3,8 +3,8 @@
 from functools import cache
 
 from mlfc.errors import ModelError
-from mlfc.relay_ir.library import DIVISION_BY_ZERO
-from mlfc.relay_ir.tensor import Index, Tensor, compute, current_builder, require
+from mlfc.relay_ir.tensors.operations import DIVISION_BY_ZERO
+from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, current_builder, require
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.expr import TRUE, Expr, Load, Op, op
 from mlfc.tir.stage import Reduce, extents

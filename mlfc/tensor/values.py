@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from mlfc.errors import ModelError
-from mlfc.relay_ir import tensor
-from mlfc.relay_ir.dim import Dim
+from mlfc.relay_ir.tensors import tensor
+from mlfc.relay_ir.tensors.dim import Dim
 from mlfc.tensor import rules
 from mlfc.tensor.checks import checked
 from mlfc.tir.dtype import DType

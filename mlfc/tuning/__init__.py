@@ -3,20 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mlfc.forking import fork_waits
+from mlfc.support.forking import fork_waits
 
 if TYPE_CHECKING:
-    from mlfc.tuning.builder import Builder, LocalBuilder
+    from mlfc.processes.pool import PopenPoolExecutor
     from mlfc.tuning.cluster import ClusterRunner
-    from mlfc.tuning.context import SearchStrategy, TuneContext
-    from mlfc.tuning.database import Database, JSONDatabase, Record
-    from mlfc.tuning.measure import Job, Measurement
-    from mlfc.tuning.pool import PopenPoolExecutor
-    from mlfc.tuning.runner import BoardRunner, LocalRunner, Runner
-    from mlfc.tuning.scheduler import GradientBased, RoundRobin, TaskScheduler
-    from mlfc.tuning.search import GuidedSearch, ReplayTrace
-    from mlfc.tuning.space import ScheduleFunction
-    from mlfc.tuning.workload import Workload
+    from mlfc.tuning.measuring.builder import Builder, LocalBuilder
+    from mlfc.tuning.measuring.measure import Job, Measurement
+    from mlfc.tuning.measuring.runner import BoardRunner, LocalRunner, Runner
+    from mlfc.tuning.search.scheduler import GradientBased, RoundRobin, TaskScheduler
+    from mlfc.tuning.search.strategies import GuidedSearch, ReplayTrace
+    from mlfc.tuning.sketches.space import ScheduleFunction
+    from mlfc.tuning.tasks.context import SearchStrategy, TuneContext
+    from mlfc.tuning.tasks.database import Database, JSONDatabase, Record
+    from mlfc.tuning.tasks.workload import Workload
 
 __all__ = [
     "BoardRunner",
@@ -43,17 +43,17 @@ __all__ = [
 ]
 
 _MODULES = {
-    "builder": ("Builder", "LocalBuilder"),
-    "cluster": ("ClusterRunner",),
-    "context": ("SearchStrategy", "TuneContext"),
-    "database": ("Database", "JSONDatabase", "Record"),
-    "measure": ("Job", "Measurement"),
-    "pool": ("PopenPoolExecutor",),
-    "runner": ("BoardRunner", "LocalRunner", "Runner"),
-    "scheduler": ("GradientBased", "RoundRobin", "TaskScheduler"),
-    "search": ("GuidedSearch", "ReplayTrace"),
-    "space": ("ScheduleFunction",),
-    "workload": ("Workload",),
+    "mlfc.tuning.measuring.builder": ("Builder", "LocalBuilder"),
+    "mlfc.tuning.cluster": ("ClusterRunner",),
+    "mlfc.tuning.tasks.context": ("SearchStrategy", "TuneContext"),
+    "mlfc.tuning.tasks.database": ("Database", "JSONDatabase", "Record"),
+    "mlfc.tuning.measuring.measure": ("Job", "Measurement"),
+    "mlfc.processes.pool": ("PopenPoolExecutor",),
+    "mlfc.tuning.measuring.runner": ("BoardRunner", "LocalRunner", "Runner"),
+    "mlfc.tuning.search.scheduler": ("GradientBased", "RoundRobin", "TaskScheduler"),
+    "mlfc.tuning.search.strategies": ("GuidedSearch", "ReplayTrace"),
+    "mlfc.tuning.sketches.space": ("ScheduleFunction",),
+    "mlfc.tuning.tasks.workload": ("Workload",),
 }
 """Each is imported on first use, so that compiling does not pay for the tuner."""
 
@@ -62,7 +62,7 @@ def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
             with fork_waits():
-                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

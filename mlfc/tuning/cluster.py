@@ -13,11 +13,11 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from mlfc.processes.pool import PopenPoolExecutor, settle
 from mlfc.target import available_cores, parse_target
-from mlfc.tuning.measure import DeviceError, Job, Measurement, TrialError, time_job
-from mlfc.tuning.pool import PopenPoolExecutor, settle
-from mlfc.tuning.runner import TIMEOUT, obstacle, timing_pool
-from mlfc.tuning.trials import reason
+from mlfc.tuning.measuring.measure import DeviceError, Job, Measurement, TrialError, time_job
+from mlfc.tuning.measuring.runner import TIMEOUT, obstacle, timing_pool
+from mlfc.tuning.measuring.trials import reason
 
 _DEFAULT_PORT = 8786
 _CONNECT_SECONDS = 4

@@ -13,7 +13,7 @@ from mlfc.boards import write_project
 from mlfc.boards.board import BOARDS
 from tests.external import tool
 from tests.models import Net, normal, reference
-from tests.quantization.checks import integers
+from tests.relay_ir.quantization.checks import integers
 
 f32, i8 = np.float32, np.int8
 M4, M55, RV32 = BOARDS

@@ -15,8 +15,8 @@ import onnx
 import pytest
 
 import mlfc
-from mlfc.arrays import converted
 from mlfc.cli.shapes import parse_shapes
+from mlfc.support.arrays import converted
 from tests.models import Net, normal, run
 
 X, WEIGHTS = normal(1, 4), normal(4, 300)

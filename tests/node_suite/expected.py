@@ -7,9 +7,9 @@ from pathlib import Path
 import onnx
 
 import mlfc.frontend  # noqa: F401  (registers the definitions)
-from mlfc.frontend.ops.control import MAX_ITERATIONS
-from mlfc.frontend.registry import definition_of
-from mlfc.frontend.schemas import has_function_body
+from mlfc.frontend.onnx.ops.control import MAX_ITERATIONS
+from mlfc.frontend.onnx.registry import definition_of
+from mlfc.frontend.onnx.schemas import has_function_body
 from tests.node_suite.cases import CRASH, PASS, REFUSED, WRONG, case_names, load_case
 
 HERE = Path(__file__).parent

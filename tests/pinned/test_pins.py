@@ -2,7 +2,7 @@
 
 import pytest
 
-from mlfc.tuning.default import SKETCH_NAMES
+from mlfc.tuning.sketches.default import SKETCH_NAMES
 from tests.pinned import pins
 from tests.pinned.models import BUILDS
 

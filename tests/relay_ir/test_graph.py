@@ -7,8 +7,8 @@ import pytest
 
 import mlfc
 from mlfc.relay_ir.graph import Origin
-from mlfc.relay_ir.library import matmul, maximum
-from mlfc.relay_ir.tensor import GraphBuilder, constant
+from mlfc.relay_ir.tensors.operations import matmul, maximum
+from mlfc.relay_ir.tensors.tensor import GraphBuilder, constant
 from mlfc.relay_ir.text import graph_text
 from mlfc.relay_ir.verify import InvalidGraphError, verify
 from mlfc.tir.dtype import FLOAT32, INT32

@@ -12,7 +12,7 @@ from mlfc.mlf import read_archive, read_summaries
 from mlfc.target import runs_here
 from mlfc.testing import device_enabled
 from mlfc.tuning import JSONDatabase
-from mlfc.tuning.records import RecordScheduler
+from mlfc.tuning.tasks.records import RecordScheduler
 from tests.external import unavailable
 from tests.models import assert_same, reference
 from tests.pinned import models, pins

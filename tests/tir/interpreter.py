@@ -9,7 +9,7 @@ import numpy as np
 from mlfc.tir import primitives
 from mlfc.tir.dtype import INDEX
 from mlfc.tir.expr import Const, Load, Op, Sum, Var
-from mlfc.tir.lower import lower
+from mlfc.tir.lowering.lower import lower
 from mlfc.tir.passes import generic_passes
 from mlfc.tir.passes.manager import run_passes
 from mlfc.tir.stmt import Allocate, For, If, Let, LoopKind, Module, Seq, Store

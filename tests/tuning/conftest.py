@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from mlfc.tuning import records
-from mlfc.tuning.default import sketch_for
+from mlfc.tuning.sketches.default import sketch_for
+from mlfc.tuning.tasks import records
 
 
 @pytest.fixture

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from mlfc.codegen.accessors import c_accessors, packed_header
-from mlfc.codegen.backend import Code, Dump, Glue
+from mlfc.codegen.c.accessors import c_accessors, packed_header
 from mlfc.codegen.c.literals import array_definition
 from mlfc.codegen.c.printer import Printer
 from mlfc.codegen.c.strict import StrictBody
 from mlfc.codegen.memory import plan_constants
 from mlfc.codegen.options import Options
+from mlfc.codegen.protocol import Code, Dump, Glue
 from mlfc.codegen.render import render
 from mlfc.mlf import Blob
 from mlfc.tir.dtype import Array

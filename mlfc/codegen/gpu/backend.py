@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from mlfc.codegen.backend import Code, Dump, Executable, kernel_infos
+from mlfc.codegen.executors.graph import make_graph, with_graph
 from mlfc.codegen.gpu.host import device_kernel, host_files, plan_block
 from mlfc.codegen.gpu.host_nvrtc import compile_cuda
 from mlfc.codegen.gpu.source import device_passes, device_source
-from mlfc.codegen.graph import make_graph, with_graph
 from mlfc.codegen.options import Options
 from mlfc.codegen.program import Program
+from mlfc.codegen.protocol import Code, Dump, Executable, kernel_infos
 from mlfc.errors import UnsupportedError
 from mlfc.mlf import Blob
 from mlfc.mlf.device import DeviceCode, DeviceKernel, Plan, constants_member

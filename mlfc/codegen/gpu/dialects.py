@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mlfc.tir.gpu_intrinsics import OPENCL_FUNCTIONS
+from mlfc.tir.instructions.gpu_intrinsics import OPENCL_FUNCTIONS
 from mlfc.tir.stmt import LoopKind
 
 

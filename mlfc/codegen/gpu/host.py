@@ -15,7 +15,7 @@ from mlfc.codegen.render import render
 from mlfc.mlf import Blob, io_names
 from mlfc.mlf.device import STATUS_BYTES, DeviceCode, DeviceKernel, Launch, Plan, constants_member
 from mlfc.tir.indexing import round_up
-from mlfc.tir.threads import can_fail
+from mlfc.tir.lowering.threads import can_fail
 
 
 def device_kernel(step: Call, name: str) -> DeviceKernel:

@@ -23,11 +23,11 @@ from mlfc.codegen.gpu.dialects import DIALECTS, Dialect
 from mlfc.target import Target
 from mlfc.tir.dtype import INDEX, DType
 from mlfc.tir.expr import Buffer, Expr, Load, Op, address
+from mlfc.tir.lowering.threads import STATUS, can_fail
 from mlfc.tir.passes.device import LaunchOnOneThread, NarrowIndices, PlanDeviceScratch, VerifyLaunch
 from mlfc.tir.passes.lower_intrinsics import LowerIntrinsics
 from mlfc.tir.passes.manager import Pass
 from mlfc.tir.stmt import Allocate, Barrier, For, Function, Stmt, Store, statements, written
-from mlfc.tir.threads import STATUS, can_fail
 
 
 def device_passes(target: Target) -> list[Pass]:

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from mlfc.codegen.accessors import with_llvm_accessors
-from mlfc.codegen.backend import Code, Dump, Glue
+from mlfc.codegen.llvm.accessors import with_llvm_accessors
 from mlfc.codegen.llvm.objects import (
     assembly,
     blank_constants_object,
@@ -15,10 +14,11 @@ from mlfc.codegen.llvm.objects import (
 from mlfc.codegen.llvm.printer import ModulePrinter
 from mlfc.codegen.memory import Pool, plan_constants
 from mlfc.codegen.options import Options
+from mlfc.codegen.protocol import Code, Dump, Glue
 from mlfc.codegen.render import render
 from mlfc.mlf import ALIGNMENT, Blob, Linkage
+from mlfc.support.threads import side_by_side
 from mlfc.target.triples import is_bare_metal
-from mlfc.threads import side_by_side
 from mlfc.tir.dtype import UINT8, Array
 from mlfc.tir.expr import Buffer, Expr, address
 from mlfc.tir.passes import target_passes

@@ -7,7 +7,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from mlfc.codegen.llvm import elf
-from mlfc.codegen.thread_pool import thread_pool_ir
+from mlfc.codegen.llvm.thread_pool import thread_pool_ir
 from mlfc.mlf import ALIGNMENT
 from mlfc.runtime.elf import MAGIC
 from mlfc.target import Target, parse_target

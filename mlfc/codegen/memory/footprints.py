@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from mlfc.codegen.memory.accesses import Trace, Use, trace
 from mlfc.codegen.program import Call, Footprint, Program, Span
+from mlfc.tir.analysis.patterns import offset_in
 from mlfc.tir.expr import Buffer
 from mlfc.tir.indexing import ravel
-from mlfc.tir.patterns import offset_in
 from mlfc.tir.stage import Map, extents, positions
 
 Traces = Mapping[str, Trace]

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
+from mlfc.relay_ir.fusion.fuse import fuse
 from mlfc.relay_ir.graph import FusedGraph, Graph
 from mlfc.relay_ir.passes.dead_code import remove_dead_code
 from mlfc.relay_ir.passes.fold_constants import fold_constants
 from mlfc.relay_ir.passes.fold_scales import fold_scales
-from mlfc.relay_ir.passes.fuse import fuse
 from mlfc.relay_ir.passes.inline import inline_maps
 from mlfc.relay_ir.passes.layout import assign_layouts
 from mlfc.relay_ir.passes.sparse import use_sparsity

@@ -7,9 +7,9 @@ import numpy as np
 
 from mlfc.relay_ir.constants import Constants
 from mlfc.relay_ir.graph import Graph
+from mlfc.tir.analysis.patterns import is_view
 from mlfc.tir.expr import Buffer, Expr, Load, const
 from mlfc.tir.indexing import fixed_position
-from mlfc.tir.patterns import is_view
 from mlfc.tir.stage import Map, Stage
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from mlfc.relay_ir.graph import Graph, Node
+from mlfc.tir.analysis.patterns import Contraction, as_contraction, reads_in_place
 from mlfc.tir.dtype import Array
 from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.expr import Buffer, Const, Expr, Load, Op, Var, const, op
-from mlfc.tir.patterns import Contraction, as_contraction, reads_in_place
 from mlfc.tir.stage import Axis, Stage, make_map
 from mlfc.tir.visit import substitute, walk
 

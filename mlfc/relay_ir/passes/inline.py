@@ -5,9 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from mlfc.relay_ir.graph import Graph, Node, merge_origins
-from mlfc.relay_ir.library import MAX_OPERANDS
-from mlfc.tir.expr import Buffer, Expr, Load
-from mlfc.tir.patterns import (
+from mlfc.relay_ir.tensors.operations import MAX_OPERANDS
+from mlfc.tir.analysis.patterns import (
     MAX_DIVISION_DEPTH,
     as_contraction,
     division_depth,
@@ -16,6 +15,7 @@ from mlfc.tir.patterns import (
     reads_affinely,
     reads_in_place,
 )
+from mlfc.tir.expr import Buffer, Expr, Load
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import Map, Reduce, Stage, element_of
 from mlfc.tir.visit import node_count

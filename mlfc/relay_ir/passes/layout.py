@@ -12,10 +12,8 @@ from dataclasses import replace
 from functools import partial
 
 from mlfc.relay_ir.graph import Graph, Node, Origin, Port
-from mlfc.relay_ir.library import with_item
-from mlfc.tir.expr import Buffer, Const, Expr, Load, Op, Var, terms_of
-from mlfc.tir.indexing import coefficient, ravel, strides, unravel
-from mlfc.tir.patterns import (
+from mlfc.relay_ir.tensors.operations import with_item
+from mlfc.tir.analysis.patterns import (
     MAX_DIVISION_DEPTH,
     as_contraction,
     division_depth,
@@ -25,6 +23,8 @@ from mlfc.tir.patterns import (
     reads_affinely,
     stride_along,
 )
+from mlfc.tir.expr import Buffer, Const, Expr, Load, Op, Var, terms_of
+from mlfc.tir.indexing import coefficient, ravel, strides, unravel
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import (
     Axis,

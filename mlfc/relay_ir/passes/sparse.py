@@ -20,11 +20,11 @@ import numpy as np
 from mlfc.relay_ir.graph import Graph, Node
 from mlfc.relay_ir.passes.layout import assign_layouts
 from mlfc.target import Machine
+from mlfc.tir.analysis.patterns import as_contraction, last_axis
 from mlfc.tir.dtype import INDEX, INT8, INT32, Array, DType
 from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Var, cast, const, op
 from mlfc.tir.indexing import round_up
-from mlfc.tir.patterns import as_contraction, last_axis
 from mlfc.tir.procedure import Procedure, Writer
 from mlfc.tir.stage import Axis, Map, Reduce, Stage, extents, make_map, positions
 from mlfc.tir.visit import substitute

@@ -4,9 +4,9 @@ import math
 from dataclasses import replace
 
 from mlfc.relay_ir.graph import Graph
+from mlfc.tir.analysis.patterns import as_contraction, row_axis
 from mlfc.tir.expr import TRUE, Buffer
 from mlfc.tir.indexing import ceil_div
-from mlfc.tir.patterns import as_contraction, row_axis
 from mlfc.tir.stage import Axis, Reduce, Stage, extents, positions
 
 _MAX_TERMS = 1 << 12

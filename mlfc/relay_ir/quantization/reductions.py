@@ -9,9 +9,9 @@ import numpy as np
 
 from mlfc.relay_ir.quantization.fixed import INT32_LIMIT, Reader, Term
 from mlfc.relay_ir.quantization.widening import narrowest_type
+from mlfc.tir.analysis.patterns import last_axis
 from mlfc.tir.dtype import INT32, Array
 from mlfc.tir.expr import TRUE, Expr, Op, cast, op
-from mlfc.tir.patterns import last_axis
 from mlfc.tir.stage import Reduce, extents, positions
 
 

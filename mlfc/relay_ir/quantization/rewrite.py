@@ -22,12 +22,12 @@ from mlfc.relay_ir.quantization.requantize import ROUNDINGS, Rounding
 from mlfc.relay_ir.quantization.scope import Scope
 from mlfc.relay_ir.quantization.softmax import integer_softmax
 from mlfc.relay_ir.quantization.widening import sink_widening
+from mlfc.support.wording import clipped, first_few
+from mlfc.tir.analysis.patterns import is_view, points
 from mlfc.tir.dtype import BOOL, FLOAT64, INT32, DType
 from mlfc.tir.expr import Buffer, Expr, Load, cast, const
-from mlfc.tir.patterns import is_view, points
 from mlfc.tir.stage import Map, Reduce, Stage, element_of, extents, positions
 from mlfc.tir.visit import node_count
-from mlfc.wording import clipped, first_few
 
 log = logging.getLogger("mlfc")
 

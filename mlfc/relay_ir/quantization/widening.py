@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from mlfc.relay_ir.graph import Graph, Node
+from mlfc.tir.analysis.patterns import is_view, reads_in_place
 from mlfc.tir.dtype import INT8, INT16, INT32, Array, DType
 from mlfc.tir.expr import Buffer, Expr, Load, Op, cast
-from mlfc.tir.patterns import is_view, reads_in_place
 from mlfc.tir.stage import Map, Reduce
 
 

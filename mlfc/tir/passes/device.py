@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INDEX, UINT8
 from mlfc.tir.expr import ZERO, Buffer, Const, Expr, Load, Op, address, terms_of
+from mlfc.tir.lowering.threads import SHARED_ALIGNMENT, distribute
 from mlfc.tir.passes.manager import FunctionPass
 from mlfc.tir.passes.plan_scratch import spilled_bytes
 from mlfc.tir.passes.simplify import Simplify, map_children_knowing
-from mlfc.tir.schedule import ScheduleError
+from mlfc.tir.scheduling.schedule import ScheduleError
 from mlfc.tir.stmt import (
     BOUND,
     Allocate,
@@ -22,7 +23,6 @@ from mlfc.tir.stmt import (
     map_children,
     statements,
 )
-from mlfc.tir.threads import SHARED_ALIGNMENT, distribute
 from mlfc.tir.visit import walk
 
 _MAX_BLOCKS = 2**31 - 1

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-import mlfc.tir.arm_intrinsics
-import mlfc.tir.gpu_intrinsics
-import mlfc.tir.word_intrinsics  # noqa: F401  (each registers its rules)
+import mlfc.tir.instructions.arm_intrinsics
+import mlfc.tir.instructions.gpu_intrinsics
+import mlfc.tir.instructions.word_intrinsics  # noqa: F401  (each registers its rules)
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INDEX
 from mlfc.tir.expr import Const, Expr, Op, op
-from mlfc.tir.intrinsics import apply_rule
+from mlfc.tir.instructions.intrinsics import apply_rule
 from mlfc.tir.passes.manager import FunctionPass
 from mlfc.tir.passes.simplify import map_children_knowing
 from mlfc.tir.stmt import Function, Stmt, map_own_exprs

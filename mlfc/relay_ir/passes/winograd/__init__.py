@@ -13,14 +13,14 @@ from functools import cache, reduce
 import numpy as np
 
 from mlfc.relay_ir.graph import Graph, Node, merge_origins
-from mlfc.relay_ir.library import MAX_OPERANDS
 from mlfc.relay_ir.passes.winograd.convolution import TAPS, Convolution, recognize
 from mlfc.relay_ir.passes.winograd.outliers import Outliers, are_even, find_outliers
+from mlfc.relay_ir.tensors.operations import MAX_OPERANDS
 from mlfc.target import Machine
+from mlfc.tir.analysis.patterns import reads_in_place
 from mlfc.tir.dtype import FLOAT32, Array
 from mlfc.tir.expr import Buffer, Expr, Var, op
 from mlfc.tir.indexing import ceil_div, round_up
-from mlfc.tir.patterns import reads_in_place
 from mlfc.tir.stage import Axis, Map, Reduce, Stage, extents, make_map, positions
 from mlfc.tir.visit import replace_node, substitute
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mlfc.relay_ir.graph import Graph
+from mlfc.tir.analysis.patterns import as_contraction, last_axis, stride_along
 from mlfc.tir.dtype import FLOAT32, Array
 from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Var
 from mlfc.tir.indexing import ceil_div, coefficient
-from mlfc.tir.patterns import as_contraction, last_axis, stride_along
 from mlfc.tir.stage import Axis, Reduce, Stage, make_map
 from mlfc.tir.visit import conjuncts, substitute
 

@@ -1,0 +1,54 @@
+"""No executor: a packed function for each call of the program, which holds its own weights."""
+
+from dataclasses import replace
+
+from mlfc.codegen.executors.packed import (
+    as_tensor,
+    call_kernel,
+    make_packed,
+    parameters,
+    port_tensors,
+    registry,
+)
+from mlfc.codegen.options import Options
+from mlfc.codegen.program import Program
+from mlfc.codegen.protocol import Backend, Executable, kernel_infos
+from mlfc.tir.expr import Buffer, address
+from mlfc.tir.stmt import Function, Module
+from mlfc.tir.text import Names, module_text
+
+_MAX_LABEL = 32
+
+
+def operator_executable(program: Program, backend: Backend, options: Options) -> Executable:
+    """The functions' names sort in the order of the calls, and a tensor has one name in all."""
+    constants = backend.addresses(program.constants)
+    tensors, names = port_tensors(program), Names()
+    for tensor in tensors.values():
+        names.fresh(tensor.name)
+    functions, arguments = [], []
+    labels: dict[Buffer, str] = {}
+    for number, step in enumerate(program.calls):
+        passed = [buffer for buffer in step.buffers if buffer not in constants]
+        for buffer in passed:
+            if buffer not in tensors:
+                stem = "scratch" if buffer is step.scratch else "tensor"
+                tensors[buffer] = as_tensor(buffer, names.fresh(stem))
+        arguments.append(tuple(tensors[buffer] for buffer in passed))
+        params = parameters(passed, arguments[-1])
+        labels |= params
+        given = map(address, params)
+        body = call_kernel(
+            step, [constants[x] if x in constants else next(given) for x in step.buffers]
+        )
+        label = step.function.name.removeprefix(options.prefix)[:_MAX_LABEL]
+        functions.append(Function(f"{options.prefix}_{number:05}{label}", tuple(params), body))
+
+    packed = make_packed(functions, labels, backend, options)
+    everything = (*program.kernels.functions, *packed)
+    code = backend.code(registry(packed, options), everything, program.constants)
+    text = module_text(Module((*program.kernels.functions, *functions)))
+    files = {**code.files, f"src/tir-{options.device_type}.txt": text.encode()}
+    infos = kernel_infos(program.calls, [function.name for function in functions])
+    kernels = (replace(x, arguments=args) for x, args in zip(infos, arguments, strict=True))
+    return Executable(replace(code, files=files), 0, tuple(kernels))

@@ -1,0 +1,176 @@
+"""The graph executor: JSON that lists the calls, a file of weights, and packed kernels."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from mlfc.codegen.executors.packed import (
+    as_tensor,
+    call_kernel,
+    make_packed,
+    packed_name,
+    parameters,
+    port_tensors,
+    registry,
+)
+from mlfc.codegen.memory import lifetimes
+from mlfc.codegen.options import Options
+from mlfc.codegen.program import Call, Program
+from mlfc.codegen.protocol import Backend, Code, Executable, kernel_infos
+from mlfc.errors import UnsupportedError
+from mlfc.mlf import TensorInfo, c_names
+from mlfc.mlf.graph import Entry, Graph, Node, graph_member, write_graph
+from mlfc.tir.dtype import UINT8, Array
+from mlfc.tir.expr import Buffer, address
+from mlfc.tir.stmt import NOTHING, Function
+from mlfc.tir.text import Names
+
+# The limits of TVM's C runtime.
+_MAX_TENSORS = 9
+_MAX_NAME = 118
+
+_UNUSED = "__unused"
+"""The first argument of a model that has no inputs: that runtime refuses a parameter there."""
+
+
+class GraphParts(NamedTuple):
+    graph: Graph
+    params: dict[str, Array]
+    called: list[str]
+    """The name of the function that makes each call."""
+    functions: list[Function]
+    labels: dict[Buffer, str]
+
+
+def graph_executable(program: Program, backend: Backend, options: Options) -> Executable:
+    parts = make_graph(program, options)
+    packed = make_packed(parts.functions, parts.labels, backend, options)
+    code = backend.code(registry(packed, options), [*program.kernels.functions, *packed], {})
+    return with_graph(code, parts, program, options)
+
+
+def with_graph(code: Code, parts: GraphParts, program: Program, options: Options) -> Executable:
+    graph, params = parts.graph, parts.params
+    files = {**code.files, graph_member(options.name): write_graph(graph, options.device_type)}
+    code = replace(code, files=files, constants_bytes=sum(x.nbytes for x in params.values()))
+    return Executable(code, graph.workspace()[1], kernel_infos(program.calls, parts.called), params)
+
+
+def make_graph(program: Program, options: Options) -> GraphParts:
+    arguments = _arguments(program)
+    buffers = (buffer for step in program.calls for buffer in step.buffers)
+    tensors = {x: as_tensor(x, x.name) for x in buffers} | port_tensors(program) | arguments
+    storages = _storages(program, arguments)
+    wrappers = _Wrappers(tensors)
+    called = [wrappers.for_call(step) for step in program.calls]
+
+    nodes = [Node(x.name, None, (), (Entry(x, storages[b]),)) for b, x in arguments.items()]
+    entries = {buffer: number for number, buffer in enumerate(arguments)}
+    numbers = count(len(entries))
+    for step, name in zip(program.calls, called, strict=True):
+        # Scratch memory is one more output, so that no kernel allocates.
+        written = step.buffers[len(step.args) :]
+        outputs = tuple(Entry(tensors[x], storages[x]) for x in written)
+        nodes.append(Node(name, name, tuple(entries[x] for x in step.args), outputs))
+        entries |= {buffer: next(numbers) for buffer in written}
+    functions = wrappers.functions
+    if (lacking := len(set(storages.values())) - len(nodes)) > 0:
+        # TVM's C runtime sizes its table of storages by the number of nodes.
+        functions.append(idle := Function(f"{options.prefix}_nop", (), NOTHING))
+        nodes += [Node(idle.name, idle.name, (), ())] * lacking
+    graph = Graph(tuple(nodes), tuple(entries[port.buffer] for port in program.outputs))
+    params = _params(program.constants, tensors)
+    return GraphParts(graph, params, called, functions, wrappers.labels)
+
+
+def _arguments(program: Program) -> dict[Buffer, TensorInfo]:
+    """The inputs and then the parameters, under the names of their nodes."""
+    names, ports = Names(), port_tensors(program)
+    wishes = [port.name for port in program.inputs]
+    kept = {name: names.fresh(name) for name in wishes if _is_plain(name)}
+    arguments = {
+        port.buffer: replace(ports[port.buffer], name=kept.get(wish) or names.fresh(plain[:100]))
+        for port, wish, plain in zip(program.inputs, wishes, c_names(wishes), strict=True)
+    }
+    if not arguments:
+        unused = Buffer(_UNUSED, (1,), UINT8)
+        arguments[unused] = as_tensor(unused, _UNUSED)
+    free = _parameter_names({tensor.name for tensor in arguments.values()})
+    return arguments | {buffer: as_tensor(buffer, next(free)) for buffer in program.constants}
+
+
+def _is_plain(name: str) -> bool:
+    """Whether JSON holds the name without an escape, and TVM's C runtime has room for it."""
+    plain = name.isprintable() and not {'"', "\\"} & set(name)
+    return plain and name != _UNUSED and len(name.encode()) <= _MAX_NAME
+
+
+def _parameter_names(taken: set[str]) -> Iterator[str]:
+    """Each has 8 bytes, which keeps what follows the names in the parameter file aligned."""
+    return (name for number in count() if (name := f"p{number:07}") not in taken)
+
+
+def _params(
+    constants: Mapping[Buffer, Array], tensors: Mapping[Buffer, TensorInfo]
+) -> dict[str, Array]:
+    """The widest types come first, so that C can use every tensor where it lies in the file."""
+    params = {}
+    for buffer in sorted(constants, key=lambda x: -x.dtype.bytes):
+        tensor = tensors[buffer]
+        array = np.ravel(constants[buffer]) if buffer.size else np.zeros(1)
+        params[tensor.name] = array.astype(tensor.dtype, copy=False)
+    return params
+
+
+def _storages(program: Program, arguments: Mapping[Buffer, TensorInfo]) -> dict[Buffer, int]:
+    """Arguments and outputs have an id each. The rest share ids, the largest choosing first."""
+    external = (*arguments, *(port.buffer for port in program.outputs))
+    storages = {buffer: number for number, buffer in enumerate(dict.fromkeys(external))}
+    first_shared = len(storages)
+    spans = lifetimes(program, with_ports=False)
+    busy: list[set[int]] = []
+    for buffer in sorted(spans, key=lambda x: -x.nbytes):
+        steps = range(spans[buffer].first, spans[buffer].last + 1)
+        free = next((n for n, taken in enumerate(busy) if taken.isdisjoint(steps)), len(busy))
+        if free == len(busy):
+            busy.append(set())
+        busy[free].update(steps)
+        storages[buffer] = first_shared + free
+    return storages
+
+
+class _Wrappers:
+    """One function for each kernel, shapes of its tensors, and status of its failure."""
+
+    def __init__(self, tensors: Mapping[Buffer, TensorInfo]) -> None:
+        self.functions: list[Function] = []
+        self.labels: dict[Buffer, str] = {}
+        self._tensors = tensors
+        self._names = Names()
+        self._made: dict[tuple[object, ...], str] = {}
+
+    def for_call(self, step: Call) -> str:
+        if len(step.buffers) > _MAX_TENSORS:
+            nodes = ", ".join(f"the {x.op} node {x.name!r}" for x in step.origins[:3])
+            raise UnsupportedError(
+                f"the kernel of {nodes} takes {len(step.buffers)} tensors, and a graph allows "
+                f"{_MAX_TENSORS}; use the AOT executor (executor='aot', --executor aot)"
+            )
+        # Calls share a function, so messages can name an argument only by its part in the kernel.
+        roles = [f"input{n}" for n in range(len(step.args))]
+        roles += [*(f"output{n}" for n in range(len(step.results))), "scratch"]
+        tensors = [
+            replace(self._tensors[x], name=role)
+            for x, role in zip(step.buffers, roles, strict=False)
+        ]
+        key = step.function.name, step.status, *tensors
+        if key not in self._made:
+            self._made[key] = self._names.fresh(packed_name(step))
+            params = parameters(step.buffers, tensors)
+            body = call_kernel(step, map(address, params))
+            self.functions.append(Function(self._made[key], tuple(params), body))
+            self.labels |= params
+        return self._made[key]

@@ -1,0 +1,82 @@
+"""What every executor with packed functions needs: their tensors, their bodies and the passes."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from mlfc.codegen.options import Options
+from mlfc.codegen.program import Call, Program
+from mlfc.codegen.protocol import Backend, Glue
+from mlfc.errors import UnsupportedError
+from mlfc.mlf import TensorInfo
+from mlfc.tir.dtype import INT32
+from mlfc.tir.expr import Buffer, Expr, call, const, op
+from mlfc.tir.passes.manager import Pass, run_passes
+from mlfc.tir.passes.packed_api import MakePackedAPI, is_packed
+from mlfc.tir.passes.packed_calls import LowerPackedCalls
+from mlfc.tir.stmt import Evaluate, Function, If, Module, Return, Stmt
+
+_MAX_RANK = 6
+_MAX_FUNCTIONS = 0xFFFF
+_MAX_STEM = 100
+"""With its ending, a name stays within the 118 bytes that TVM's C runtime accepts."""
+
+
+def call_kernel(step: Call, pointers: Iterable[Expr]) -> Stmt:
+    """Make the call, and return its status if it fails."""
+    status = call(step.function.name, INT32, *pointers)
+    failure = Return(const(step.status, INT32))
+    return If(op("ne", status, 0), failure) if step.status else Evaluate(status)
+
+
+def packed_name(step: Call) -> str:
+    return f"{step.function.name[:_MAX_STEM]}_packed"
+
+
+def as_tensor(buffer: Buffer, name: str, shape: Sequence[int] | None = None) -> TensorInfo:
+    """A buffer in a form that TVM's C runtime can hold. Without a shape it is flat."""
+    if shape is None:
+        # That runtime cannot allocate nothing.
+        shape = (max(buffer.size, 1),)
+    merged = max(len(shape) - _MAX_RANK, 0) + 1
+    dtype = np.dtype(np.uint8) if buffer.dtype.kind == "bool" else buffer.dtype.numpy
+    return TensorInfo(name, (math.prod(shape[:merged]), *shape[merged:]), dtype)
+
+
+def port_tensors(program: Program) -> dict[Buffer, TensorInfo]:
+    ports = (*program.inputs, *program.outputs)
+    return {port.buffer: as_tensor(port.buffer, port.name, port.shape) for port in ports}
+
+
+def parameters(buffers: Iterable[Buffer], tensors: Iterable[TensorInfo]) -> dict[Buffer, str]:
+    """The parameters that stand for the buffers in a packed function, with their labels."""
+    return {
+        replace(buffer, name=f"arg{number}", shape=tensor.shape): tensor.name
+        for number, (buffer, tensor) in enumerate(zip(buffers, tensors, strict=True))
+    }
+
+
+def packed_passes(options: Options, labels: Mapping[Buffer, str]) -> list[Pass]:
+    """The end of the target-dependent stage, for functions that have the packed signature."""
+    make = MakePackedAPI(options.device_type, options.checks, labels, options.lenient)
+    return [make, LowerPackedCalls(options.device_type)]
+
+
+def make_packed(
+    functions: Iterable[Function], labels: Mapping[Buffer, str], backend: Backend, options: Options
+) -> tuple[Function, ...]:
+    observe = backend.dump and partial(backend.dump, "tir")
+    return run_passes(Module(tuple(functions)), packed_passes(options, labels), observe).functions
+
+
+def registry(functions: Sequence[Function], options: Options) -> Glue:
+    names = [x.name for x in functions if is_packed(x)]
+    if len(names) > _MAX_FUNCTIONS:
+        raise UnsupportedError(
+            f"the model needs {len(names)} functions, and a registry holds {_MAX_FUNCTIONS}; "
+            "use the AOT executor"
+        )
+    return Glue("registry", {"prefix": options.prefix, "names": names})

@@ -1,0 +1,115 @@
+"""Arranges a program to need little RAM, and no more than a given amount."""
+
+from collections.abc import Callable, Iterator
+from numbers import Integral
+
+from mlfc.codegen.memory import lifetimes, plan_memory
+from mlfc.codegen.memory.footprints import Traces, trace_kernels, with_footprints
+from mlfc.codegen.memory.liveness import demands, most_live
+from mlfc.codegen.memory.ordering import reorder_calls
+from mlfc.codegen.memory.regions import proposals
+from mlfc.codegen.memory.streaming import Streamer
+from mlfc.codegen.memory.views import elide_copies
+from mlfc.codegen.options import Options
+from mlfc.codegen.program import Program
+from mlfc.errors import OptionError
+from mlfc.relay_ir.graph import FusedGraph, Graph
+from mlfc.relay_ir.passes import optimize
+from mlfc.support.wording import first_few
+from mlfc.target import Target
+from mlfc.tir.passes.manager import Observer
+
+_NEAR_PEAK = 0.95
+_MAX_NAMED = 6
+
+
+def kernels_for(
+    graph: Graph, target: Target, max_ram: int | None, observe: Observer | None = None
+) -> FusedGraph:
+    """Under a limit on RAM, no memory is spent on speed."""
+    return optimize(graph, observe, target.machine if max_ram is None else None)
+
+
+def fit_in_ram(
+    graph: Graph,
+    to_program: Callable[[FusedGraph], Program],
+    options: Options,
+    max_ram: int | None,
+    observe: Observer | None,
+) -> Program:
+    """`max_ram` bounds the bytes of the workspace, the inputs and the outputs together."""
+    if max_ram is not None:
+        if isinstance(max_ram, bool) or not isinstance(max_ram, Integral) or max_ram <= 0:
+            raise OptionError(f"max_ram is {max_ram!r}; give a positive whole number of bytes")
+        if options.target.machine.gpu:
+            raise OptionError("max_ram does not apply to a GPU's memory; leave it out")
+        if options.executor != "aot":
+            raise OptionError("max_ram needs the AOT executor; choose that, or leave max_ram out")
+    program = to_program(kernels_for(graph, options.target, max_ram, observe))
+    if options.executor != "aot":
+        return program
+
+    candidates = _arrangements(program, options)
+    best = next(candidates)
+    if max_ram is None or (least := _ram(best, options)) <= max_ram:
+        return best
+    for candidate in candidates:
+        if _live_bytes(candidate, options) >= least:
+            continue
+        needed = _ram(candidate, options)
+        if needed <= max_ram:
+            return candidate
+        if needed < least:
+            best, least = candidate, needed
+    raise OptionError(_refusal(best, least, max_ram, options))
+
+
+def _arrangements(program: Program, options: Options) -> Iterator[Program]:
+    """The cheapest first. None depends on the limit, so the size that a refusal gives is real."""
+    alignment, with_ports = options.workspace_alignment, options.io_in_workspace
+
+    def ordered(traces: Traces) -> Program:
+        given = with_footprints(program, traces)
+        found = reorder_calls(given, with_ports=with_ports)
+        if all(a is b for a, b in zip(given.calls, found.calls, strict=True)):
+            return given
+        return min(given, found, key=lambda order: _ram(elide_copies(order, alignment), options))
+
+    # Tracing takes time, which is well spent only where RAM is scarce.
+    if options.target.kind != "c":
+        yield elide_copies(ordered({}), alignment)
+    traces = trace_kernels(program)
+    whole = ordered(traces)
+    yield elide_copies(whole, alignment)
+    streamer = Streamer(whole, traces, options.prefix, alignment)
+    for way in proposals(whole, traces, alignment, with_ports=with_ports):
+        yield elide_copies(streamer.stream(way), alignment)
+
+
+def _ram(program: Program, options: Options) -> int:
+    return plan_memory(program, options).size + _callers_bytes(program, options)
+
+
+def _live_bytes(program: Program, options: Options) -> int:
+    """Much quicker to find than a plan."""
+    spans = lifetimes(program, with_ports=options.io_in_workspace)
+    return most_live(program, spans) + _callers_bytes(program, options)
+
+
+def _callers_bytes(program: Program, options: Options) -> int:
+    ports = () if options.io_in_workspace else (*program.inputs, *program.outputs)
+    return sum(port.buffer.nbytes for port in ports)
+
+
+def _refusal(program: Program, least: int, max_ram: int, options: Options) -> str:
+    needs = demands(program, lifetimes(program, with_ports=True))
+    peak = max(needs, default=0) * _NEAR_PEAK
+    calls = (call for call, need in zip(program.calls, needs, strict=True) if need >= peak)
+    names = list(dict.fromkeys(f"{x.op} {x.name!r}" for call in calls for x in call.origins[:1]))
+    remedy = "raise max_ram (--max-ram) to that, or make those layers smaller"
+    if not options.io_in_workspace:
+        remedy += "; io_in_workspace (--io-in-workspace) may also help"
+    return (
+        f"the model does not fit in {max_ram:,} bytes of RAM. The least reached is {least:,}, "
+        f"set by {first_few(names, _MAX_NAMED) or 'its inputs and outputs'}; {remedy}"
+    )

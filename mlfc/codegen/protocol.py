@@ -1,0 +1,82 @@
+"""What a back end provides, and what it gives back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from mlfc.codegen.program import Call
+from mlfc.mlf import Blob, BufferInfo, KernelInfo, Linkage
+from mlfc.mlf.device import DeviceCode
+from mlfc.tir.analysis.patterns import points
+from mlfc.tir.dtype import POINTER, Array
+from mlfc.tir.expr import Buffer, Expr, call
+from mlfc.tir.passes.manager import Pass
+from mlfc.tir.stmt import Function
+
+Dump = Callable[[str, str, Callable[[], str]], None]
+"""Is given a kind of code, a title, and a function that prints the code."""
+
+STATIC_WORKSPACE = call("static_workspace", POINTER)
+"""The address of the workspace that the entry file's template defines."""
+
+
+@dataclass(frozen=True)
+class Glue:
+    """A module's first file, through which firmware reaches the rest."""
+
+    template: str
+    """Its name without an ending: it exists in the language of each back end."""
+    values: Mapping[str, object]
+    functions: tuple[Function, ...] = ()
+
+
+@dataclass(frozen=True)
+class Code:
+    files: Mapping[str, Blob]
+    constants_bytes: int
+    linkage: Linkage | None = None
+    device: DeviceCode | None = None
+
+
+class Backend(Protocol):
+    dump: Dump | None
+
+    def passes(self) -> list[Pass]:
+        """The passes that depend on the target. They follow the generic ones."""
+
+    def addresses(self, constants: Mapping[Buffer, Array]) -> dict[Buffer, Expr]:
+        """Where functions find the constants that `code` links in."""
+
+    def code(
+        self, glue: Glue, functions: Sequence[Function], constants: Mapping[Buffer, Array]
+    ) -> Code: ...
+
+
+@dataclass(frozen=True)
+class Executable:
+    """What an executor makes of a program."""
+
+    code: Code
+    workspace_bytes: int
+    kernels: tuple[KernelInfo, ...]
+    params: Mapping[str, Array] = field(default_factory=dict)
+    buffers: tuple[BufferInfo, ...] = ()
+
+
+def kernel_infos(calls: Sequence[Call], names: Sequence[str]) -> tuple[KernelInfo, ...]:
+    """The operator functions, given the name of the one that makes each call."""
+    places: dict[str, list[int]] = {}
+    for place, name in enumerate(names):
+        places.setdefault(name, []).append(place)
+    return tuple(_kernel_info(name, [calls[n] for n in at], at) for name, at in places.items())
+
+
+def _kernel_info(name: str, steps: Sequence[Call], places: Sequence[int]) -> KernelInfo:
+    scratch, source = steps[0].scratch, steps[0].source
+    return KernelInfo(
+        name,
+        scratch.nbytes if scratch else 0,
+        tuple(dict.fromkeys(origin.name for step in steps for origin in step.origins)),
+        calls=tuple(places),
+        operations=sum(map(points, source.kernel.stages)) if source else None,
+    )

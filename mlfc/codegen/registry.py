@@ -1,0 +1,20 @@
+"""The back end of each kind of target."""
+
+from collections.abc import Callable
+
+from mlfc.codegen.c.backend import CBackend
+from mlfc.codegen.gpu.backend import GPUBackend
+from mlfc.codegen.llvm.backend import LLVMBackend
+from mlfc.codegen.options import Options
+from mlfc.codegen.protocol import Backend, Dump
+
+_BACKENDS: dict[str, Callable[[Options, Dump | None], Backend | GPUBackend]] = {
+    "llvm": LLVMBackend,
+    "c": CBackend,
+    "cuda": GPUBackend,
+    "opencl": GPUBackend,
+}
+
+
+def backend_for(options: Options, dump: Dump | None = None) -> Backend | GPUBackend:
+    return _BACKENDS[options.target.kind](options, dump)

@@ -1,0 +1,111 @@
+"""Reads the arguments of operators that must be known when compiling."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from mlfc.errors import ModelError, UnsupportedError
+from mlfc.frontend.common.open_sizes import MAX_OPEN_SIZE, limit_of
+from mlfc.relay_ir.tensors.dim import bounded, is_dynamic
+from mlfc.relay_ir.tensors.operations import cast, reshape, take
+from mlfc.relay_ir.tensors.reach import reach
+from mlfc.relay_ir.tensors.sizes import sizes_in
+from mlfc.relay_ir.tensors.tensor import Tensor, broadcast_shapes, require
+from mlfc.tir.dtype import INT64, Array
+
+Ints = Tensor | Sequence[int]
+"""Integers that are an attribute in some opsets and an input in others."""
+
+_Choice = TypeVar("_Choice")
+
+
+class UnknownValueError(UnsupportedError):
+    """An operator needs, when compiling, the elements of a tensor that only a run gives."""
+
+    def __init__(self, what: str, tensor: Tensor) -> None:
+        super().__init__(f"its {what} must be known when compiling")
+        self.tensor = tensor
+        self.inputs: tuple[str, ...] = ()
+        """The model's inputs that the tensor depends on. The importer finds them."""
+
+
+class UnknownConditionError(UnknownValueError):
+    """The tensor chooses a branch or ends a loop."""
+
+
+class UnboundedSizeError(UnknownValueError):
+    """The tensor is the shape of a result, for which the user could give bounds instead."""
+
+
+def known(x: Tensor, what: str) -> Array:
+    """For axes, sizes and modes, never for data: `mlfc.backend` compiles for each value."""
+    value = x.value
+    if value is None:
+        raise UnknownValueError(what, x)
+    return value
+
+
+def ints(x: Ints, what: str) -> list[int]:
+    return [int(n) for n in (known(x, what).reshape(-1) if isinstance(x, Tensor) else x)]
+
+
+def sizes(
+    x: Ints, what: str, bound: Sequence[int] | None = None, *, signed: bool = False
+) -> list[int]:
+    """Like `ints`, but an element may be a `Dim`. One that depends on data must be bounded."""
+    if not isinstance(x, Tensor) or x.value is not None:
+        return ints(x, what)
+    if (found := sizes_in(x)) is not None:
+        return found
+    if is_dynamic(x.size) or (bound is not None and len(bound) != x.size):
+        raise UnboundedSizeError(what, x)
+    flat = cast(reshape(x, [x.size]), INT64)
+
+    def size(at: int) -> int:
+        element = take(flat, 0, range(at, at + 1))
+        if (found := sizes_in(element)) is not None:
+            return found[0]
+        least, most = reach(flat[at])
+        limit = limit_of(flat[at], most) if bound is None else int(max(min(bound[at], most), 0))
+        if limit is None:
+            raise UnboundedSizeError(what, x)
+        floor = -MAX_OPEN_SIZE if signed and least > -MAX_OPEN_SIZE else 0
+        low = int(min(max(least, floor), limit))
+        fits = (element >= low) & (element <= limit)
+        require(fits, f"its {what} exceeds the bounds, which allow {low} to {limit}")
+        return bounded(flat[at], low, limit)
+
+    return [size(at) for at in range(x.size)]
+
+
+def axis_in(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"a tensor of rank {rank} has no axis {axis}")
+    return axis % rank
+
+
+def axes_in(axes: Iterable[int], rank: int) -> list[int]:
+    result = [axis_in(axis, rank) for axis in axes]
+    if len(set(result)) < len(result):
+        raise ModelError(f"the axes {result} repeat")
+    return result
+
+
+def one_of(value: _Choice, what: str, *choices: _Choice) -> _Choice:
+    if value not in choices:
+        raise UnsupportedError(
+            f"{what} is {value!r}; export the model with {' or '.join(map(repr, choices))}"
+        )
+    return value
+
+
+def fitting(parameter: Tensor, x: Tensor) -> Tensor:
+    """The parameter, which may be smaller than `x` but must not make the result larger."""
+    shape = broadcast_shapes(parameter.shape, x.shape)
+    if len(shape) > x.rank or any(a == 1 != b for a, b in zip(x.shape, shape, strict=True)):
+        raise ModelError(f"{parameter.shape} does not broadcast to {x.shape}")
+    return parameter
+
+
+def expect(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ModelError(problem)

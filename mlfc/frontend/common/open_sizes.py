@@ -1,0 +1,70 @@
+"""Works out the limit of a size that depends on data, from the bounds of the tensors after it.
+
+A trial import gives each such size far too much room, which costs nothing because no memory is
+laid out. The shapes of the bounded tensors are then expressions in it, and can be solved.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from mlfc.relay_ir.tensors.dim import Dim
+from mlfc.relay_ir.tensors.tensor import current_builder
+from mlfc.tir.analyzer import Analyzer
+from mlfc.tir.expr import Expr, const
+from mlfc.tir.visit import replace_node
+
+MAX_OPEN_SIZE = 1 << 24
+"""The greatest size that a float32 still counts to."""
+
+_current: ContextVar["OpenSizes | None"] = ContextVar("open_sizes", default=None)
+
+
+class OpenSizes:
+    """The sizes of one import that have no bound of their own. Without `limits`, it is a trial."""
+
+    def __init__(self, limits: Sequence[int | None] | None = None) -> None:
+        self._limits = limits
+        self._values: list[Expr] = []
+        self._held: list[tuple[Dim, int]] = []
+
+    @contextmanager
+    def active(self) -> Iterator["OpenSizes"]:
+        token = _current.set(self)
+        try:
+            yield self
+        finally:
+            _current.reset(token)
+
+    def solved(self) -> list[int | None]:
+        """For each size in turn, the greatest value at which the bounds can hold."""
+        return [self._greatest(value) for value in self._values]
+
+    def _greatest(self, value: Expr) -> int | None:
+        def exceeds(n: int) -> bool:
+            return any(
+                Analyzer().bounds(replace_node(size.expr, value, const(n, value.dtype)))[0] > limit
+                for size, limit in self._held
+            )
+
+        first = bisect_left(range(MAX_OPEN_SIZE + 1), True, key=exceeds)
+        return first - 1 if 0 < first <= MAX_OPEN_SIZE else None
+
+
+def limit_of(value: Expr, most: float) -> int | None:
+    """The limit of the next open size, which is read from `value` and cannot exceed `most`."""
+    derived = int(max(most, 0)) if most < MAX_OPEN_SIZE else None
+    if (sizes := _current.get()) is None:
+        return derived
+    sizes._values.append(value)
+    if sizes._limits is None:
+        current_builder().is_trial = True
+        return MAX_OPEN_SIZE if derived is None else derived
+    solved = next(iter(sizes._limits[len(sizes._values) - 1 :]), None)
+    return derived if solved is None else solved
+
+
+def note_bound(shape: Sequence[int], bound: Sequence[int]) -> None:
+    if (sizes := _current.get()) is not None:
+        sizes._held += [(n, b) for n, b in zip(shape, bound, strict=False) if isinstance(n, Dim)]

@@ -1,0 +1,1 @@
+"""Reads ONNX models into the graph IR. No other folder imports `onnx`."""

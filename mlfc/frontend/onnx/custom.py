@@ -1,0 +1,91 @@
+"""Operators that a user defines in Python."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import mlfc.frontend.onnx.ops  # noqa: F401  (registers the definitions that a user may not replace)
+from mlfc.errors import Error, ModelError, OptionError
+from mlfc.frontend.onnx.registry import definition_of, onnx_op
+from mlfc.relay_ir.tensors import tensor
+from mlfc.tensor import Tensor, TensorType
+from mlfc.tensor.values import unwrapped, wrapped
+
+_Computation = TypeVar("_Computation", bound=Callable[..., Any])
+TypeRelation = Callable[..., TensorType | Sequence[TensorType]]
+
+
+def register_op(
+    name: str, *, domain: str = "", type_relation: TypeRelation | None = None
+) -> Callable[[_Computation], _Computation]:
+    """Decorate a function of `mlfc.tensor` tensors, to make it the operator `name`.
+
+    Its positional parameters are the inputs, and its keyword-only ones the attributes.
+    docs/custom-operators.md has the rest.
+    """
+    if not isinstance(name, str) or not isinstance(domain, str):
+        raise OptionError('register_op takes names: write @register_op("Name", domain="...")')
+    domain = "" if domain == "ai.onnx" else domain
+    if not isinstance(definition_of(domain, name), _Custom | None):
+        raise OptionError(f"{name} is built in; register yours under a domain of your own")
+
+    def register(computation: _Computation) -> _Computation:
+        onnx_op(name, domain=domain)(_Custom(computation, type_relation))
+        return computation
+
+    return register
+
+
+class _Custom:
+    """A definition that holds a user's function to its type relation."""
+
+    def __init__(self, computation: Callable[..., Any], relation: TypeRelation | None) -> None:
+        self._computation, self._relation = computation, relation
+        self.__signature__ = inspect.signature(computation)
+
+    def __call__(self, /, *inputs: Any, **attributes: Any) -> list[tensor.Tensor]:
+        inputs = wrapped(inputs)
+        if not all(isinstance(x, Tensor | None) for x in inputs):
+            raise ModelError("its inputs must be tensors")
+        bound = self.__signature__.bind(*inputs, **attributes)
+        bound.apply_defaults()
+        expected = self._expected(bound) if self._relation else None
+        returned = _calling(self._computation, *inputs, **attributes)
+        results = list(returned) if isinstance(returned, list | tuple) else [returned]
+        if not all(isinstance(x, Tensor) for x in results):
+            raise ModelError("its computation must return a tensor, or a tuple of them")
+        if expected is not None and (found := [*map(_type_of, results)]) != expected:
+            raise ModelError(
+                f"its computation gives {_text(found)}, but its type relation {_text(expected)}"
+            )
+        return list(unwrapped(results))
+
+    def _expected(self, bound: inspect.BoundArguments) -> list[TensorType]:
+        def relate(relation: Any) -> list[TensorType]:
+            types = [_type_of(x) if isinstance(x, Tensor) else x for x in bound.args]
+            result = relation(*types, **bound.kwargs)
+            results = [result] if isinstance(result, TensorType) else result
+            return [TensorType(tuple(x.shape), str(x.dtype)) for x in results]
+
+        return _calling(relate, self._relation)
+
+
+_Result = TypeVar("_Result")
+
+
+def _calling(function: Callable[..., _Result], /, *args: Any, **keywords: Any) -> _Result:
+    """Whatever a user's code raises becomes an error that can name the node."""
+    try:
+        return function(*args, **keywords)
+    except Error:
+        raise
+    except Exception as error:
+        raise ModelError(f"its definition raised {type(error).__name__}: {error}") from error
+
+
+def _type_of(x: Tensor) -> TensorType:
+    return TensorType(x.shape, str(x.dtype))
+
+
+def _text(types: Sequence[TensorType]) -> str:
+    return ", ".join(f"{x.dtype}{list(x.shape)}" for x in types)

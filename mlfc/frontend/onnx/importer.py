@@ -1,0 +1,109 @@
+"""Builds a graph from an ONNX model."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from numpy.typing import ArrayLike
+
+import mlfc.frontend.onnx.ops  # noqa: F401  (registers the definitions)
+from mlfc.frontend.common.arguments import UnknownValueError
+from mlfc.frontend.common.open_sizes import OpenSizes
+from mlfc.frontend.onnx.boundary import tensor_outputs
+from mlfc.frontend.onnx.extent import check_extent
+from mlfc.frontend.onnx.inputs import (
+    check_names,
+    checked_bounds,
+    fixed_value,
+    input_type,
+    ranges_of,
+    resolve_shapes,
+)
+from mlfc.frontend.onnx.protos import initializers
+from mlfc.frontend.onnx.reader import ModelSource, read_model
+from mlfc.frontend.onnx.schemas import opsets_of
+from mlfc.frontend.onnx.scope import Scope, Subgraph
+from mlfc.frontend.onnx.structure import functions_of, output_names, refuse_unsupported
+from mlfc.relay_ir.graph import Graph
+from mlfc.relay_ir.passes.legalize_types import legalize_types
+from mlfc.relay_ir.tensors.boundary import Boundary
+from mlfc.relay_ir.tensors.tensor import GraphBuilder
+
+log = logging.getLogger("mlfc")
+
+
+def import_model(
+    source: ModelSource,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int | range] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    bounds: Mapping[str, Sequence[int]] | None = None,
+) -> Graph:
+    shapes, dims = {} if shapes is None else shapes, {} if dims is None else dims
+    constants = {} if constants is None else constants
+    file = read_model(source)
+    graph = file.model.graph
+    opsets, functions = opsets_of(file.model), functions_of(file.model)
+    check_extent("the model", graph, functions)
+    limits = {} if bounds is None else checked_bounds(bounds, graph)
+    refuse_unsupported(file.model)
+
+    # An input with an initializer is a weight, unless the user gives it another value.
+    weights = initializers(graph)
+    check_names("constants", constants, (info.name for info in graph.input), "inputs")
+    fixed = {x.name: fixed_value(x, constants[x.name]) for x in graph.input if x.name in constants}
+    inputs = [info for info in graph.input if info.name in fixed or info.name not in weights]
+    dtypes = {info.name: input_type(info) for info in inputs}
+
+    def imported(open_sizes: OpenSizes) -> Graph:
+        with GraphBuilder().active() as builder, open_sizes.active():
+            scope = Scope(opsets, functions, file.folder, bounds=limits)
+            boundary = Boundary(builder, ranges_of(dims))
+            resolved = resolve_shapes(inputs, shapes, dims, fixed, boundary.dims)
+            values = {name: builder.constant(array) for name, array in fixed.items()}
+            for name, dtype in dtypes.items():
+                if name not in fixed:
+                    values[name] = boundary.input(name, resolved[name], dtype)
+            try:
+                results = Subgraph(graph, scope).given(values)
+                outputs = tensor_outputs(dict(zip(output_names(graph), results, strict=True)))
+            except UnknownValueError as error:
+                _name_inputs(error, boundary.finish({}))
+                raise
+            return boundary.finish(outputs)
+
+    with _each_message_once():
+        first = OpenSizes(None if limits else [])
+        result = imported(first)
+        if limits and (solved := first.solved()):
+            result = imported(OpenSizes(solved))
+    return legalize_types(result)
+
+
+@contextmanager
+def _each_message_once() -> Iterator[None]:
+    seen: set[tuple[int | None, str]] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        count = len(seen)
+        seen.add((record.thread, record.getMessage()))
+        return len(seen) > count
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
+def _name_inputs(error: UnknownValueError, graph: Graph) -> None:
+    needed = {error.tensor.buffer}
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.stage.outputs):
+            needed.update(node.stage.inputs)
+    error.inputs = tuple(
+        port.name for port in graph.inputs if port.buffer in needed and not port.sizes
+    )
+    if error.inputs:
+        option = ", ".join(f"{name!r}: ..." for name in error.inputs)
+        error.args = (f"{error}; fix what it depends on with constants={{{option}}} (--constants)",)

@@ -1,0 +1,180 @@
+"""Settles the shape of each input, from the model and the user's options."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+
+from mlfc.errors import OptionError, UnsupportedError
+from mlfc.frontend.onnx.protos import element_type
+from mlfc.tir.dtype import Array, DType
+
+log = logging.getLogger("mlfc")
+
+Declared = tuple[int | str | None, ...]
+"""Each dimension is a number, a name, or unknown."""
+
+
+def input_type(info: onnx.ValueInfoProto) -> DType:
+    if not info.type.HasField("tensor_type"):
+        raise UnsupportedError(
+            f"the input {info.name!r} is not a tensor; export the model with tensor inputs only"
+        )
+    try:
+        return element_type(info.type.tensor_type.elem_type)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"the input {info.name!r}: {error}") from None
+
+
+def _declared(info: onnx.ValueInfoProto) -> Declared | None:
+    if not info.type.tensor_type.HasField("shape"):
+        return None
+    return tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in info.type.tensor_type.shape.dim
+    )
+
+
+def check_names(option: str, given: object, known: Iterable[str], kind: str) -> None:
+    if not isinstance(given, Mapping):
+        raise OptionError(f"{option} is a {type(given).__name__}; give a dict by name")
+    known = list(dict.fromkeys(known))
+    for name in given:
+        if name not in known:
+            choices = ", ".join(map(repr, known)) or "none"
+            raise OptionError(f"{option} names {name!r}, but the model's {kind} are: {choices}")
+
+
+def fixed_value(info: onnx.ValueInfoProto, value: ArrayLike) -> Array:
+    """The value of an input that the user fixes at compile time."""
+    try:
+        array, dtype = np.asarray(value), input_type(info)
+    except (TypeError, ValueError) as error:
+        raise OptionError(f"constants gives no array for {info.name!r}: {error}") from error
+    if array.dtype == dtype.numpy or array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype.numpy)
+        may_round = dtype.is_float and DType.of(array.dtype).is_float
+        if may_round or converted.tolist() == array.tolist():
+            return converted
+    raise OptionError(f"constants gives {array.dtype} for {info.name!r}, which is {dtype}")
+
+
+def ranges_of(dims: object) -> dict[str, tuple[int, int]]:
+    """The least and greatest size of each dimension that is to stay dynamic."""
+    given = dims.items() if isinstance(dims, Mapping) else ()
+    ranges = {name: x for name, x in given if isinstance(x, range) and x.stop - x.start != 1}
+    for name, sizes in ranges.items():
+        if sizes.step != 1 or not 0 <= sizes.start < sizes.stop:
+            raise OptionError(f"the dimension {name!r} is {sizes}; give one such as range(1, 513)")
+    return {name: (sizes.start, sizes.stop - 1) for name, sizes in ranges.items()}
+
+
+def checked_bounds(bounds: object, graph: onnx.GraphProto) -> dict[str, tuple[int, ...]]:
+    if not isinstance(bounds, Mapping):
+        raise OptionError(f"bounds is a {type(bounds).__name__}; give a dict by name")
+    for name in bounds.keys() - set(_defined_names(graph)):
+        raise OptionError(f"bounds names {name!r}, which no node computes; give a node's output")
+    return {name: _match(name, None, shape, {}) for name, shape in bounds.items()}
+
+
+def _defined_names(graph: onnx.GraphProto) -> Iterator[str]:
+    for node in graph.node:
+        yield from node.output
+        for attribute in node.attribute:
+            yield from _defined_names(attribute.g)
+
+
+def resolve_shapes(
+    inputs: Sequence[onnx.ValueInfoProto],
+    shapes: Mapping[str, Sequence[int]],
+    dims: Mapping[str, int | range],
+    fixed: Mapping[str, Array],
+    varying: Mapping[str, int],
+) -> dict[str, tuple[int, ...]]:
+    declared = {info.name: _declared(info) for info in inputs}
+    names = (dim for shape in declared.values() for dim in shape or () if isinstance(dim, str))
+    check_names("shapes", shapes, declared, "inputs")
+    check_names("dims", dims, names, "named dimensions")
+    bound = {
+        name: varying[name] if name in varying else _extent(value, f"the dimension {name!r}")
+        for name, value in dims.items()
+    }
+    resolved = {name: _match(name, declared[name], shape, bound) for name, shape in shapes.items()}
+    for name, value in fixed.items():
+        if resolved.get(name, value.shape) != value.shape:
+            raise OptionError(f"shapes and constants both name {name!r}, and differ; keep one")
+        resolved[name] = _match(name, declared[name], value.shape, bound)
+
+    open_shapes = {name: shape for name, shape in declared.items() if name not in resolved}
+    assumed = []
+    for name, shape in open_shapes.items():
+        if shape and not isinstance(shape[0], int) and shape[0] not in bound:
+            assumed.append(repr(shape[0]) if shape[0] else f"the first dimension of {name!r}")
+            if shape[0]:
+                bound[shape[0]] = 1
+    for name, shape in open_shapes.items():
+        resolved[name] = _complete(name, shape, bound)
+    for name in varying:
+        if not any(name in (shape or ()) for shape in open_shapes.values()):
+            raise OptionError(f"the dimension {name!r} is fixed elsewhere, so it cannot be a range")
+    if assumed:
+        log.warning("%s set to 1; dims= (--dim) or shapes= gives another size", ", ".join(assumed))
+    return resolved
+
+
+def _extent(value: object, what: str) -> int:
+    if isinstance(value, range) and len(value) == 1:
+        value = value[0]
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 0:
+        raise OptionError(f"{what} is {value!r}; give a whole number that is not negative")
+    return int(value)
+
+
+def _text(shape: Declared) -> str:
+    return f"[{','.join('?' if dim is None else str(dim) for dim in shape)}]"
+
+
+def _match(
+    name: str, declared: Declared | None, given: Sequence[int], bound: dict[str, int]
+) -> tuple[int, ...]:
+    """Check a shape that the user gave, and learn its named dimensions."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise OptionError(f"the shape of {name!r} is {given!r}; give a tuple, such as (1, 3)")
+    shape = tuple(_extent(extent, f"a dimension of {name!r}") for extent in given)
+    if declared is None:
+        return shape
+    if len(shape) != len(declared) or any(
+        isinstance(dim, int) and dim != extent for dim, extent in zip(declared, shape, strict=True)
+    ):
+        raise OptionError(
+            f"the model declares {name!r} as {_text(declared)}, so it cannot be {_text(shape)}; "
+            "change only its dynamic dimensions, or export the model again"
+        )
+    for dim, extent in zip(declared, shape, strict=True):
+        if isinstance(dim, str) and bound.setdefault(dim, extent) != extent:
+            raise OptionError(
+                f"the dimension {dim!r} is {extent} in the shape of {name!r} and {bound[dim]} "
+                "elsewhere; give it one size"
+            )
+    return shape
+
+
+def _complete(name: str, declared: Declared | None, bound: Mapping[str, int]) -> tuple[int, ...]:
+    by_shape = f'shapes={{{name!r}: (...)}} (--input-shapes "{name}:[...]")'
+    if declared is None:
+        raise OptionError(f"the model gives no shape for the input {name!r}; add {by_shape}")
+    shape = []
+    for axis, dim in enumerate(declared):
+        extent = bound.get(dim) if isinstance(dim, str) else 1 if dim is None and not axis else dim
+        if extent is None:
+            option = f"dims={{{dim!r}: N}} (--dim {dim}=N)" if dim else by_shape
+            raise OptionError(
+                f"dimension {repr(dim) if dim else axis} of the input {name!r} {_text(declared)} "
+                f"has no size; add {option}"
+            )
+        shape.append(extent)
+    return tuple(shape)

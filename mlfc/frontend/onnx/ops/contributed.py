@@ -1,0 +1,239 @@
+"""The fused operators that onnxruntime's optimiser and quantisers leave in a model."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from mlfc.frontend.common.arguments import expect, fitting, one_of
+from mlfc.frontend.onnx.ops import activation as activations
+from mlfc.frontend.onnx.ops.convolution import conv
+from mlfc.frontend.onnx.ops.elementwise import clip
+from mlfc.frontend.onnx.ops.indexing import gather
+from mlfc.frontend.onnx.ops.integer import matmul_integer
+from mlfc.frontend.onnx.ops.linear import gemm, matmul
+from mlfc.frontend.onnx.ops.normalization import layer_normalization, per_channel, rms_normalization
+from mlfc.frontend.onnx.ops.quantization import MICROSOFT, dynamic_quantize_linear
+from mlfc.frontend.onnx.registry import onnx_op
+from mlfc.frontend.onnx.schemas import is_half
+from mlfc.relay_ir.tensors.operations import cast, move_axis, reduce_axes, reshape
+from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, constant, primitive
+from mlfc.tir import expr
+from mlfc.tir.dtype import FLOAT32, INT32, INT64, UINT8
+from mlfc.tir.expr import Expr, op
+from mlfc.tir.indexing import ceil_div
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
+    "Relu": lambda x, a, b: activations.relu(x),
+    "Tanh": lambda x, a, b: primitive("tanh", x),
+    "Sigmoid": lambda x, a, b: activations.sigmoid(x),
+    "Softplus": lambda x, a, b: activations.softplus(x),
+    "Softsign": lambda x, a, b: activations.softsign(x),
+    "HardSwish": lambda x, a, b: activations.hard_swish(x),
+    "LeakyRelu": lambda x, a, b: activations.leaky_relu(x, alpha=a),
+    "Elu": lambda x, a, b: activations.elu(x, alpha=a),
+    "HardSigmoid": lambda x, a, b: activations.hard_sigmoid(x, alpha=a, beta=b),
+    "Clip": lambda x, a, b: clip(x, a, b, opset=11),
+}
+
+
+def contributed(*names: str, domain: str = MICROSOFT) -> Callable[[_Function], _Function]:
+    """Like `onnx_op`, doing what a schema would: it checks the inputs, and widens halves."""
+
+    def register(definition: _Function) -> _Function:
+        parameters = inspect.signature(definition).parameters.values()
+
+        @functools.wraps(definition)
+        def checked(*inputs: Any, **attributes: Any) -> list[Any]:
+            for x, formal in zip(inputs, parameters, strict=False):
+                is_left_out = x is None and "None" in str(formal.annotation)
+                expect(is_left_out or isinstance(x, Tensor), f"its {formal.name} must be a tensor")
+            result = definition(
+                *(cast(x, FLOAT32) if is_half(x) else x for x in inputs), **attributes
+            )
+            results: list[Any] = list(result) if isinstance(result, Sequence) else [result]
+            for half in {x.dtype for x in inputs if is_half(x)}:
+                results = [cast(y, half) if y and y.dtype == FLOAT32 else y for y in results]
+            return results
+
+        onnx_op(*names, domain=domain)(checked)
+        return definition
+
+    return register
+
+
+def biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + fitting(bias, x)
+
+
+def _real(x: Tensor) -> Tensor:
+    expect(x.dtype.is_float, f"its input cannot be {x.dtype}")
+    return x
+
+
+def _activated(x: Tensor, name: str | None, a: float = 0.0, b: float = 0.0, *_: float) -> Tensor:
+    if name is None:
+        return x
+    return _ACTIVATIONS[one_of(name, "activation", *_ACTIVATIONS)](_real(x), a, b)
+
+
+@contributed("Gelu", "BiasGelu")
+def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return activations.gelu(biased(_real(x), bias))
+
+
+@contributed("FastGelu")
+def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return activations.gelu(biased(_real(x), bias), approximate="tanh")
+
+
+@contributed("QuickGelu")
+def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
+    return activations.swish(_real(x), alpha=alpha)
+
+
+@contributed("ImageScaler", domain="")
+def image_scaler(x: Tensor, *, scale: float = 1.0, bias: Sequence[float]) -> Tensor:
+    """ONNX withdrew it, but models that were converted from Core ML start with it."""
+    return _real(x) * scale + per_channel(x, constant(bias, x.dtype))[0]
+
+
+@contributed("FusedConv")
+def fused_conv(
+    x: Tensor, w: Tensor, bias: Tensor | None = None, residual: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:  # fmt: skip
+    y = conv(
+        x, w, bias,
+        auto_pad=auto_pad, dilations=dilations, group=group,
+        kernel_shape=kernel_shape, pads=pads, strides=strides,
+    )  # fmt: skip
+    return _activated(biased(y, residual), activation, *activation_params)
+
+
+@contributed("FusedGemm")
+def fused_gemm(
+    a: Tensor, b: Tensor, c: Tensor | None = None,
+    *,
+    activation: str | None = None, activation_alpha: float = 0.0, activation_beta: float = 0.0,
+    alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0,
+) -> Tensor:  # fmt: skip
+    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB, opset=13)
+    return _activated(y, activation, activation_alpha, activation_beta)
+
+
+@contributed("FusedMatMul", "TransposeMatMul")
+def fused_matmul(
+    a: Tensor, b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0, transB: int = 0, transBatchA: int = 0, transBatchB: int = 0,
+) -> Tensor:  # fmt: skip
+    def arranged(x: Tensor, rows_first: int, transposed: int) -> Tensor:
+        x = move_axis(x, 0, -2) if rows_first and x.rank > 2 else x
+        return move_axis(x, -1, -2) if transposed and x.rank > 1 else x
+
+    return _real(matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))) * alpha
+
+
+contributed("SimplifiedLayerNormalization", domain="")(rms_normalization)
+
+
+@contributed("SkipLayerNormalization")
+def skip_layer_normalization(
+    x: Tensor, skip: Tensor, gamma: Tensor, beta: Tensor | None = None, bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Tensor, None, None, Tensor]:  # fmt: skip
+    """The two outputs that are None are for training."""
+    total = biased(_real(x), bias) + fitting(skip, x)
+    return layer_normalization(total, gamma, beta, epsilon=epsilon)[0], None, None, total
+
+
+@contributed("SkipSimplifiedLayerNormalization")
+def skip_rms_normalization(
+    x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
+) -> tuple[Tensor, None, None, Tensor]:
+    total = biased(_real(x), bias) + fitting(skip, x)
+    return rms_normalization(total, gamma, epsilon=epsilon), None, None, total
+
+
+@contributed("EmbedLayerNormalization")
+def embed_layer_normalization(
+    ids: Tensor, segment_ids: Tensor | None,
+    words: Tensor, positions: Tensor, segments: Tensor | None,
+    gamma: Tensor, beta: Tensor,
+    mask: Tensor | None = None, position_ids: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12, mask_index_type: int = 1,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The second output is the length of each sequence."""
+    expect(ids.rank == 2 and (mask or ids).rank == 2, "its ids and mask must be matrices")
+    places = position_ids or compute(ids.shape[1:], lambda i: expr.cast(i[0], INT64))
+    total = gather(_real(words), ids) + gather(positions, places)
+    if segments and segment_ids:
+        total += gather(segments, segment_ids)
+    counted = cast(primitive("eq", mask, 1), INT32) if mask else cast(ids, INT32) * 0
+    lengths = reshape(reduce_axes("add", counted, [1]), counted.shape[:1])
+    return layer_normalization(total, gamma, beta, epsilon=epsilon)[0], lengths, total
+
+
+@contributed("MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor,
+    a_zero: Tensor | None = None, b_zero: Tensor | None = None, bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    expect({a.dtype.bits, b.dtype.bits} == {8}, "its operands must be quantised")
+    y = cast(matmul_integer(a, b, a_zero, b_zero), FLOAT32)
+    return biased(y * fitting(a_scale * b_scale, y), bias)
+
+
+@contributed("DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    a, a_scale, a_zero = dynamic_quantize_linear(_real(a))
+    return matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@contributed("MatMulNBits")
+def matmul_n_bits(
+    a: Tensor, b: Tensor, scales: Tensor,
+    zeros: Tensor | None = None, groups: Tensor | None = None, bias: Tensor | None = None,
+    *,
+    K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
+) -> Tensor:  # fmt: skip
+    """`accuracy_level` only permits a less exact product."""
+    expect(groups is None, "g_idx is not supported; quantise without reordering")
+    expect(min(K, N, block_size) > 0 and b.dtype == UINT8, "it has no packed matrix")
+    each, blocks = 8 // one_of(bits, "bits", 2, 4, 8), ceil_div(K, block_size)
+
+    def unpacked(packed: Tensor, length: int) -> Tensor:
+        rows = reshape(packed, (N, ceil_div(length, each)))
+
+        def element(i: Index) -> Expr:
+            shifted = op("shr", rows[i[0], i[1] // each], expr.cast(i[1] % each * bits, UINT8))
+            return expr.cast(op("and", shifted, 2**bits - 1), FLOAT32)
+
+        return compute((N, length), element)
+
+    values, steps = unpacked(b, blocks * block_size), reshape(cast(scales, FLOAT32), (N, blocks))
+    if zeros:
+        zeros = unpacked(zeros, blocks) if zeros.dtype == UINT8 else cast(zeros, FLOAT32)
+        zeros = reshape(zeros, (N, blocks))
+
+    def weight(i: Index) -> Expr:
+        block = i[1], i[0] // block_size
+        return (values[i[1], i[0]] - (zeros[block] if zeros else 2 ** (bits - 1))) * steps[block]
+
+    return biased(matmul(a, compute((K, N), weight)), bias)

@@ -1,0 +1,245 @@
+"""Operators that pick, join and pad."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+from mlfc.frontend.common.arguments import (
+    Ints,
+    UnknownValueError,
+    axes_in,
+    axis_in,
+    expect,
+    ints,
+    one_of,
+    sizes,
+)
+from mlfc.frontend.onnx.ops.operands import expect_at_most, of_shape
+from mlfc.frontend.onnx.registry import onnx_op
+from mlfc.relay_ir.tensors.dim import bounded, capacity, greatest, is_dynamic, least, size_of
+from mlfc.relay_ir.tensors.dynamic import resized
+from mlfc.relay_ir.tensors.operations import concatenate, reshape, scalar, strided, take, with_item
+from mlfc.relay_ir.tensors.reach import distance
+from mlfc.relay_ir.tensors.sizes import sizes_in
+from mlfc.relay_ir.tensors.tensor import (
+    Index,
+    Tensor,
+    compute,
+    current_builder,
+    elementwise,
+    require,
+    same_size,
+)
+from mlfc.tir.dtype import INDEX, INT64
+from mlfc.tir.expr import Expr, as_expr, cast, op
+from mlfc.tir.indexing import ceil_div
+from mlfc.tir.visit import conjunction
+
+_FAR = 1 << 40
+"""Beyond every tensor, yet far from where index arithmetic would overflow."""
+
+
+def checked_indices(indices: Tensor, extent: int) -> None:
+    """Make the model fail if an index is outside an axis of `extent`."""
+
+    def inside(index: Expr) -> Expr:
+        return (cast(index, INT64) >= -extent) & (cast(index, INT64) < extent)
+
+    require(elementwise(inside, indices), f"an index is outside {-extent} to {extent - 1}")
+
+
+def position(index: Expr, extent: int) -> Expr:
+    """Where an index points. It is clamped, so that no read depends on the check having run."""
+    index = cast(index, INDEX)
+    return op("min", op("max", op("select", index < 0, index + extent, index), 0), extent - 1)
+
+
+@onnx_op("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = axis_in(axis, x.rank)
+    extent, end = x.shape[axis], axis + indices.rank
+    checked_indices(indices, extent)
+    only = indices.value if indices.size == 1 and not is_dynamic(extent) else None
+
+    def element(i: Index) -> Expr:
+        at = position(indices[i[axis:end]], extent) if only is None else int(only.item()) % extent
+        return x[(*i[:axis], at, *i[end:])]
+
+    return compute(with_item(x.shape, axis, *indices.shape), element)
+
+
+@onnx_op("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = axis_in(axis, x.rank)
+    problem = f"indices of shape {indices.shape} do not suit {x.shape}"
+    expect(indices.rank == x.rank, problem)
+    for size, limit in with_item([*zip(indices.shape, x.shape, strict=True)], axis):
+        expect_at_most(size, limit, problem)
+    extent = x.shape[axis]
+    checked_indices(indices, extent)
+    # Where that check is left to the run, no read may rely on it.
+    shape = [
+        n if at == axis or capacity(n) <= room else least(n, room)
+        for at, (n, room) in enumerate(zip(indices.shape, x.buffer.shape, strict=True))
+    ]
+    return compute(shape, lambda i: x[with_item(i, axis, position(indices[i], extent))])
+
+
+@onnx_op("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    expect(
+        0 <= batch_dims < min(x.rank, indices.rank) and batch_dims + indices.shape[-1] <= x.rank,
+        f"indices of shape {indices.shape} with {batch_dims} batch axes do not suit {x.shape}",
+    )
+    indices = of_shape(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]), "indices")
+    last, end = indices.rank - 1, batch_dims + indices.shape[-1]
+    extents = list(enumerate(x.shape[batch_dims:end]))
+    for n, extent in extents:
+        checked_indices(take(indices, last, range(n, n + 1)), extent)
+
+    def element(i: Index) -> Expr:
+        at = [position(indices[(*i[:last], n)], extent) for n, extent in extents]
+        return x[(*i[:batch_dims], *at, *i[last:])]
+
+    return compute((*indices.shape[:-1], *x.shape[end:]), element)
+
+
+@onnx_op("ReverseSequence")
+def reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    expect(x.rank > 1 and {batch_axis, time_axis} == {0, 1}, "its axes must be the first two")
+    lengths = of_shape(lengths, (x.shape[batch_axis],), "sequence_lens")
+    x = resized(x, with_item(x.shape, batch_axis, lengths.size))
+    extent = x.shape[time_axis]
+    require((lengths >= 0) & (lengths <= extent), f"a length is outside 0 to {extent}")
+
+    def element(i: Index) -> Expr:
+        time, length = i[time_axis], cast(lengths[i[batch_axis]], INDEX)
+        source = op("select", time < length, position(length - 1 - time, extent), time)
+        return x[with_item(i, time_axis, source)]
+
+    return compute(x.shape, element)
+
+
+@onnx_op("Slice")
+def slice_of(
+    x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+) -> Tensor:
+    firsts, lasts = _positions(starts, "starts", x), _positions(ends, "ends", x)
+    along = axes_in(range(len(firsts)) if axes is None else ints(axes, "axes"), x.rank)
+    strides = [1] * len(firsts) if steps is None else ints(steps, "steps")
+    expect(len(firsts) == len(lasts) == len(along) == len(strides), "its lists differ in length")
+    expect(0 not in strides, "a step is zero")
+    for n, (axis, start, end, step) in enumerate(zip(along, firsts, lasts, strides, strict=True)):
+        extent, back = x.shape[axis], int(step < 0)
+        step = max(-_FAR, min(step, _FAR))
+        first = _clamped(start, extent, 0, extent - back)
+        count = greatest(-((first - _clamped(end, extent, -back, extent - back)) // step), 0)
+        if is_dynamic(count) and isinstance(starts, Tensor) and isinstance(ends, Tensor):
+            # A window that moves, such as `x[at : at + 1]`, needs room only for its width.
+            width = distance(*(reshape(y, [y.size])[n] for y in (starts, ends)))
+            count = least(count, ceil_div(width, step)) if width and width * step > 0 else count
+        x = strided(x, axis, first, 0 if extent == 0 else count, 1 if count == 1 else step)
+    return x
+
+
+def _positions(given: Ints, what: str, x: Tensor) -> list[int]:
+    """Those that the model computes from data are bounded by the size of `x`."""
+    if isinstance(given, Tensor) and given.value is None and sizes_in(given) is None:
+        if given.buffer not in current_builder().producers:
+            raise UnknownValueError(what, given)
+        reach = max(x.buffer.shape, default=0) + 1
+        count = same_size(given.size, given.buffer.size)
+        return [bounded(given[at], -reach, reach) for at in range(count)]
+    return [n if is_dynamic(n) else max(-_FAR, min(n, _FAR)) for n in sizes(given, what)]
+
+
+def _clamped(position: int, extent: int, low: int, high: int) -> int:
+    index = as_expr(position)
+    return least(greatest(size_of(op("select", index < 0, index + extent, index)), low), high)
+
+
+@onnx_op("Split")
+def split_up(
+    x: Tensor,
+    split: Ints | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+    outputs: int,
+) -> Sequence[Tensor]:
+    axis = axis_in(axis, x.rank)
+    extent = x.shape[axis]
+    if split is None:
+        if num_outputs is None:
+            expect_at_most(extent % outputs, 0, f"{extent} does not split evenly")
+        size = ceil_div(extent, outputs)
+        lengths = [least(size, greatest(0, extent - n * size)) for n in range(outputs)]
+    else:
+        lengths = sizes(split, "split")
+    expect(len(lengths) == outputs == (num_outputs or outputs), f"it has {outputs} outputs")
+    return split_along(x, axis, lengths)
+
+
+def split_along(x: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
+    extent, total = x.shape[axis], sum(lengths)
+    problem = f"{extent} is not {list(lengths)}"
+    for low, high in [(extent, total), (total, extent), *((0, n) for n in lengths)]:
+        expect_at_most(low, high, problem)
+    # Where those checks are left to the run, no read may rely on them.
+    room, counts = capacity(extent), [greatest(n, 0) for n in lengths]
+    starts = (least(n, room) for n in accumulate(counts, initial=0))
+    return [
+        strided(x, axis, at, least(n, room - at)) for at, n in zip(starts, counts, strict=False)
+    ]
+
+
+@onnx_op("Concat")
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    return concatenate(parts, axis_in(axis, parts[0].rank))
+
+
+@onnx_op("Pad")
+def pad(
+    x: Tensor,
+    pads: Ints,
+    value: Tensor | float | None = None,
+    axes: Ints | None = None,
+    *,
+    mode: str = "constant",
+) -> Tensor:
+    one_of(mode, "mode", "constant", "reflect", "edge", "wrap")
+    widths = sizes(pads, "pads", signed=True)
+    along = axes_in(range(x.rank) if axes is None else ints(axes, "axes"), x.rank)
+    expect(len(widths) == 2 * len(along), f"it needs {2 * len(along)} pads, not {len(widths)}")
+    before, shape = [0] * x.rank, list(x.shape)
+    for axis, low, high in zip(along, widths, widths[len(along) :], strict=False):
+        shape[axis] += low + high
+        # The other modes repeat what is left after a negative pad has cut.
+        before[axis] = low if mode == "constant" else greatest(low, 0)
+        if mode != "constant":
+            x = strided(x, axis, before[axis] - low, shape[axis] - before[axis] - greatest(high, 0))
+    if mode != "constant":
+        expect_at_most(least(math.prod(shape), 1), x.size, "an empty tensor has nothing to repeat")
+    fill = scalar(value) if isinstance(value, Tensor) else as_expr(value or 0, x.dtype)
+
+    def element(i: Index) -> Expr:
+        places = [(n - low, extent) for n, low, extent in zip(i, before, x.shape, strict=True)]
+        inside = conjunction([(n >= 0) & (n < extent) for n, extent in places])
+        pairs = zip(places, shape, strict=True)
+        folded = (n if size == extent else _folded(n, extent, mode) for (n, extent), size in pairs)
+        outside = fill if mode == "constant" else x[[*folded]]
+        return op("guard", inside, x[[n for n, _ in places]], outside)
+
+    return compute(shape, element)
+
+
+def _folded(index: Expr, extent: int, mode: str) -> Expr:
+    """The element that padding repeats at an index beyond the axis."""
+    if mode == "edge" or capacity(extent) <= 1:
+        return op("min", op("max", index, 0), extent - 1)
+    if mode == "wrap":
+        return index % greatest(extent, 1)
+    period = greatest(2 * (extent - 1), 1)
+    return op("min", index % period, period - index % period)

@@ -1,0 +1,19 @@
+"""Checks the shapes of operands, whether their sizes are fixed or vary from run to run."""
+
+from mlfc.frontend.common.arguments import expect
+from mlfc.relay_ir.tensors.dim import is_dynamic
+from mlfc.relay_ir.tensors.dynamic import resized
+from mlfc.relay_ir.tensors.tensor import Shape, Tensor, compute, require, same_size
+from mlfc.tir.expr import as_expr
+
+
+def of_shape(x: Tensor, shape: Shape, what: str) -> Tensor:
+    """The operand, which must have `shape`. Where only a run can tell, that run checks."""
+    pairs = zip(x.shape, shape, strict=False)
+    fits = x.rank == len(shape) and all(a == b or is_dynamic(a, b) for a, b in pairs)
+    expect(fits, f"{what} has the shape {x.shape}, not {shape}")
+    return resized(x, tuple(map(same_size, x.shape, shape)))
+
+
+def expect_at_most(size: int, limit: int, problem: str) -> None:
+    require(compute((), lambda _: as_expr(size) <= as_expr(limit)), problem)

@@ -1,0 +1,94 @@
+"""Conversions between floats and quantised integers."""
+
+from mlfc.frontend.common.arguments import axis_in, expect
+from mlfc.frontend.onnx.ops.casts import saturated
+from mlfc.frontend.onnx.protos import element_type
+from mlfc.frontend.onnx.registry import onnx_op
+from mlfc.relay_ir.tensors.operations import (
+    along,
+    cast,
+    dequantize,
+    maximum,
+    minimum,
+    quantize,
+    reduce_axes,
+    reshape,
+    where,
+    with_item,
+)
+from mlfc.relay_ir.tensors.tensor import Tensor, compute, constant
+from mlfc.tir.dtype import FLOAT32, INT32, UINT8
+from mlfc.tir.indexing import ceil_div
+
+MICROSOFT = "com.microsoft"
+
+
+def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """A scale or a zero point for the whole tensor, an axis or blocks, shaped to broadcast."""
+    if parameter.size == 1 and not block_size:
+        return reshape(parameter, ())
+    axis = axis_in(axis, x.rank)
+    problem = f"parameters of shape {parameter.shape} do not suit axis {axis} of {x.shape}"
+    if block_size <= 0:
+        expect(parameter.shape == (x.shape[axis],), problem)
+        return along(parameter, axis, x.rank)
+    expect(
+        parameter.shape == with_item(x.shape, axis, ceil_div(x.shape[axis], block_size)), problem
+    )
+    return compute(x.shape, lambda i: parameter[with_item(i, axis, i[axis] // block_size)])
+
+
+@onnx_op("DequantizeLinear")
+@onnx_op("DequantizeLinear", domain=MICROSOFT)
+def dequantize_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    dtype = element_type(output_dtype) if output_dtype else scale.dtype
+    scale = cast(spread(scale, x, axis, block_size), FLOAT32)
+    exact = FLOAT32 if x.dtype.is_float else INT32
+    zero = 0 if zero_point is None else cast(spread(zero_point, x, axis, block_size), exact)
+    y = (cast(x, exact) - zero) * scale if x.dtype.is_float else dequantize(x, scale, zero)
+    return cast(y, dtype)
+
+
+@onnx_op("QuantizeLinear")
+@onnx_op("QuantizeLinear", domain=MICROSOFT)
+def quantize_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    if zero_point is None:
+        zero_point = constant(0, element_type(output_dtype) if output_dtype else UINT8)
+    else:
+        zero_point = spread(zero_point, x, axis, block_size)
+    scale, dtype = spread(scale, x, axis, block_size), zero_point.dtype
+    division = element_type(precision) if precision else scale.dtype
+    if division.is_float and division.bits in (16, 64):
+        x, scale = cast(x, division) / cast(scale, division), constant(1, FLOAT32)
+    if not dtype.is_float:
+        return quantize(x, scale, zero_point)
+    # Taking zero away keeps the sign of a zero, which adding it would not.
+    y = cast(x, FLOAT32) / cast(scale, FLOAT32) - (0 - cast(zero_point, FLOAT32))
+    return saturated(y, dtype) if saturate else cast(y, dtype)
+
+
+@onnx_op("DynamicQuantizeLinear")
+def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    least, greatest = (reshape(reduce_axes(end, x, range(x.rank)), ()) for end in ("min", "max"))
+    least, greatest = minimum(least, 0), maximum(greatest, 0)
+    scale = where(least < greatest, (greatest - least) / 255, 1)
+    zero_point = quantize(-least, scale, constant(0, UINT8))
+    return quantize(x, scale, zero_point), scale, zero_point

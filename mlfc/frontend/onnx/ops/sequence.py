@@ -1,0 +1,146 @@
+"""Sequences and optionals. They exist only while compiling, as lists of what they can hold."""
+
+import onnx
+
+from mlfc.frontend.common.arguments import UnknownConditionError, axis_in, expect, ints, sizes
+from mlfc.frontend.onnx.ops.indexing import checked_indices, position, split_along
+from mlfc.frontend.onnx.ops.operands import expect_at_most
+from mlfc.frontend.onnx.protos import element_type
+from mlfc.frontend.onnx.registry import onnx_op
+from mlfc.frontend.onnx.values import Absent, TensorSequence, Value, sequence_of
+from mlfc.relay_ir.tensors.dim import Dim, capacity, greatest, is_dynamic, least
+from mlfc.relay_ir.tensors.dynamic import either, either_size, resized
+from mlfc.relay_ir.tensors.operations import concatenate, reshape, scalar, strided, with_item
+from mlfc.relay_ir.tensors.tensor import Tensor, constant
+from mlfc.support.limits import check_node_count
+from mlfc.tir.dtype import BOOL, INT64
+from mlfc.tir.expr import as_expr, op
+from mlfc.tir.indexing import ceil_div
+
+
+def stack(parts: list[Tensor], axis: int) -> Tensor:
+    axis = axis_in(axis, parts[0].rank + 1)
+    return concatenate([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts], axis)
+
+
+def item(x: Tensor, axis: int, at: int) -> Tensor:
+    return reshape(strided(x, axis, at, 1), with_item(x.shape, axis))
+
+
+def fixed_items(sequence: TensorSequence) -> tuple[Tensor, ...]:
+    if is_dynamic(sequence.length):
+        raise UnknownConditionError("sequence's length", constant(sequence.length, INT64))
+    return sequence.items
+
+
+def _position(given: Tensor | None, length: int, last: int) -> int:
+    """Counted from the start. It may be `last` at most, which is also its default."""
+    expect(given is None or given.size == 1, "its position must be a scalar")
+    at = last if given is None else ints(given, "position")[0]
+    expect(-length <= at <= last, f"a sequence of length {length} has no position {at}")
+    return at + length if at < 0 else at
+
+
+@onnx_op("SequenceEmpty")
+def sequence_empty(*, dtype: int = onnx.TensorProto.FLOAT) -> TensorSequence:
+    return TensorSequence(element_type(dtype), ())
+
+
+@onnx_op("SequenceConstruct")
+def sequence_construct(*items: Tensor) -> TensorSequence:
+    return TensorSequence(items[0].dtype, items)
+
+
+@onnx_op("SequenceLength")
+def sequence_length(sequence: TensorSequence) -> Tensor:
+    return constant(sequence.length, INT64)
+
+
+@onnx_op("SequenceAt")
+def sequence_at(sequence: TensorSequence, at: Tensor) -> Tensor:
+    items, length = sequence.items, sequence.length
+    if len({x.rank for x in items}) != 1 or not (is_dynamic(length) or at.value is None):
+        count = len(fixed_items(sequence))
+        return items[_position(at, count, count - 1)]
+    checked_indices(at, length)
+    if at.value is not None and 0 <= (place := int(at.value.item())) < len(items):
+        return items[place]
+    found, *others = items
+    for n, x in enumerate(others, 1):
+        found = either(op("eq", position(scalar(at), length), n), x, found)
+    return found
+
+
+@onnx_op("SequenceInsert")
+def sequence_insert(
+    sequence: TensorSequence, x: Tensor, at: Tensor | None = None
+) -> TensorSequence:
+    expect(x.dtype == sequence.dtype, f"a sequence of {sequence.dtype} cannot hold {x.dtype}")
+    items, length = sequence.items, sequence.length
+    if at is None and isinstance(length, Dim) and all(y.rank == x.rank for y in items):
+        held = (either(as_expr(length) > n, y, x) for n, y in enumerate(items))
+        return sequence_of(x.dtype, (*held, x), length + 1)
+    count = len(fixed_items(sequence))
+    place = _position(at, count, count)
+    return TensorSequence(x.dtype, (*items[:place], x, *items[place:]))
+
+
+@onnx_op("SequenceErase")
+def sequence_erase(sequence: TensorSequence, at: Tensor | None = None) -> TensorSequence:
+    items = fixed_items(sequence)
+    return TensorSequence(
+        sequence.dtype, with_item(items, _position(at, len(items), len(items) - 1))
+    )
+
+
+@onnx_op("ConcatFromSequence")
+def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Tensor:
+    parts, length = list(sequence.items), sequence.length
+    expect_at_most(1, length, "the sequence is empty")
+    axis = axis_in(axis, parts[0].rank + bool(new_axis))
+    if new_axis:
+        whole = stack(parts, axis)
+        return resized(whole, with_item(whole.shape, axis, length)) if is_dynamic(length) else whole
+    if is_dynamic(length):
+        expect(len({x.rank for x in parts}) == 1, "its tensors differ in rank")
+        counts = (either_size(as_expr(length) > n, x.shape[axis], 0) for n, x in enumerate(parts))
+        parts = [strided(x, axis, 0, count) for x, count in zip(parts, counts, strict=True)]
+    return concatenate(parts, axis)
+
+
+@onnx_op("SplitToSequence")
+def split_to_sequence(
+    x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
+) -> TensorSequence:
+    axis = axis_in(axis, x.rank)
+    extent = x.shape[axis]
+    if split is not None and split.rank:
+        lengths = sizes(split, "split")
+        return TensorSequence(x.dtype, tuple(split_along(x, axis, lengths)))
+    (step,) = [1] if split is None else sizes(split, "split")
+    expect(step > 0, "its split must be positive")
+    count = ceil_div(extent, step)
+    check_node_count("a slice for each of its parts", capacity(count))
+    # ONNX says that any `split` overrides `keepdims`, but PyTorch and onnxruntime unbind this way.
+    if step == 1 and not keepdims:
+        return sequence_of(x.dtype, [item(x, axis, at) for at in range(capacity(extent))], extent)
+    starts = [n * step for n in range(capacity(count))]
+    parts = [strided(x, axis, at, least(step, greatest(extent - at, 0))) for at in starts]
+    return sequence_of(x.dtype, parts, count)
+
+
+@onnx_op("Optional")
+def optional(content: Value | None = None, *, type: onnx.TypeProto | None = None) -> Value:
+    expect(content is not None or type is not None, "it needs an input or a type")
+    return content or Absent(type or onnx.TypeProto())
+
+
+@onnx_op("OptionalHasElement")
+def optional_has_element(value: Value | None = None) -> Tensor:
+    return constant(isinstance(value, Tensor | TensorSequence), BOOL)
+
+
+@onnx_op("OptionalGetElement")
+def optional_get_element(value: Value) -> Value:
+    expect(not isinstance(value, Absent), "the optional is empty")
+    return value

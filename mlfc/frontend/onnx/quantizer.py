@@ -1,0 +1,124 @@
+"""Rewrites a float model as an int8 one in QDQ form, with onnxruntime's quantiser."""
+
+import logging
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import onnx
+from onnx import TensorProto, shape_inference, version_converter
+
+from mlfc.frontend.onnx.protos import initializers
+from mlfc.frontend.onnx.reference import Model, open_session, using_onnxruntime
+from mlfc.frontend.onnx.schemas import opsets_of
+from mlfc.support.forking import fork_waits
+
+_PER_CHANNEL_OPSET = 13
+
+_LAYERS = ("Conv", "Gemm", "MatMul")
+_INTEGER_OPERATORS = (
+    *(*_LAYERS, "Add", "Mul", "Softmax"),
+    *("AveragePool", "GlobalAveragePool", "MaxPool", "ReduceMean"),
+    *("Relu", "Clip", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish"),
+    *("Concat", "Flatten", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze"),
+    *("Transpose", "Unsqueeze"),
+)
+"""Those that mlfc computes in integers. Rounding around any other would only lose accuracy."""
+
+
+def simplified(model: Model) -> Model:
+    """With constants folded, and batch norms and biases joined to their layers."""
+    weights = initializers(model.graph)
+    inputs = [info for info in model.graph.input if info.name not in weights]
+    # Old exporters list weights as inputs, which keeps them from being folded.
+    model.graph.ClearField("input")
+    model.graph.input.extend(inputs)
+    model.ir_version = max(model.ir_version, 7)
+    with using_onnxruntime("simplify the model"), tempfile.TemporaryDirectory() as folder:
+        if opsets_of(model).get("", _PER_CHANNEL_OPSET) < _PER_CHANNEL_OPSET:
+            model = version_converter.convert_version(model, _PER_CHANNEL_OPSET)
+        path = Path(folder, "simple.onnx")
+        open_session(model, str(path))
+        result = onnx.load(path)
+    # onnxruntime adds every domain that it knows.
+    result.ClearField("opset_import")
+    result.opset_import.extend(model.opset_import)
+    return result
+
+
+def dense_layers(model: Model) -> list[str]:
+    """The products with constant weights, and the additions of their biases."""
+    weights, nodes = initializers(model.graph).keys(), model.graph.node
+    weighted = [node for node in nodes if not weights.isdisjoint(node.input)]
+    products = {x.output[0]: x.name for x in weighted if x.op_type in ("Gemm", "MatMul")}
+    biases = (x.name for x in weighted if x.op_type == "Add" and products.keys() & set(x.input))
+    return [*products.values(), *biases]
+
+
+def float_regions(model: Model) -> list[str]:
+    """The nodes that reach an operator with no integer form, without crossing a layer.
+
+    Rounding the steps of a spelled-out layer norm, or a masked score, would ruin it for no gain.
+    """
+    graph = shape_inference.infer_shapes(model).graph
+    types = {x.name: x.type.tensor_type.elem_type for x in (*graph.input, *graph.value_info)}
+    floats = (TensorProto.FLOAT, TensorProto.UNDEFINED)
+    apart = {"", *initializers(graph), *(x for x, code in types.items() if code not in floats)}
+    nodes = [x for x in graph.node if x.op_type not in _LAYERS and not apart.issuperset(x.output)]
+    touching = defaultdict(list)
+    for node in nodes:
+        for name in {*node.input, *node.output} - apart:
+            touching[name].append(node)
+    pending = [node for node in nodes if node.op_type not in _INTEGER_OPERATORS]
+    for node in pending:
+        pending += (x for name in (*node.input, *node.output) for x in touching.pop(name, ()))
+    return list(dict.fromkeys(node.name for node in pending))
+
+
+def to_qdq(model: Model, samples: Sequence[Mapping[str, Any]], skipped: Sequence[str]) -> Model:
+    with using_onnxruntime("quantise the model"), tempfile.TemporaryDirectory() as folder, _quiet():
+        with fork_waits():
+            from onnxruntime import quantization  # type: ignore[import-untyped]
+
+        source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+        onnx.save(model, source)
+        quantization.quantize_static(
+            source,
+            result,
+            SimpleNamespace(get_next=partial(next, iter(samples), None)),
+            quant_format=quantization.QuantFormat.QDQ,
+            op_types_to_quantize=list(_INTEGER_OPERATORS),
+            per_channel=True,
+            activation_type=quantization.QuantType.QInt8,
+            weight_type=quantization.QuantType.QInt8,
+            nodes_to_exclude=list(skipped),
+            extra_options={"WeightSymmetric": True, "ActivationSymmetric": False},
+        )
+        quantized = onnx.load(result)
+    quantized.graph.ClearField("value_info")
+    return quantized
+
+
+def counterparts(model: Model, quantized: Model) -> dict[str, str]:
+    """For each tensor of the float model that is rounded or is an output, its new name."""
+    present = {name for node in quantized.graph.node for name in node.output}
+    tensors = [x.name for x in model.graph.input] + [x.output[0] for x in model.graph.node]
+    rounded = {name: f"{name}_DequantizeLinear_Output" for name in tensors}
+    pairs = {name: other for name, other in rounded.items() if other in present}
+    return pairs | {info.name: info.name for info in model.graph.output}
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The quantiser logs advice to the root logger, which would then print all of mlfc's twice."""
+    root, sink = logging.getLogger(), logging.NullHandler()
+    root.addHandler(sink)
+    try:
+        yield
+    finally:
+        root.removeHandler(sink)

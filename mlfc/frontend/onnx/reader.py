@@ -1,0 +1,86 @@
+"""Opens a model, or says what the file is instead."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+from mlfc.errors import ModelError, OptionError
+from mlfc.frontend.onnx.external import DataFolder, data_files
+from mlfc.support.files import HEAD_BYTES, mistaken_for
+from mlfc.support.limits import MAX_NESTING, check_nesting
+
+_MAX_FILE_BYTES = 1 << 31
+_LOOKALIKES = {
+    rb"....TFL3": "a TFLite model; convert it with `python -m tf2onnx.convert --tflite FILE "
+    "--output model.onnx`",
+    rb"PK\x03\x04.*(data|constants)\.pkl|\x80[\x02-\x05]": "a PyTorch file or a pickle; load it in "
+    "PyTorch, and convert it with torch.onnx.export",
+    rb"\x89HDF|PK\x03\x04.{26}metadata\.json": "a Keras model; convert it with "
+    "model.export('model.onnx', format='onnx')",
+    rb'.{4}\0{4}\{"': "a safetensors file, which has no graph; export the model to ONNX",
+    rb"PK\x03\x04|\x1f\x8b": "a compressed file; unpack it, and give the .onnx file",
+    rb".{257}ustar": "a tar file; give the .onnx file, or use `mlfc run` on a compiled archive",
+}
+"""What people give in place of a model, by its first bytes."""
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    model: onnx.ModelProto
+    folder: DataFolder | None = None
+    """Where its external data is, if it came from a file."""
+    sources: frozenset[Path] = frozenset()
+    """That file and those of the data, by their real paths."""
+
+
+ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | ModelFile
+
+
+def read_model(source: ModelSource) -> ModelFile:
+    if isinstance(source, ModelFile):
+        return source
+    if isinstance(source, onnx.ModelProto):
+        file, label = ModelFile(source), "the model"
+    elif isinstance(source, bytes | bytearray | memoryview):
+        file, label = ModelFile(_parse(bytes(source), "the data")), "the data"
+    elif isinstance(source, str | os.PathLike):
+        file, label = _read_file(Path(source)), os.fspath(source)
+    else:
+        raise OptionError(
+            f"the model is a {type(source).__name__}; give a path, bytes or an onnx.ModelProto"
+        )
+    if not file.model.graph.output:
+        raise ModelError(f"{label} has no graph with outputs; give a model exported to ONNX")
+    return file
+
+
+def _read_file(path: Path) -> ModelFile:
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            with path.open("rb") as file:
+                _refuse_lookalike(file.read(HEAD_BYTES), str(path))
+            raise ModelError(f"{path} is past ONNX's 2 GiB; save the model with external data")
+        model, folder = _parse(path.read_bytes(), str(path)), DataFolder(path)
+        return ModelFile(model, folder, frozenset({path.resolve(), *data_files(model, folder)}))
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ModelError(f"cannot read {path}: {cause}; check the path") from error
+
+
+def _parse(data: bytes, label: str) -> onnx.ModelProto:
+    try:
+        if (model := onnx.load_model_from_string(data)).HasField("graph"):
+            return model
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            check_nesting(MAX_NESTING + 1)
+    _refuse_lookalike(data[:HEAD_BYTES], label)
+    raise ModelError(f"{label} is not ONNX, or is cut short; export or download the model again")
+
+
+def _refuse_lookalike(head: bytes, label: str) -> None:
+    if text := mistaken_for(head, _LOOKALIKES):
+        raise ModelError(f"{label} is not ONNX: it is {text}")

@@ -1,0 +1,92 @@
+"""Runs a model on onnxruntime, and shows the tensors inside it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import onnx
+from onnx import numpy_helper
+
+from mlfc.errors import Error, OptionError, UnsupportedError
+from mlfc.frontend.onnx.extent import check_extent
+from mlfc.frontend.onnx.external import external_tensors
+from mlfc.frontend.onnx.protos import array_of, initializers
+from mlfc.frontend.onnx.reader import ModelSource, read_model
+from mlfc.frontend.onnx.structure import functions_of, needed_nodes, output_names
+from mlfc.support.forking import fork_waits
+
+Model = onnx.ModelProto
+
+
+@contextmanager
+def using_onnxruntime(action: str) -> Iterator[Any]:
+    """Gives the module. Its errors have no common base, so all are put down to the model."""
+    try:
+        with fork_waits():
+            import onnxruntime  # type: ignore[import-untyped]
+    except ImportError:
+        raise OptionError("this needs onnxruntime; pip install 'mlfc[onnxruntime]'") from None
+    try:
+        yield onnxruntime
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        raise UnsupportedError(
+            f"onnxruntime cannot {action}: {str(error).strip()}; check the model and its inputs"
+        ) from error
+
+
+def self_contained(source: ModelSource) -> Model:
+    """A copy that holds its weights, and whose nodes are in order and named as messages do."""
+    file, model = read_model(source), Model()
+    check_extent("the model", file.model.graph, functions_of(file.model))
+    model.CopyFrom(file.model)
+    for tensor in external_tensors(model):
+        tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, file.folder), tensor.name))
+    nodes = needed_nodes(model.graph.node, output_names(model.graph))
+    for name, node in nodes.items():
+        node.name = name
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes.values())
+    return model
+
+
+def with_outputs(model: Model, names: Iterable[str]) -> Model:
+    copy = Model()
+    copy.CopyFrom(model)
+    copy.graph.ClearField("output")
+    copy.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names))
+    return copy
+
+
+def open_session(model: Model, optimized_path: str = "") -> Any:
+    """With a path, it saves the model there as simplified within standard ONNX."""
+    saving = f", or find room for a copy in {optimized_path}" if optimized_path else ""
+    with using_onnxruntime(f"load the model{saving}") as ort:
+        options, levels = ort.SessionOptions(), ort.GraphOptimizationLevel
+        options.log_severity_level = 4
+        # Weights that are stored as integers then fold like any other constant.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        options.optimized_model_filepath = optimized_path
+        options.graph_optimization_level = (
+            levels.ORT_ENABLE_BASIC if optimized_path else levels.ORT_DISABLE_ALL
+        )
+        return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def reference_runner(model: Model) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+    """Computes each node as it is written, with no optimisation of the graph."""
+    session, names = open_session(model), output_names(model.graph)
+
+    def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
+        with using_onnxruntime("run the model"):
+            return dict(zip(names, session.run(names, dict(inputs)), strict=True))
+
+    return run
+
+
+def is_quantized(model: Model) -> bool:
+    """Whether it rounds activations, and not only weights."""
+    marks = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinear", "QGemm")
+    weights = initializers(model.graph)
+    return any(x.op_type.startswith(marks) and x.input[0] not in weights for x in model.graph.node)

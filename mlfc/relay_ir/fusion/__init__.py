@@ -1,0 +1,1 @@
+"""Groups a graph's stages into kernels."""

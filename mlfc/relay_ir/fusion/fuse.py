@@ -1,0 +1,164 @@
+"""Groups stages into kernels, and finds the kernels that are the same.
+
+Two kinds of group keep values out of memory. A reduction takes the map that reads it as an
+*epilogue*, which runs on each tile while that is still in registers. Stages that work through the
+same *rows*, as those of softmax do, run one row at a time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from operator import mul
+
+import numpy as np
+
+from mlfc.relay_ir.fusion.chain import find_chains
+from mlfc.relay_ir.fusion.extract import Link, extract_kernel, leading_axes
+from mlfc.relay_ir.fusion.merge_groups import merge_groups
+from mlfc.relay_ir.graph import FusedGraph, Graph, KernelCall, Node, merge_origins
+from mlfc.relay_ir.tensors.operations import MAX_OPERANDS
+from mlfc.target import Machine
+from mlfc.tir.analysis.patterns import (
+    as_contraction,
+    block_of,
+    offset_in,
+    points,
+    reads_in_place,
+    row_axis,
+)
+from mlfc.tir.dtype import INT8
+from mlfc.tir.expr import TRUE, Buffer, Load
+from mlfc.tir.indexing import ravel
+from mlfc.tir.instructions.dot import INSTRUCTIONS, SMALL_WEIGHT
+from mlfc.tir.procedure import Procedure
+from mlfc.tir.stage import Check, Kernel, Map, Reduce, Stage, extents, positions
+from mlfc.tir.text import kernel_digest
+
+_MAX_ROW_BYTES = 1 << 16
+_MIN_ROWS = 8
+"""With fewer rows, threads would be left idle, which matters unless the work is small."""
+_SMALL_WORK = 1 << 14
+_MAX_STAGES = 12
+
+
+@dataclass(eq=False)
+class _Group:
+    nodes: list[Node]
+    rows: set[int] = field(default_factory=set)
+    """The counts of rows into which all of the group's work divides. Empty for an epilogue."""
+
+    @property
+    def link(self) -> Link:
+        rows = max(self.rows) if self.rows and len(self.nodes) > 1 else None
+        return Link([node.stage for node in self.nodes], rows)
+
+    def inputs_with(self, node: Node) -> set[Buffer]:
+        stages = [member.stage for member in (node, *self.nodes)]
+        return {x for s in stages for x in s.inputs} - {x for s in stages for x in s.outputs}
+
+
+def fuse(graph: Graph, machine: Machine | None = None) -> FusedGraph:
+    """Given a machine, also make the chains that its cache rewards."""
+    groups = _pair_epilogues(graph)
+    for node in reversed(graph.nodes):
+        if node not in groups:
+            groups[node] = _join_rows(graph, node, groups)
+    links = {node: groups[node].link for node in graph.nodes if node is groups[node].nodes[-1]}
+    kernels: dict[str, Kernel] = {}
+    calls = []
+    for chain in find_chains(graph, links, machine):
+        kernel, args = extract_kernel([links[x] for x in chain], graph.constants)
+        kernel = merge_groups(kernel, machine) if machine else kernel
+        if machine and machine.gpu:
+            kernel = _without_special_weights(kernel, args, graph)
+        if machine and any(INSTRUCTIONS[name].clips for name in machine.dot_products):
+            pairs = zip(kernel.inputs, args, strict=True)
+            kernel = replace(kernel, small=frozenset(x for x, y in pairs if _is_small(graph, y)))
+        kernel = kernels.setdefault(kernel_digest(kernel), kernel)
+        origins = merge_origins(node for last in chain for node in groups[last].nodes)
+        calls.append(KernelCall(kernel, args, chain[-1].stage.outputs, origins, chain[-1].fault))
+    return FusedGraph(graph.inputs, graph.outputs, graph.constants, tuple(calls))
+
+
+def _without_special_weights(kernel: Kernel, args: Sequence[Buffer], graph: Graph) -> Kernel:
+    """A GPU's tiles multiply constants by the padding, so an infinity or a NaN may not be one."""
+    stage = kernel.stages[0]
+    contraction = as_contraction(stage)
+    if contraction and isinstance(stage, Reduce) and stage.where is not TRUE:
+        weights = contraction.weights.buffer
+        values = graph.constants.get(args[kernel.inputs.index(weights)])
+        if values is not None and not np.isfinite(values).all():
+            return replace(kernel, constants=kernel.constants - {weights})
+    return kernel
+
+
+def _is_small(graph: Graph, buffer: Buffer) -> bool:
+    if buffer.dtype != INT8 or (values := graph.constants.get(buffer)) is None:
+        return False
+    return bool(values.min(initial=0) >= -SMALL_WEIGHT and values.max(initial=0) <= SMALL_WEIGHT)
+
+
+def _is_tiled(graph: Graph, stage: Stage) -> bool:
+    return isinstance(stage, Reduce) and row_axis(stage, graph.constants) is None
+
+
+def _pair_epilogues(graph: Graph) -> dict[Node, _Group]:
+    groups: dict[Node, _Group] = {}
+    for node in reversed(graph.nodes):
+        stage, readers = node.stage, graph.readers_of(node)
+        if not _is_tiled(graph, stage) or len(readers) != 1 or graph.results & {*stage.outputs}:
+            continue
+        reader, group = readers[0].stage, _Group(readers)
+        if (
+            isinstance(reader, Map)
+            and readers[0] not in groups
+            and all(reads_in_place(reader, x) for x in reader.loads if x.buffer in stage.outputs)
+            and len(group.inputs_with(node)) <= MAX_OPERANDS
+        ):
+            groups[node] = groups[readers[0]] = _Group([node, readers[0]])
+    return groups
+
+
+def _join_rows(graph: Graph, node: Node, groups: dict[Node, _Group]) -> _Group:
+    """Add the node to the group of its readers, or else start a group."""
+    stage, readers = node.stage, graph.readers_of(node)
+    if (
+        isinstance(stage, Check | Procedure)
+        or as_contraction(stage)
+        or not points(stage)
+        or block_of(stage)
+    ):
+        return _Group([node])
+    rows = set(accumulate(extents(stage.axes), mul, initial=1))
+    if _is_tiled(graph, stage) and stage.output.size > 1:
+        rows.discard(stage.output.size)
+    alone = _Group([node], rows)
+    if len({groups[reader] for reader in readers}) != 1 or graph.results & {*stage.outputs}:
+        return alone
+    group = groups[readers[0]]
+    if len(group.nodes) == _MAX_STAGES or len(group.inputs_with(node)) > MAX_OPERANDS:
+        return alone
+    work = max(points(member.stage) for member in (node, *group.nodes))
+    uses = [(x.stage, y) for x in readers for y in x.stage.loads if y.buffer in stage.outputs]
+    shared = {
+        count
+        for count in rows & group.rows
+        if (count < work or work == 1)
+        and (count >= _MIN_ROWS or work <= _SMALL_WORK)
+        and stage.output.nbytes // count <= _MAX_ROW_BYTES
+        and all(_stays_in_row(reader, load, count) for reader, load in uses)
+    }
+    if not shared:
+        return alone
+    group.nodes.insert(0, node)
+    group.rows = shared
+    return group
+
+
+def _stays_in_row(reader: Stage, load: Load, rows: int) -> bool:
+    leading = leading_axes(reader, rows)
+    length = load.buffer.size // rows
+    within = offset_in(reader, load) - ravel(positions(leading), extents(leading)) * length
+    return within.vars.isdisjoint(leading) and reader.analyzer.proves(
+        (within >= 0) & (within < length)
+    )

@@ -1,0 +1,1 @@
+"""Builds a graph from operations on symbolic tensors."""

@@ -1,0 +1,93 @@
+"""Operations on tensors whose sizes, or whose need, only a run can tell."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+
+from mlfc.errors import OptionError
+from mlfc.relay_ir.tensors.dim import capacity, is_dynamic, least, size_of
+from mlfc.relay_ir.tensors.tensor import (
+    Shape,
+    Tensor,
+    compute,
+    constant,
+    current_builder,
+    procedure,
+    require,
+)
+from mlfc.tir.dtype import INT64
+from mlfc.tir.expr import Expr, as_expr, op
+from mlfc.tir.indexing import ravel
+from mlfc.tir.stmt import LoopKind
+
+_COPY_LANES = 16
+
+
+def from_dense(flat: Tensor, shape: Shape) -> Tensor:
+    """A caller's array has only the elements of `shape`, so nothing beyond them may be read."""
+
+    def element(i: Sequence[Expr]) -> Expr:
+        value = flat[ravel(i, shape)]
+        for index, size in zip(i, shape, strict=True):
+            value = op("guard", index < size, value, 0) if is_dynamic(size) else value
+        return value
+
+    return compute(shape, element)
+
+
+def to_dense(x: Tensor) -> Tensor:
+    """The elements of `x` side by side, at the start of a buffer with room for its capacity."""
+    with procedure(([x.buffer.size], x.dtype)) as (code, (flat,)), ExitStack() as loops:
+        *outer, last = x.shape
+        lanes = 1 if is_dynamic(last) else np.gcd(last, _COPY_LANES).item()
+        index: list[Expr] = [loops.enter_context(code.loop(n)) for n in (*outer, last // lanes)]
+        index[-1] = index[-1] * lanes + loops.enter_context(
+            code.loop(lanes, kind=LoopKind.VECTORIZED)
+        )
+        code.store(flat[ravel(index, x.shape)], x[index])
+    return flat
+
+
+def resized(x: Tensor, shape: Shape) -> Tensor:
+    """The leading part of `x`, for a result that fills only some of its bounded buffer."""
+    return compute(shape, lambda i: x[i])
+
+
+def limited(x: Tensor, bound: Shape) -> Tensor:
+    """`x` with no more capacity than `bound`. A run in which it is larger fails."""
+    if len(bound) != x.rank or any(
+        not is_dynamic(n) and n > b for n, b in zip(x.shape, bound, strict=True)
+    ):
+        raise OptionError(f"a tensor of shape {x.shape} cannot have the bounds {bound}; mend them")
+    if all(capacity(size) <= limit for size, limit in zip(x.shape, bound, strict=True)):
+        return x
+    fits = constant(x.shape, INT64) <= constant(bound, INT64)
+    require(fits, f"a result exceeds the bounds {bound}")
+    return resized(x, tuple(map(least, x.shape, bound)))
+
+
+def either(condition: Expr, a: Tensor, b: Tensor) -> Tensor:
+    """`a` if the condition holds and else `b`, which have one rank and one type."""
+    if a is b:
+        return a
+    shape = [either_size(condition, m, n) for m, n in zip(a.shape, b.shape, strict=True)]
+    return compute(shape, lambda i: op("guard", condition, a[i], b[i]))
+
+
+def either_size(condition: Expr, a: int, b: int) -> int:
+    return size_of(op("select", condition, as_expr(a), as_expr(b)))
+
+
+@contextmanager
+def only_if(condition: Expr) -> Iterator[None]:
+    """The stages made in here are skipped, and their checks pass, unless `condition` holds."""
+    builder = current_builder()
+    outer = builder.predicate
+    if outer.buffers:
+        condition = compute((), lambda _: outer & condition)[()]
+    builder.predicate = condition
+    try:
+        yield
+    finally:
+        builder.predicate = outer

@@ -1,0 +1,366 @@
+"""Symbolic tensors, and the builder that records the stages made from them.
+
+An operator is a function of tensors that ends in `compute` or `reduce`. Their functions are called
+at once, with one index for each axis, and only the expression that they return is kept.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mlfc.errors import ModelError
+from mlfc.relay_ir.constants import Constants
+from mlfc.relay_ir.graph import Graph, Node, Origin, Port
+from mlfc.relay_ir.tensors.dim import Dim, capacity, is_dynamic, least
+from mlfc.support.limits import check_tensor_size
+from mlfc.tir.dtype import INT64, Array, DType
+from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Operand, as_expr, op
+from mlfc.tir.procedure import Procedure, Writer
+from mlfc.tir.stage import Axis, Check, Map, Reduce, Stage, make_axes, positions
+from mlfc.tir.stmt import branch
+from mlfc.tir.visit import conjunction
+
+Shape = tuple[int, ...]
+Index = tuple[Expr, ...]
+
+_current: ContextVar[GraphBuilder] = ContextVar("builder")
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """The operators work element by element, and broadcast as NumPy's do."""
+
+    buffer: Buffer
+    dynamic_shape: Shape | None = None
+    """Where some sizes are `Dim`s. The buffer then has their capacities."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.dynamic_shape or self.buffer.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def value(self) -> Array | None:
+        """The elements, if they are known when compiling."""
+        return _current.get().constants.get(self.buffer)
+
+    def __getitem__(self, indices: Operand | Sequence[Operand]) -> Expr:
+        return self.buffer[indices]
+
+    def broadcast_at(self, index: Sequence[Expr]) -> Expr:
+        """The element that broadcasting puts at `index`."""
+        own = index[len(index) - self.rank :]
+        return self[[ZERO if n == 1 else i for i, n in zip(own, self.buffer.shape, strict=True)]]
+
+    def __add__(self, other: TensorLike) -> Tensor:
+        return primitive("add", self, other)
+
+    def __radd__(self, other: TensorLike) -> Tensor:
+        return primitive("add", other, self)
+
+    def __sub__(self, other: TensorLike) -> Tensor:
+        return primitive("sub", self, other)
+
+    def __rsub__(self, other: TensorLike) -> Tensor:
+        return primitive("sub", other, self)
+
+    def __mul__(self, other: TensorLike) -> Tensor:
+        return primitive("mul", self, other)
+
+    def __rmul__(self, other: TensorLike) -> Tensor:
+        return primitive("mul", other, self)
+
+    def __truediv__(self, other: TensorLike) -> Tensor:
+        return primitive("div", self, other)
+
+    def __rtruediv__(self, other: TensorLike) -> Tensor:
+        return primitive("div", other, self)
+
+    def __neg__(self) -> Tensor:
+        return primitive("neg", self)
+
+    def __lt__(self, other: TensorLike) -> Tensor:
+        return primitive("lt", self, other)
+
+    def __le__(self, other: TensorLike) -> Tensor:
+        return primitive("le", self, other)
+
+    def __gt__(self, other: TensorLike) -> Tensor:
+        return primitive("lt", other, self)
+
+    def __ge__(self, other: TensorLike) -> Tensor:
+        return primitive("le", other, self)
+
+    def __and__(self, other: TensorLike) -> Tensor:
+        return primitive("and", self, other)
+
+    def __or__(self, other: TensorLike) -> Tensor:
+        return primitive("or", self, other)
+
+    def __invert__(self) -> Tensor:
+        return primitive("not", self)
+
+
+TensorLike = Tensor | int | float
+
+
+class GraphBuilder:
+    def __init__(self) -> None:
+        self.constants = Constants({})
+        self.origin = Origin("", "")
+        """What the stages made from now on are credited to."""
+        self.predicate = TRUE
+        """Whether the stages made from now on matter: in a branch, that it is taken."""
+        self.iterations: tuple[Tensor, ...] = ()
+        """In the body of loops that are not unrolled, the number of each one's iteration."""
+        self.is_trial = False
+        """Whether the graph will be thrown away, so that its tensors may have any size."""
+        self.producers: dict[Buffer, Stage] = {}
+        self._inputs: list[Port] = []
+        self._given: dict[Buffer, Array] = {}
+        self._nodes: list[Node] = []
+
+    @contextmanager
+    def active(self) -> Iterator[GraphBuilder]:
+        token = _current.set(self)
+        try:
+            yield self
+        finally:
+            _current.reset(token)
+
+    @contextmanager
+    def loop_body(self, iteration: Tensor, state: Sequence[Tensor]) -> Iterator[list[Node]]:
+        """Keep out of the graph the new checks, and the new nodes that vary in the loop."""
+        start, changing = len(self._nodes), {x.buffer for x in (iteration, *state)}
+        aside: list[Node] = []
+        self.iterations += (iteration,)
+        try:
+            yield aside
+        finally:
+            self.iterations = self.iterations[:-1]
+            made, self._nodes = self._nodes[start:], self._nodes[:start]
+            for node in made:
+                if node.fault or not changing.isdisjoint(node.stage.inputs):
+                    changing.update(node.stage.outputs)
+                    aside.append(node)
+                else:
+                    self._nodes.append(node)
+
+    def input(self, name: str, shape: Shape, dtype: DType) -> Tensor:
+        check_tensor_size(f"the input {name!r}", shape, dtype.numpy.itemsize)
+        self._inputs.append(Port(name, shape, Buffer("input", shape, dtype)))
+        return Tensor(self._inputs[-1].buffer)
+
+    def constant(self, array: Array) -> Tensor:
+        buffer = Buffer("constant", array.shape, DType.of(array.dtype))
+        self._given[buffer] = self.constants[buffer] = array
+        return Tensor(buffer)
+
+    def add(self, stage: Stage, fault: str | None = None) -> tuple[Tensor, ...]:
+        for output in () if self.is_trial else stage.outputs:
+            check_tensor_size("its result", output.shape, output.dtype.numpy.itemsize)
+        stage = stage.simplified()
+        self._nodes.append(Node(stage, (self.origin,), fault))
+        self.constants.consider(stage)
+        self.producers |= dict.fromkeys(stage.outputs, stage)
+        return tuple(map(Tensor, stage.outputs))
+
+    def add_shaped(self, stage: Stage, shape: Sequence[int]) -> tuple[Tensor, ...]:
+        """Add a stage whose axes span the capacity of `shape`, and are needed only within it."""
+        inside = _within(stage.axes, shape)
+        if inside is not TRUE and not all(_stays_inside(x, stage) for x in stage.values):
+            if isinstance(stage, Reduce):
+                stage = replace(stage, where=inside & stage.where)
+            else:
+                stage = replace(stage, values=(op("guard", inside, stage.value, 0),))
+        if inside is not TRUE or not all(x in self.constants for x in stage.inputs):
+            stage = replace(stage, domain=self.predicate & inside)
+        return tuple(_shaped(x.buffer, shape) for x in self.add(stage))
+
+    def new_outputs(self, shape: Sequence[int], values: Sequence[Expr]) -> tuple[Buffer, ...]:
+        if any(not is_dynamic(extent) and extent < 0 for extent in shape):
+            raise ModelError(f"the result would have the shape {tuple(shape)}")
+        name = self.origin.op.lower() or "tensor"
+        return tuple(Buffer(name, tuple(map(capacity, shape)), value.dtype) for value in values)
+
+    def finish(self, outputs: Mapping[str, Tensor]) -> Graph:
+        ports = tuple(Port(name, x.shape, x.buffer) for name, x in outputs.items())
+        return Graph(tuple(self._inputs), ports, self._given, tuple(self._nodes))
+
+
+def current_builder() -> GraphBuilder:
+    return _current.get()
+
+
+def _shaped(buffer: Buffer, shape: Sequence[int]) -> Tensor:
+    return Tensor(buffer, tuple(shape) if is_dynamic(*shape) else None)
+
+
+def _within(axes: Sequence[Axis], shape: Sequence[int]) -> Expr:
+    pairs = zip(positions(axes), shape, strict=True)
+    return conjunction([index < size for index, size in pairs if is_dynamic(size)])
+
+
+def _stays_inside(expr: Expr, stage: Stage, known: Expr = TRUE) -> bool:
+    """Whether each load is inside its buffer even at the points beyond the stage's shape."""
+    if isinstance(expr, Op) and expr.name == "guard":
+        test, then, otherwise = expr.args
+        arms = (test, known), (then, known & test), (otherwise, known & ~test)
+        return all(_stays_inside(arm, stage, condition) for arm, condition in arms)
+    if isinstance(expr, Load):
+        analyzer = stage.analyzer.assuming(
+            known & stage.where if isinstance(stage, Reduce) else known
+        )
+        if not analyzer.proves_in_range(expr):
+            return False
+    return all(_stays_inside(arg, stage, known) for arg in expr.args if arg.buffers)
+
+
+def constant(value: ArrayLike, dtype: DType | None = None) -> Tensor:
+    """Where `value` is a dynamic size or a list with one, it is a constant only within a run."""
+    if isinstance(value, Dim):
+        return full((), value, dtype or INT64)
+    if isinstance(value, tuple | list) and is_dynamic(*value):
+        *others, last = (as_expr(size, dtype or INT64) for size in value)
+
+        def pick(i: Index) -> Expr:
+            choices = reversed(list(enumerate(others)))
+            return functools.reduce(
+                lambda rest, x: op("select", i[0] <= x[0], x[1], rest), choices, last
+            )
+
+        return compute([len(value)], pick)
+    return _current.get().constant(np.asarray(value, dtype.numpy if dtype else None))
+
+
+def compute(shape: Sequence[int], element: Callable[[Index], Expr]) -> Tensor:
+    builder, axes = _current.get(), make_axes(map(capacity, shape))
+    values = (element(positions(axes)),)
+    return builder.add_shaped(Map(builder.new_outputs(shape, values), axes, values), shape)[0]
+
+
+def reduce_tuple(
+    reducer: str,
+    shape: Sequence[int],
+    over: Sequence[int],
+    terms: Callable[[Index, Index], Sequence[Expr]],
+    where: Callable[[Index, Index], Expr] = lambda i, r: TRUE,
+) -> tuple[Tensor, ...]:
+    builder, axes = _current.get(), make_axes(map(capacity, shape))
+    inner = make_axes(map(capacity, over), "r")
+    at = positions(axes), positions(inner)
+    values = tuple(terms(*at))
+    outputs = builder.new_outputs(shape, values)
+    counted = _within(inner, over) & where(*at)
+    return builder.add_shaped(Reduce(outputs, axes, values, inner, reducer, counted), shape)
+
+
+def reduce(
+    reducer: str,
+    shape: Sequence[int],
+    over: Sequence[int],
+    term: Callable[[Index, Index], Expr],
+    where: Callable[[Index, Index], Expr] = lambda i, r: TRUE,
+) -> Tensor:
+    """Element `i` combines `term(i, r)` for each `r` within `over` for which `where(i, r)`."""
+    return reduce_tuple(reducer, shape, over, lambda i, r: [term(i, r)], where)[0]
+
+
+@contextmanager
+def procedure(*results: tuple[Sequence[int], DType]) -> Iterator[tuple[Writer, list[Tensor]]]:
+    """Define tensors of the given shapes and types by statements, which must set every element."""
+    builder, writer = _current.get(), Writer()
+    outputs = [builder.new_outputs(shape, [as_expr(0, dtype)])[0] for shape, dtype in results]
+    yield writer, [_shaped(x, shape) for x, (shape, _) in zip(outputs, results, strict=True)]
+    stage = Procedure(tuple(outputs), (), (), writer.finish())
+    if not all(x in builder.constants for x in stage.inputs):
+        stage = replace(stage, body=branch(builder.predicate, stage.body))
+    builder.add(stage)
+
+
+def require(condition: Tensor, fault: str) -> None:
+    """Make the model fail, saying `fault`, unless `condition` is true everywhere."""
+    builder, known = _current.get(), condition.value
+    if known is None or (builder.predicate is not TRUE and not known.all()):
+        axes = make_axes(condition.buffer.shape)
+        needed = builder.predicate & _within(axes, condition.shape)
+        holds = op("guard", needed, condition[positions(axes)], TRUE)
+        message = f"{fault}, in the {builder.origin.op} node {builder.origin.name!r}"
+        builder.add(Check((), axes, (holds,), domain=needed), message)
+    elif not known.all():
+        raise ModelError(fault)
+
+
+def same_size(a: int, b: int) -> int:
+    """One of two sizes that must be equal. If only a run can tell, that run checks."""
+    gap = a - b
+    if isinstance(gap, Dim) and gap.low <= 0 <= gap.high:
+        require(compute((), lambda _: op("eq", gap.expr, 0)), "two sizes that must be equal differ")
+    elif is_dynamic(gap) or gap:
+        raise ModelError(f"the sizes {a} and {b} must be equal")
+    return min((a, b), key=lambda size: (capacity(size), is_dynamic(size)))
+
+
+def _broadcast_size(a: int, b: int) -> int:
+    """A size that varies is taken for 1 only if it cannot be more."""
+    small, large = sorted((a, b), key=capacity)
+    if not is_dynamic(small) or capacity(small) != 1 or capacity(large) == 1:
+        return same_size(a, b)
+    require(
+        compute((), lambda _: as_expr(small) >= least(large, 1)), "an empty axis cannot broadcast"
+    )
+    return large
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    if any(is_dynamic(*shape) for shape in shapes):
+        columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+        sizes = [
+            functools.reduce(_broadcast_size, [n for n in x if n != 1] or [1]) for x in columns
+        ]
+        return tuple(reversed(sizes))
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ModelError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast") from None
+
+
+def elementwise(function: Callable[..., Expr], *operands: TensorLike) -> Tensor:
+    """Apply a function of scalars. Python numbers reach it as they are."""
+    shape = broadcast_shapes(*(x.shape for x in operands if isinstance(x, Tensor)))
+    return compute(
+        shape,
+        lambda i: function(*(x.broadcast_at(i) if isinstance(x, Tensor) else x for x in operands)),
+    )
+
+
+def primitive(name: str, *operands: TensorLike) -> Tensor:
+    values = operands[1:] if name == "select" else operands
+    dtypes = sorted({str(x.dtype) for x in values if isinstance(x, Tensor)})
+    if len(dtypes) > 1:
+        raise ModelError(f"the operands have different types: {' and '.join(dtypes)}")
+    return elementwise(lambda *args: op(name, *args), *operands)
+
+
+def full(shape: Sequence[int], value: Operand, dtype: DType) -> Tensor:
+    return compute(shape, lambda _: as_expr(value, dtype))

@@ -1,0 +1,1 @@
+"""Describes archives, and compares their results with onnxruntime's."""

@@ -1,0 +1,1 @@
+"""Files, arrays, limits and wording, which any folder but `tir` may use."""

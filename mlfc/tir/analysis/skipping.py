@@ -1,0 +1,56 @@
+"""Conditions on sizes that are read at run time, and how they let whole tiles be skipped."""
+
+from collections.abc import Mapping
+
+from mlfc.tir.analysis.region import Spans
+from mlfc.tir.expr import ONE, TRUE, ZERO, Const, Expr, Op, Var, terms_of
+from mlfc.tir.indexing import ceil_div, coefficient
+from mlfc.tir.stage import Axis, Stage
+from mlfc.tir.visit import conjuncts, loads, substitute
+
+_CAPACITY_PER_USE = 4
+"""Ranges of sizes are given generously, so schedules are chosen for a size well inside."""
+
+
+def size_conditions(condition: Expr) -> list[Expr]:
+    """The parts of a condition that read memory, but only single elements of it."""
+    return [x for x in conjuncts(condition) if x.buffers and not any(y.vars for y in loads(x))]
+
+
+def typical_extents(stage: Stage, limits: Mapping[Axis, int] | None = None) -> dict[Axis, int]:
+    """How much of each axis a run is expected to cover, or a part of one that has `limits`."""
+    varying = {x for part in size_conditions(stage.needed) for x in part.vars}
+    return {
+        x: min(
+            ceil_div(x.extent, _CAPACITY_PER_USE if x in varying else 1),
+            (limits or {}).get(x, x.extent),
+        )
+        for x in stage.all_axes
+    }
+
+
+def _undivided(condition: Expr) -> Expr:
+    """`x // d < n` as `x < n * d`, which can bound a loop over `x`."""
+    match condition:
+        case Op("le", (zero, index)) if zero is ZERO:
+            for atom, factor in terms_of(index)[0]:
+                match atom:
+                    case Op("floordiv", (x, Const(divisor))) if factor == -1 and divisor > 0:
+                        return x < (index + atom + 1) * int(divisor)
+    return condition
+
+
+def somewhere(condition: Expr, spans: Spans) -> Expr:
+    """A condition that holds if the given one holds at any point of the spans."""
+    condition = _undivided(condition)
+    best: dict[Var, Expr] = {}
+    for axis, (start, extent) in spans.items():
+        best[axis] = start
+        if extent is ONE or axis not in condition.vars:
+            continue
+        match condition:
+            case Op("le", (zero, index)) if zero is ZERO and (slope := coefficient(index, axis)):
+                best[axis] = start if slope < 0 else start + extent - 1
+            case _:
+                return TRUE
+    return substitute(condition, best)

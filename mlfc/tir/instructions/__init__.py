@@ -1,0 +1,1 @@
+"""Tables of instructions, and the rules that lower a primitive for a target."""

@@ -1,0 +1,28 @@
+"""Intrinsic rules for CUDA and OpenCL C. None names a fast approximation."""
+
+from functools import partial
+
+from mlfc.tir.expr import Expr, call
+from mlfc.tir.instructions.intrinsics import intrinsic
+from mlfc.tir.primitives import LIBRARY_FUNCTIONS
+
+OPENCL_FUNCTIONS = {
+    **{name: name for name in (*sorted(LIBRARY_FUNCTIONS), "sqrt", "floor", "ceil", "fma")},
+    "abs": "fabs",
+    "round": "rint",
+    "rem": "fmod",
+}
+"""OpenCL has one name for each function of floats, whatever their width."""
+
+
+def _of_floats(single: str, double: str, *args: Expr) -> Expr | None:
+    dtype = args[0].dtype
+    return call(single if dtype.bits == 32 else double, dtype, *args) if dtype.is_float else None
+
+
+for _name, _function in OPENCL_FUNCTIONS.items():
+    intrinsic(_name, "opencl")(partial(_of_floats, _function, _function))
+
+intrinsic("fma", "cuda")(partial(_of_floats, "fmaf", "fma"))
+# Unlike `*`, these are never fused with an addition, whatever options the compiler is given.
+intrinsic("mul", "cuda")(partial(_of_floats, "__fmul_rn", "__dmul_rn"))

@@ -1,0 +1,148 @@
+"""Rules that rewrite a primitive into what a back end can print, by primitive and target.
+
+A target names its keys from the most specific on, such as `("llvm", "default")`. A primitive takes
+the first rule that has a result for its operands, and stays as it is if none has.
+
+The default rules leave four `raw_` primitives, which are C's operators with C's undefined cases.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from mlfc.tir.dtype import FLOAT32
+from mlfc.tir.expr import Const, Expr, Op, call, const, op
+from mlfc.tir.instructions import approximations
+from mlfc.tir.primitives import LIBRARY_FUNCTIONS
+
+Rule = Callable[..., Expr | None]
+_RULES: dict[tuple[str, str], Rule] = {}
+
+
+def intrinsic(primitive: str, target: str = "default") -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES[primitive, target] = rule
+        return rule
+
+    return register
+
+
+def apply_rule(node: Op, keys: Sequence[str]) -> Expr | None:
+    for key in keys:
+        rule = _RULES.get((node.name, key))
+        if rule and (result := rule(*node.args)) is not None:
+            return result
+    return None
+
+
+def _libm(name: str, *args: Expr) -> Expr:
+    return call(name + ("f" if args[0].dtype.bits == 32 else ""), args[0].dtype, *args)
+
+
+def _in_float32(approximate: Callable[[Expr], Expr], x: Expr) -> Expr | None:
+    return approximate(x) if x.dtype.scalar == FLOAT32 else None
+
+
+for _name in LIBRARY_FUNCTIONS:
+    intrinsic(_name)(partial(_libm, _name))
+for _name in ("exp", "erf", "tanh"):
+    intrinsic(_name, "llvm")(partial(_in_float32, getattr(approximations, _name)))
+
+
+@intrinsic("fma", "no-fma")
+def _multiply_then_add(a: Expr, b: Expr, c: Expr) -> Expr:
+    return a * b + c
+
+
+@intrinsic("fma")
+def _integer_fma(a: Expr, b: Expr, c: Expr) -> Expr | None:
+    return None if a.dtype.is_float else a * b + c
+
+
+def _constant(x: Expr) -> float | None:
+    match x:
+        case Const(value) | Op("broadcast", (Const(value),)):
+            return float(value)
+    return None
+
+
+def _extreme(name: str, a: Expr, b: Expr) -> Expr:
+    """A comparison with NaN is false, so each `select` falls to the operand that may be NaN."""
+
+    def pick(x: Expr, y: Expr) -> Expr:
+        return op("select", x < y if name == "min" else x > y, x, y)
+
+    for known, other in ((b, a), (a, b)):
+        value = _constant(known)
+        if not a.dtype.is_float or (value is not None and value == value):
+            return pick(known, other)
+    return op("select", op("ne", a, a), a, pick(a, b))
+
+
+intrinsic("min")(partial(_extreme, "min"))
+intrinsic("max")(partial(_extreme, "max"))
+
+
+@intrinsic("abs")
+def _integer_abs(x: Expr) -> Expr | None:
+    if x.dtype.is_float:
+        return None
+    return op("select", x < 0, -x, x) if x.dtype.is_signed else x
+
+
+def _integer_division(raw: str, a: Expr, b: Expr) -> Expr:
+    """Hardware traps on a zero divisor, and on the least integer over -1."""
+    if (_constant(b) or 0) > 0:
+        return op(raw, a, b)
+    zero = op("eq", b, 0)
+    if not a.dtype.is_signed:
+        return op("select", zero, 0, op(raw, a, op("select", zero, const(1, b.dtype), b)))
+    minus_one = op("eq", b, -1)
+    result = op(raw, a, op("select", zero | minus_one, const(1, b.dtype), b))
+    return op("select", zero, 0, op("select", minus_one, -result, result))
+
+
+@intrinsic("div")
+def _div(a: Expr, b: Expr) -> Expr | None:
+    return None if a.dtype.is_float else _integer_division("raw_div", a, b)
+
+
+@intrinsic("rem")
+def _rem(a: Expr, b: Expr) -> Expr:
+    return _libm("fmod", a, b) if a.dtype.is_float else _integer_division("raw_rem", a, b)
+
+
+def _rounded_up(a: Expr, b: Expr) -> Expr:
+    """Whether truncating `a / b` rounds it up."""
+    remainder = op("rem", a, b)
+    return op("ne", remainder, 0) & op("ne", remainder < 0, b < 0)
+
+
+@intrinsic("floordiv")
+def _floordiv(a: Expr, b: Expr) -> Expr:
+    if a.dtype.is_float:
+        return op("floor", a / b)
+    return op("select", _rounded_up(a, b), a / b - 1, a / b)
+
+
+@intrinsic("mod")
+def _mod(a: Expr, b: Expr) -> Expr:
+    remainder = op("rem", a, b)
+    if a.dtype.is_float:
+        # Even a zero takes the divisor's sign.
+        size = op("abs", remainder)
+        return op("select", _rounded_up(a, b), remainder + b, op("select", b < 0, -size, size))
+    return op("select", _rounded_up(a, b), remainder + b, remainder)
+
+
+def _shift(name: str, a: Expr, count: Expr) -> Expr:
+    known = _constant(count)
+    if known is not None and 0 <= known < a.dtype.bits:
+        return op(f"raw_{name}", a, count)
+    last = a.dtype.bits - 1
+    valid = (count >= 0) & (count <= last) if a.dtype.is_signed else count <= last
+    shifted = op(f"raw_{name}", a, op("select", valid, count, last))
+    return shifted if name == "shr" and a.dtype.is_signed else op("select", valid, shifted, 0)
+
+
+intrinsic("shl")(partial(_shift, "shl"))
+intrinsic("shr")(partial(_shift, "shr"))

@@ -1,0 +1,116 @@
+"""Intrinsic rules for the primitives on words of packed integers, and for `mul_high`."""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from mlfc.tir.dtype import INT16, INT32, INT64
+from mlfc.tir.expr import Const, Expr, Load, Op, cast, load, op
+from mlfc.tir.instructions.intrinsics import Rule, intrinsic
+
+
+def _field(word: Expr, bits: int, number: int) -> Expr:
+    """A signed field of a word."""
+    return op("shr", op("shl", word, 32 - bits * (number + 1)), 32 - bits)
+
+
+def _join(fields: Sequence[Expr]) -> Expr:
+    bits = 32 // len(fields)
+    parts = [x & ((1 << bits) - 1) for x in fields]
+    return reduce(Expr.__or__, (op("shl", x, bits * n) if n else x for n, x in enumerate(parts)))
+
+
+def _consecutive(fields: Sequence[Expr]) -> Load | None:
+    """One load of all the fields, if they lie side by side in memory."""
+    found = []
+    for field in fields:
+        match field:
+            case Op("cast", (Load(buffer, (index,), mask=None),)):
+                match index:
+                    case Op("ramp", (base, Const(stride))) if stride == len(fields):
+                        index = base
+                found.append((buffer, index))
+    if len(found) < len(fields) or found[0][1].dtype.lanes > 1:
+        return None
+    buffer, first = found[0]
+    if any(place != (buffer, first + n) for n, place in enumerate(found)):
+        return None
+    lanes = fields[0].dtype.lanes * len(fields)
+    return load(buffer, [op("ramp", first, 1, dtype=first.dtype.with_lanes(lanes))])
+
+
+def _pack_by_loading(*fields: Expr) -> Expr | None:
+    elements = _consecutive(fields)
+    if elements is None or (len(fields) == 4 and elements.dtype.bits != 8):
+        return None
+    return op(
+        "bitcast", cast(elements, INT16) if len(fields) == 2 else elements, dtype=fields[0].dtype
+    )
+
+
+def _dot(count: int, a: Expr, b: Expr) -> Expr:
+    bits = 32 // count
+    return reduce(Expr.__add__, (_field(a, bits, n) * _field(b, bits, n) for n in range(count)))
+
+
+for _name in ("pack8", "pack16"):
+    intrinsic(_name)(lambda *fields: _join(fields))
+    intrinsic(_name, "llvm")(_pack_by_loading)
+intrinsic("pack8", "arm-dsp")(_pack_by_loading)
+intrinsic("even_bytes")(lambda x: op("pack16", _field(x, 8, 0), _field(x, 8, 2)))
+intrinsic("odd_bytes")(lambda x: op("pack16", _field(x, 8, 1), _field(x, 8, 3)))
+intrinsic("dot2")(partial(_dot, 2))
+intrinsic("dot4")(partial(_dot, 4))
+intrinsic("dot2", "llvm")(lambda a, b: op("pmaddwd", a, b) if a.dtype.lanes > 1 else None)
+
+
+def _pair_sums(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    p, q, r, s = ((_field(a, 8, n) & 255) * _field(b, 8, n) for n in range(4))
+    return p + q, r + s
+
+
+intrinsic("dot4u")(lambda a, b: op("add", *_pair_sums(a, b)))
+
+
+@intrinsic("dot4u_clipped")
+def _clipped_dot(a: Expr, b: Expr) -> Expr:
+    low, high = (op("max", op("min", x, 2**15 - 1), -(2**15)) for x in _pair_sums(a, b))
+    return low + high
+
+
+def _in_widths(instruction: str, widths: Sequence[int]) -> Rule:
+    return lambda *args: op(instruction, *args) if args[0].dtype.lanes in widths else None
+
+
+for _feature, _lanes in (("ssse3", 4), ("avx2", 8), ("avx512bw", 16)):
+    intrinsic("dot4u_clipped", _feature)(_in_widths("pmaddubsw", [_lanes]))
+
+
+def _accumulating(primitive: str, instruction: str, widths: Sequence[int]) -> Rule:
+    def rule(total: Expr, term: Expr) -> Expr | None:
+        fits = isinstance(term, Op) and term.name == primitive and term.dtype.lanes in widths
+        return op(instruction, total, *term.args) if fits else None
+
+    return rule
+
+
+intrinsic("add", "avx512vnni")(_accumulating("dot4u", "vpdpbusd", (4, 8, 16)))
+intrinsic("add", "avxvnni")(_accumulating("dot4u", "vpdpbusd", (4, 8)))
+intrinsic("add", "dotprod")(_accumulating("dot4", "sdot", (4,)))
+
+
+@intrinsic("mul_high")
+def _mul_high(a: Expr, b: Expr) -> Expr:
+    return cast(op("shr", cast(a, INT64) * cast(b, INT64) + (1 << 31), 32), INT32)
+
+
+@intrinsic("mul_high", "sse4.1")
+def _mul_high_in_pairs(a: Expr, b: Expr) -> Expr | None:
+    """x86 multiplies the even lanes into double words, and so takes the odd ones in a second go."""
+    if a.dtype.lanes % 4:
+        return None
+    x, y = (op("bitcast", v, dtype=INT64.with_lanes(a.dtype.lanes // 2)) for v in (a, b))
+    products = (
+        op("shr", p, 32) * op("shr", q, 32) + (1 << 31)
+        for p, q in ((op("shl", x, 32), op("shl", y, 32)), (x, y))
+    )
+    return op("zip_odd", *(op("bitcast", v, dtype=a.dtype) for v in products))

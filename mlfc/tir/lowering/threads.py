@@ -1,0 +1,192 @@
+"""Turns loops that are bound to blocks and threads into the code that each thread of a GPU runs.
+
+Before, a function reads as a sequential program. Within a block, a loop bound to threads is shared
+out among them, and any other store is made by the first thread. After, the function is one loop
+over blocks around one loop over threads, with a barrier wherever threads pass values.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from mlfc.tir.analyzer import Analyzer
+from mlfc.tir.dtype import INT32
+from mlfc.tir.expr import ZERO, Buffer, Const, Expr, Var, const
+from mlfc.tir.indexing import ceil_div, round_up
+from mlfc.tir.scheduling.schedule import ScheduleError
+from mlfc.tir.stmt import (
+    BOUND,
+    Allocate,
+    Barrier,
+    For,
+    Function,
+    Launch,
+    Let,
+    LoopKind,
+    Return,
+    Stmt,
+    Store,
+    all_expressions,
+    branch,
+    children,
+    expressions,
+    map_children,
+    map_elements,
+    seq,
+    statements,
+    written,
+)
+from mlfc.tir.visit import loads
+
+SHARED_ALIGNMENT = 16
+_MAX_UNROLLED_TURNS = 8
+
+STATUS = Buffer("status", (1,), INT32)
+"""Stands in for a function's result, which a launch lacks. A thread that fails sets it."""
+
+
+def can_fail(function: Function) -> bool:
+    return STATUS in written(function.body)
+
+
+def distribute(function: Function, threads: int, *, checks: bool) -> Function:
+    """The function as one launch of blocks of `threads`. If it `checks`, it may set `STATUS`."""
+    body = _reporting(function.body) if checks else function.body
+    block, thread = Var("block"), Var("thread")
+    grid = _count_blocks(body, threads)
+    body = _Block(block, thread, threads, written(body)).stmt(body, _Accesses(), Analyzer())[0]
+    shared = sum(
+        round_up(max(x.buffer.nbytes, 1), SHARED_ALIGNMENT)
+        for x in statements(body)
+        if isinstance(x, Allocate) and x.shared
+    )
+    body = For(thread, ZERO, const(threads), body, LoopKind.THREAD)
+    body = For(block, ZERO, const(grid), body, LoopKind.BLOCK)
+    return replace(function, body=body, launch=Launch(grid, threads, shared))
+
+
+def _reporting(stmt: Stmt) -> Stmt:
+    if isinstance(stmt, Return):
+        return Store(STATUS, (ZERO,), stmt.status)
+    return map_children(stmt, _reporting)
+
+
+def _loops(stmt: Stmt, *kinds: LoopKind) -> list[For]:
+    return [x for x in statements(stmt) if isinstance(x, For) and x.kind in kinds]
+
+
+def _count_blocks(body: Stmt, threads: int) -> int:
+    """Blocks cannot wait for one another, so the loop over them must hold all of the work."""
+    loops = _loops(body, LoopKind.BLOCK, LoopKind.GRID)
+    if not loops:
+        return 1
+    while body is not loops[0] and not isinstance(body, For | Allocate):
+        busy = [child for child in children(body) if written(child)]
+        if len(busy) != 1:
+            break
+        body = busy[0]
+    if len(loops) > 1 or body is not loops[0] or not isinstance(loops[0].stop, Const):
+        raise ScheduleError("one loop may be bound to blocks, and every stage must lie inside it")
+    count: int = loops[0].stop.value
+    return max(1, count if loops[0].kind is LoopKind.BLOCK else ceil_div(count, threads))
+
+
+class _Accesses(NamedTuple):
+    """What threads have read and written since they last met."""
+
+    reads: frozenset[Buffer] = frozenset()
+    writes: frozenset[Buffer] = frozenset()
+
+    def union(self, other: "_Accesses") -> "_Accesses":
+        return _Accesses(self.reads | other.reads, self.writes | other.writes)
+
+    def clashes(self, later: "_Accesses") -> bool:
+        return bool(later.writes & (self.reads | self.writes) or later.reads & self.writes)
+
+
+class _Block:
+    def __init__(self, block: Var, thread: Var, threads: int, changed: set[Buffer]) -> None:
+        self._block, self._thread, self._threads = block, thread, threads
+        self._changed = changed
+        self._private: set[Buffer] = set()
+
+    def stmt(self, stmt: Stmt, pending: _Accesses, known: Analyzer) -> tuple[Stmt, _Accesses]:
+        """For a statement that all of a block's threads reach together."""
+        bound = _loops(stmt, *BOUND)
+        if not bound or (stmt is bound[0] and bound[0].kind is not LoopKind.BLOCK):
+            return self._step(stmt, bound, pending, known)
+        if any(x.buffers & self._changed for x in expressions(stmt)):
+            raise ScheduleError("the threads of a block must agree on the way to a bound loop")
+        match stmt:
+            case For(var, _, stop, body, LoopKind.BLOCK):
+                body, pending = self.stmt(body, pending, known.within(var, 0, stop))
+                return branch(self._block < stop, Let(var, self._block, body)), pending
+            case For(var, start, stop, body):
+                # An iteration follows either what came before the loop, or the one before it.
+                known = known.within(var, start, stop)
+                if known.bounds(stop - start).high > 1:
+                    pending = pending.union(self.stmt(body, pending, known)[1])
+                body, after = self.stmt(body, pending, known)
+                return replace(stmt, body=body), pending.union(after)
+            case Allocate(buffer, body) if self._is_private(buffer, body):
+                own = replace(buffer, shape=(1, *buffer.shape[1:]))
+                self._private.add(own)
+                body, pending = self.stmt(_own_row(body, buffer, own), pending, known)
+                return Allocate(own, body), pending
+            case Allocate():
+                stmt = replace(stmt, shared=True)
+            case Let(var, value):
+                known = known.within(var, value, value + 1) if var.dtype.kind == "index" else known
+
+        in_turn = len(children(stmt)) == 1 or not expressions(stmt)
+        before = pending
+
+        def child(inner: Stmt) -> Stmt:
+            nonlocal pending
+            inner, after = self.stmt(inner, pending if in_turn else before, known)
+            pending = after if in_turn else pending.union(after)
+            return inner
+
+        result = map_children(stmt, child)
+        return result, pending
+
+    def _step(
+        self, stmt: Stmt, bound: list[For], pending: _Accesses, known: Analyzer
+    ) -> tuple[Stmt, _Accesses]:
+        """Work in which no thread needs another's results."""
+        if len(bound) > 1:
+            raise ScheduleError("a loop that is bound to threads holds another bound loop")
+        read = (y for expr in all_expressions(stmt) for y in expr.buffers)
+        own = _Accesses(frozenset(read) - self._private, frozenset(written(stmt)) - self._private)
+        work = self._share_out(bound[0], known) if bound else branch(self._thread < 1, stmt)
+        if pending.clashes(own):
+            return seq(Barrier(), work), own
+        return work, pending.union(own)
+
+    def _share_out(self, loop: For, known: Analyzer) -> Stmt:
+        def iteration(number: Expr) -> Stmt:
+            index = loop.start + number
+            return branch(index < loop.stop, Let(loop.var, index, loop.body))
+
+        if loop.kind is LoopKind.GRID:
+            return iteration(self._block * self._threads + self._thread)
+        turns = ceil_div(int(known.bounds(loop.stop - loop.start).high), self._threads)
+        turn = Var("turn")
+        kind = LoopKind.UNROLLED if turns <= _MAX_UNROLLED_TURNS else LoopKind.SERIAL
+        return For(turn, ZERO, const(turns), iteration(turn * self._threads + self._thread), kind)
+
+    def _is_private(self, buffer: Buffer, body: Stmt) -> bool:
+        """Whether each thread touches only the row that has its number, and so can hold it."""
+
+        def keeps_to(stmt: Stmt, row: Expr | None) -> bool:
+            if isinstance(stmt, For) and stmt.kind is LoopKind.THREAD and stmt.start is ZERO:
+                row = stmt.var
+            used = [x.indices for x in loads(*expressions(stmt)) if x.buffer is buffer]
+            if isinstance(stmt, Store) and stmt.buffer is buffer:
+                used.append(stmt.indices)
+            return all(x[0] is row for x in used) and all(keeps_to(x, row) for x in children(stmt))
+
+        return buffer.shape[:1] == (self._threads,) and keeps_to(body, None)
+
+
+def _own_row(stmt: Stmt, buffer: Buffer, own: Buffer) -> Stmt:
+    return map_elements(stmt, lambda x: own[(ZERO, *x.indices[1:])] if x.buffer is buffer else x)

@@ -1,0 +1,1 @@
+"""Schedules, and the rewritings of stages behind their primitives."""

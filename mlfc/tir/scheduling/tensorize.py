@@ -1,0 +1,138 @@
+"""Rewrites a contraction of integers in terms of a dot-product instruction.
+
+The operands are put in words by ordinary maps, which run when compiling for the weights, and a tile
+at a time for the data. For a convolution that is im2col.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from mlfc.tir.analysis.patterns import as_contraction, stride_along
+from mlfc.tir.dtype import INT32
+from mlfc.tir.expr import FALSE, ZERO, Buffer, Expr, Op, Var, const, op
+from mlfc.tir.indexing import ceil_div, round_up, unravel
+from mlfc.tir.instructions.dot import DotInstruction, Packer
+from mlfc.tir.stage import Axis, Kernel, Map, Reduce, analyzer_over, extents, make_map
+from mlfc.tir.visit import conjunction, conjuncts, substitute
+
+MAX_UNROLLED_DEPTH = 64
+"""Up to this many terms, words may straddle taps, since the packing can be written out."""
+
+
+class Operands(NamedTuple):
+    data: Expr
+    weights: Expr
+    taps: tuple[Axis, ...]
+    """The reduced axes, in the order that reads the data most nearly in sequence."""
+
+
+def operands_of(stage: Reduce) -> Operands | None:
+    """For a sum of products of narrow integers, in which all columns share the data."""
+    contraction = as_contraction(stage)
+    if contraction is None or not stage.over or not stage.axes or conjuncts(stage.where):
+        return None
+    match stage.value:
+        case Op("mul", (Op("cast", (a,)), Op("cast", (b,)))) if stage.value.dtype == INT32:
+            data, weights = (a, b) if b is contraction.weights else (b, a)
+            if weights is contraction.weights and stage.axes[-1] not in data.vars:
+                strides = {x: stride_along(stage, contraction.data, x) for x in stage.over}
+                taps = sorted(stage.over, key=lambda axis: -abs(strides[axis] or 0))
+                return Operands(data, weights, tuple(taps))
+    return None
+
+
+def fits(instruction: DotInstruction, operands: Operands, kernel: Kernel) -> bool:
+    return (
+        (not instruction.clips or operands.weights.buffers <= kernel.small)
+        and operands.data.dtype in instruction.data_types
+        and operands.weights.dtype in instruction.weight_types
+    )
+
+
+def padded_taps(instruction: DotInstruction, operands: Operands) -> tuple[int, ...]:
+    """The extents of the reduced axes, with the innermost filled up to whole words if need be."""
+    *outer, inner = extents(operands.taps)
+    if math.prod(outer) * inner <= MAX_UNROLLED_DEPTH:
+        return (*outer, inner)
+    return (*outer, round_up(inner, instruction.depth))
+
+
+def step_count(instruction: DotInstruction, operands: Operands) -> int:
+    words = ceil_div(math.prod(padded_taps(instruction, operands)), instruction.depth)
+    return round_up(words, instruction.lanes)
+
+
+def tensorized(
+    stage: Reduce, instruction: DotInstruction, *, interleaved: bool
+) -> tuple[Map, Map, Reduce]:
+    """The data in words, the weights in words, and the reduction over those, whose axis is `k`.
+
+    `interleaved` stores the rows' words of one step side by side, so that their offsets stay small.
+    """
+    operands = operands_of(stage)
+    assert operands is not None
+    shape = padded_taps(instruction, operands)
+    step = Axis("k", step_count(instruction, operands))
+    analyzer = analyzer_over((*stage.axes, step))
+
+    def element(operand: Expr, position: Expr) -> Expr:
+        taps = dict(zip(operands.taps, unravel(position, shape), strict=True))
+        exists = (position < math.prod(shape)) & (
+            taps[operands.taps[-1]] < operands.taps[-1].extent
+        )
+        values: dict[Var, Expr] = dict(taps.items())
+        return analyzer.simplify(op("guard", exists, substitute(operand, values), 0))
+
+    def word(operand: Expr, pack: Packer) -> Expr:
+        depth = instruction.depth
+        return _packed([element(operand, step * depth + n) for n in range(depth)], pack)
+
+    def words(name: str, value: Expr, operand: Expr, *, inner: bool = False) -> Map:
+        axes = [axis for axis in stage.axes if axis in operand.vars]
+        return make_map(name, [*axes[:-1], step, *axes[-1:]] if inner else [*axes, step], value)
+
+    data = word(operands.data, instruction.pack_data)
+    match operands.data:
+        case Op("guard", (inside, unpadded, _)):
+            always = _for_all(inside, stage)
+            data = op("guard", always, word(unpadded, instruction.pack_data), data)
+    packed_data = words("data", data, operands.data, inner=interleaved)
+    weights = words("weights", word(operands.weights, instruction.pack_weights), operands.weights)
+    value = instruction.product(*(x.output[x.axes] for x in (packed_data, weights)))
+    return packed_data, weights, replace(stage, values=(value,), over=(step,))
+
+
+def corrected(total: Reduce, weights: Map, instruction: DotInstruction) -> tuple[Reduce, Reduce]:
+    """What the offset of the data adds to each sum, and the sum that starts by taking that off."""
+    *axes, step = weights.axes
+    assert instruction.offset_type
+    zeros = instruction.pack_data([const(0, instruction.offset_type)] * instruction.depth)
+    share = instruction.product(zeros, weights.output[weights.axes])
+    output = Buffer("correction", extents(axes), INT32)
+    correction = Reduce((output,), tuple(axes), (-share,), (step,), "add")
+    return correction, replace(total, initial=(output[axes],))
+
+
+def _packed(elements: Sequence[Expr], pack: Packer) -> Expr:
+    """Elements under one guard are packed under that guard, so that their loads can merge."""
+    guards = [x for x in elements if isinstance(x, Op) and x.name == "guard"]
+    if len(guards) < len(elements) or len({x.args[0] for x in guards}) > 1:
+        return pack(elements)
+    then, otherwise = (_packed([x.args[arm] for x in guards], pack) for arm in (1, 2))
+    return op("guard", guards[0].args[0], then, otherwise)
+
+
+def _for_all(condition: Expr, stage: Reduce) -> Expr:
+    """A condition on the stage's own axes under which `condition` holds at every tap."""
+    parts = []
+    for part in conjuncts(condition):
+        match part:
+            case Op("le", (zero, index)) if zero is ZERO:
+                at_origin = substitute(index, dict.fromkeys(stage.over, ZERO))
+                least = stage.analyzer.bounds(index - at_origin).low
+                parts.append(FALSE if math.isinf(least) else at_origin + int(least) >= 0)
+            case _:
+                parts.append(FALSE)
+    return conjunction(parts)

@@ -1,0 +1,1 @@
+"""Builds candidates, and times them."""

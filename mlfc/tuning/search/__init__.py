@@ -1,0 +1,1 @@
+"""Decides which task to work on, and which of its candidates to try."""

@@ -1,0 +1,1 @@
+"""Families of schedules, each a function of named choices."""

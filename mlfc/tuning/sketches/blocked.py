@@ -1,0 +1,43 @@
+"""The sketch for maps that compute small blocks, each position of a block by its own formula.
+
+Winograd's transforms are such maps. Unrolling a block makes the choice of formula constant, and its
+positions then share their loads and partial sums.
+"""
+
+import math
+from collections.abc import Iterator
+
+from mlfc.tir.analysis.patterns import block_of, points
+from mlfc.tir.scheduling.schedule import Schedule
+from mlfc.tuning.sketches.sketch import Candidate, Choices, Task, share_out, vectorize
+
+
+class BlockedSketch:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def candidates(self) -> Iterator[Candidate]:
+        yield Candidate(math.prod(self._task.extents(self._task.kernel.stages[0]).values()) / 4, {})
+
+    def schedule(self, choices: Choices) -> Schedule:
+        schedule = Schedule(self._task.kernel)
+        (nest,) = schedule.nests
+        stage, sides = nest.stage, block_of(nest.stage)
+        outer, block = [], []
+        for axis in stage.axes[:-1]:
+            if axis not in sides:
+                outer.append(axis.name)
+            elif sides[axis] == axis.extent:
+                block.append(axis.name)
+            else:
+                blocks, within = schedule.split(nest.name, axis.name, sides[axis])
+                outer.append(blocks)
+                block.append(within)
+        lanes = self._task.lanes(stage)
+        outer.append(vectorize(schedule, nest.name, stage.axes[-1].name, lanes))
+        vector = [nest.loops[-1].name] if lanes > 1 else []
+        schedule.reorder(nest.name, [*outer, *block, *vector])
+        for loop in block:
+            schedule.unroll(nest.name, loop)
+        share_out(schedule, nest.name, outer, self._task.threads_for(points(stage) / 4))
+        return schedule

@@ -1,0 +1,63 @@
+"""Picks the sketch for a task, and the schedule to use when nothing has been measured."""
+
+from mlfc.tir.analysis.patterns import block_of, points, row_axis
+from mlfc.tir.scheduling.block_tiles import as_matmul
+from mlfc.tir.scheduling.schedule import Schedule
+from mlfc.tir.stage import ROW, Map, Reduce
+from mlfc.tuning.sketches.blocked import BlockedSketch
+from mlfc.tuning.sketches.chained import ChainSketch
+from mlfc.tuning.sketches.dot import DotSketch, instruction_for
+from mlfc.tuning.sketches.gpu import ThreadSketch
+from mlfc.tuning.sketches.gpu_rows import RowSketch
+from mlfc.tuning.sketches.gpu_tiled import BlockTileSketch
+from mlfc.tuning.sketches.sketch import Sketch, Task
+from mlfc.tuning.sketches.streaming import StreamingSketch
+from mlfc.tuning.sketches.tiled import TiledSketch
+
+SKETCH_NAMES: dict[type, str] = {
+    BlockedSketch: "blocked",
+    ChainSketch: "chained",
+    DotSketch: "dot",
+    StreamingSketch: "streaming",
+    TiledSketch: "tiled",
+    BlockTileSketch: "gpu-tiled",
+    RowSketch: "gpu-rows",
+    ThreadSketch: "gpu-threads",
+}
+"""As records have them. A name changes only if its sketch's choices take another meaning."""
+
+
+def sketch_for(task: Task) -> Sketch:
+    if task.machine.gpu:
+        return _gpu_sketch(task)
+    if task.kernel.links:
+        return ChainSketch(task, sketch_for)
+    first, *rest = task.kernel.stages
+    tiled = (
+        isinstance(first, Reduce)
+        and len(first.values) == 1
+        and points(first) > 0
+        and row_axis(first, task.kernel.constants) is None
+        and first.axes
+        and all(axis.name != ROW for axis in first.axes)
+        and len(rest) <= 1
+        and all(isinstance(x, Map) and x.axes == first.axes for x in rest)
+    )
+    if not rest and block_of(first):
+        return BlockedSketch(task)
+    if tiled and (instruction := instruction_for(task)):
+        return DotSketch(task, instruction)
+    return TiledSketch(task) if tiled else StreamingSketch(task)
+
+
+def _gpu_sketch(task: Task) -> Sketch:
+    """The first that has a schedule within the device's limits."""
+    matmul = as_matmul(task.kernel.stages, task.kernel.constants)
+    special: list[Sketch] = [BlockTileSketch(task, matmul)] if matmul else []
+    usable = (x for x in (*special, RowSketch(task)) if next(x.candidates(), None))
+    return next(usable, ThreadSketch(task))
+
+
+def default_schedule(task: Task) -> Schedule:
+    sketch = sketch_for(task)
+    return sketch.schedule(min(sketch.candidates(), key=lambda x: x.cycles).choices)

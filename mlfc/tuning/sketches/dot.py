@@ -1,0 +1,251 @@
+"""The sketch for integer matmul and convolution, on whichever dot-product instruction there is.
+
+For each tile of `rows` positions the data is packed once. Then come the panels of the weights,
+`vectors` wide. Results are so written in order, which lets them overwrite data that is used up.
+Where a core with caches has more weights than data, it is better with `panels_first`: all the data
+is packed beforehand, and each panel serves all of it while the next is prefetched.
+"""
+
+import math
+from collections.abc import Iterator
+
+from mlfc.tir.analysis.patterns import points, stride_along
+from mlfc.tir.expr import Load
+from mlfc.tir.indexing import ceil_div
+from mlfc.tir.instructions.dot import INSTRUCTIONS
+from mlfc.tir.scheduling.schedule import Schedule
+from mlfc.tir.scheduling.tensorize import (
+    MAX_UNROLLED_DEPTH,
+    Operands,
+    fits,
+    operands_of,
+    padded_taps,
+    step_count,
+)
+from mlfc.tir.stage import Reduce, extents
+from mlfc.tir.stmt import LoopKind
+from mlfc.tuning.sketches.cost import tile_sizes
+from mlfc.tuning.sketches.sketch import (
+    MIN_PREFETCHED_BYTES,
+    Candidate,
+    Choices,
+    Task,
+    accumulator,
+    prefetch_panels,
+    share_out,
+    vectorize,
+)
+
+_MAX_ROWS = 14
+_MAX_VECTORS = 8
+_POINTERS = 2
+_LOOP_INSTRUCTIONS = 4
+_TILE_INSTRUCTIONS = 12
+_UNROLLED_INSTRUCTIONS = 340
+"""A loop body of this length makes the loop's own cost about 1%. More would only take flash."""
+_TAIL_COST = 0.005
+_ORDER_COST = 0.03
+_MAX_UNROLLED_COPY = 16
+_MIN_VECTOR_COPY = 4
+
+
+def instruction_for(task: Task) -> str | None:
+    """The first of the machine's instructions that serves the task's contraction."""
+    stage = task.kernel.stages[0]
+    operands = operands_of(stage) if isinstance(stage, Reduce) else None
+    names = task.machine.dot_products
+    return operands and next(
+        (name for name in names if fits(INSTRUCTIONS[name], operands, task.kernel)), None
+    )
+
+
+class DotSketch:
+    def __init__(self, task: Task, instruction: str) -> None:
+        stage = task.kernel.stages[0]
+        assert isinstance(stage, Reduce)
+        operands = operands_of(stage)
+        assert operands is not None
+        self._task, self._stage, self._name = task, stage, instruction
+        self._operands: Operands = operands
+        self._instruction = INSTRUCTIONS[instruction]
+        self._lanes = max(1, task.machine.vector_bytes // 4)
+        *others, self._column = stage.axes
+        self._groups = [axis for axis in others if axis in operands.weights.vars]
+        rows = [axis for axis in others if axis not in self._groups]
+        self._row = rows[-1] if rows else None
+        self._outer = [axis for axis in others if axis is not self._row]
+        self._steps = step_count(self._instruction, operands) // self._instruction.lanes
+
+    def candidates(self) -> Iterator[Candidate]:
+        height = 1 if self._row is None else self._row.extent
+        width = ceil_div(self._column.extent, self._lanes)
+        for vectors in range(1, min(_MAX_VECTORS, width) + 1):
+            for rows in range(1, min(_MAX_ROWS, height) + 1):
+                if rows * vectors > 1 and not self._fits_registers(rows, vectors):
+                    break
+                cost = sum(
+                    across * down * self._tile_cycles(r, v)
+                    for r, down in tile_sizes(height, rows)
+                    for v, across in tile_sizes(width, vectors)
+                )
+                # Each other size of tile is another copy of the code.
+                cost *= 1 + _TAIL_COST * ((height % rows > 0) + (width % vectors > 0))
+                cost *= math.prod(extents(self._outer))
+                for first, factor in self._orders().items():
+                    choices = {"rows": rows, "vectors": vectors, "panels_first": first}
+                    yield Candidate(cost * factor, choices)
+
+    def _orders(self) -> dict[int, float]:
+        """The values of `panels_first`, each with a factor for the cost."""
+        weights = self._operands.weights
+        if self._lanes == 1 or self._groups or not self._has_constant_weights():
+            return {0: 1}
+        rows = math.prod(extents(self._stage.axes[:-1]))
+        size = math.prod(x.extent for x in self._stage.all_axes if x in weights.vars)
+        better = size >= MIN_PREFETCHED_BYTES and self._column.extent > rows
+        return {0: 1, 1: 1 - _ORDER_COST if better else 1 + _ORDER_COST}
+
+    def _has_constant_weights(self) -> bool:
+        """Where the constant is the left operand, it is the data that gets packed."""
+        return self._operands.weights.buffers <= self._task.kernel.constants
+
+    def _fits_registers(self, rows: int, vectors: int) -> bool:
+        instruction = self._instruction
+        # gcc gives each row a pointer of its own for vector loads, and runs out of registers.
+        if rows * vectors > instruction.accumulators or (rows > 1 and instruction.lanes > 1):
+            return False
+        # Operands that are vectors along the reduction have registers of their own.
+        held = 0 if instruction.lanes > 1 else (vectors if rows > 1 else 1) + 1
+        # A single row has so little work for each weight that weights are loaded in pairs.
+        pointers = _POINTERS + (rows == 1) * instruction.unpacking
+        others = pointers if self._lanes == 1 else instruction.temporaries
+        needed = rows * vectors + held * instruction.operations + others
+        return needed <= self._task.machine.registers
+
+    def _step_cycles(self, rows: int, vectors: int) -> int:
+        """A double load counts as two: one instruction, but a cycle for each word."""
+        instruction = self._instruction
+        return rows * instruction.operations + vectors * (
+            1 + instruction.unpacking + rows * instruction.operations
+        )
+
+    def _unroll(self, rows: int, vectors: int) -> int:
+        """How many steps one iteration takes. A core with vectors hides a loop's cost by itself."""
+        if self._lanes > 1:
+            return 1
+        most = max(
+            1, _UNROLLED_INSTRUCTIONS * min(rows, 2) // 2 // self._step_cycles(rows, vectors)
+        )
+        return ceil_div(self._steps, max(1, round(self._steps / most)))
+
+    def _tile_cycles(self, rows: int, vectors: int) -> float:
+        loops = ceil_div(self._steps, self._unroll(rows, vectors)) * _LOOP_INSTRUCTIONS
+        steps = self._steps * self._step_cycles(rows, vectors)
+        return steps + loops + _TILE_INSTRUCTIONS + 2 * vectors
+
+    def schedule(self, choices: Choices) -> Schedule:
+        rows, vectors = choices["rows"], choices["vectors"]
+        schedule = Schedule(self._task.kernel)
+        root, total = schedule.nests[-1].name, accumulator(schedule)
+        layout = "interleaved" if self._lanes == self._instruction.lanes == 1 else "rows"
+        data = schedule.tensorize(
+            total, self._name, "unpacked" if self._reads_in_place() else layout
+        )
+        self._pack_weights(schedule, total, vectors * self._lanes)
+        schedule.start_from_bias(total)
+
+        panel, columns = schedule.split(root, self._column.name, vectors * self._lanes)
+        outer = [axis.name for axis in self._outer]
+        unrolled = [vectorize(schedule, root, columns, self._lanes)]
+        if self._row is not None:
+            tiles, within = schedule.split(root, self._row.name, rows)
+            outer.append(tiles)
+            # A channel's constants are then used up before the next one's are loaded.
+            unrolled.insert(1 if self._lanes == 1 else 0, within)
+        first = choices["panels_first"]
+        # What the inner loops reuse stays with one thread.
+        shared, inner = ([panel], outer) if first or not outer else (outer, [panel])
+        schedule.reorder(root, [*shared, *inner, *unrolled])
+        for loop in unrolled:
+            schedule.unroll(root, loop)
+        threads = self._task.threads_for(points(self._stage) / self._lanes)
+        shared = share_out(schedule, root, shared, threads)
+
+        steps = self._schedule_total(schedule, total, self._unroll(rows, vectors))
+        schedule.compute_at(total, root, [*shared, *inner][-1])
+        if first:
+            width = min(vectors * self._lanes, self._column.extent)
+            count = ceil_div(math.prod(extents(self._stage.axes[:-1])), rows)
+            prefetch_panels(schedule, total, steps, shared[-1], width, count)
+        if data is not None:
+            self._schedule_data(schedule, data)
+            if first:
+                share_out(schedule, data, [x.name for x in schedule[data].stage.axes[:-1]], threads)
+            elif outer:
+                schedule.compute_at(data, root, shared[-1])
+        return schedule
+
+    def _reads_in_place(self) -> bool:
+        """Whether the data is already in words, one after another."""
+        data, (*outer, inner) = self._operands.data, self._operands.taps
+        instruction = self._instruction
+        return (
+            isinstance(data, Load)
+            and not (outer or instruction.widens)
+            and (instruction.lanes > 1 or data.dtype != instruction.offset_type)
+            and stride_along(self._stage, data, inner) == 1
+            and inner.extent % (instruction.depth * instruction.lanes) == 0
+        )
+
+    def _pack_weights(self, schedule: Schedule, total: str, width: int) -> None:
+        if not self._has_constant_weights():
+            return
+        column, lanes = self._column.name, self._instruction.lanes
+        layout = [(axis.name, 1) for axis in self._groups]
+        layout += [(column, width), ("k", lanes), (column, 1), *([("k", 1)] if lanes > 1 else [])]
+        reads = [load.buffer for load in schedule[total].stage.loads]
+        schedule.cache_read(total, reads.index(schedule.packings[0].output), layout)
+
+    def _schedule_total(self, schedule: Schedule, total: str, unroll: int) -> str:
+        """Returns the loop over steps."""
+        tile = [] if self._row is None else [self._row.name]
+        tile.append(vectorize(schedule, total, self._column.name, self._lanes))
+        steps, repeats = schedule.split(
+            total, vectorize(schedule, total, "k", self._instruction.lanes), unroll
+        )
+        lanes = [x.name for x in schedule[total].loops if x.kind is LoopKind.VECTORIZED]
+        schedule.reorder(total, [steps, repeats, *tile, *lanes])
+        for loop in (repeats, *tile):
+            schedule.unroll(total, loop)
+        return steps
+
+    def _schedule_data(self, schedule: Schedule, data: str) -> None:
+        """Give each tap its own loop, in which the division of `k` into taps simplifies away."""
+        instruction = self._instruction
+        axes = [axis.name for axis in schedule[data].stage.axes]
+        schedule.reorder(data, sorted(axes, key=lambda name: name == "k"))
+        *outer, inner = padded_taps(instruction, self._operands)
+        if inner % instruction.depth and outer:
+            assert math.prod(outer) * inner <= MAX_UNROLLED_DEPTH
+            schedule.unroll(data, "k")
+            return
+        run, whole = (
+            ceil_div(inner, instruction.depth),
+            self._operands.taps[-1].extent // instruction.depth,
+        )
+        schedule.partition(data, "k", [math.prod(outer) * run if outer else whole])
+        loop = "k"
+        if outer:
+            taps, loop = schedule.split(data, loop, run)
+            for extent in reversed(outer[1:]):
+                taps, tap = schedule.split(data, taps, extent)
+                if run * extent <= _MAX_UNROLLED_COPY:
+                    schedule.unroll(data, tap)
+        # A run of a few words is quicker one word at a time than gathered.
+        if self._lanes > 1 and whole >= _MIN_VECTOR_COPY:
+            vectorize(schedule, data, loop, self._lanes)
+            return
+        if whole % instruction.lanes == 0 and whole * instruction.depth == inner:
+            loop = vectorize(schedule, data, loop, instruction.lanes)
+        _, copies = schedule.split(data, loop, _MAX_UNROLLED_COPY)
+        schedule.unroll(data, copies)

@@ -1,0 +1,75 @@
+"""The sketch that serves any kernel on a GPU: a thread for each output, or for each row."""
+
+from collections.abc import Iterator
+
+from mlfc.target import Gpu
+from mlfc.tir.analysis.patterns import points
+from mlfc.tir.scheduling.schedule import Schedule
+from mlfc.tir.stage import ROW, Axis, Reduce
+from mlfc.tuning.sketches.sketch import Candidate, Choices, Task
+
+_MAX_UNROLLED_WINDOW = 27
+
+
+def gpu_of(task: Task) -> Gpu:
+    assert task.machine.gpu
+    return task.machine.gpu
+
+
+def block_sizes(task: Task, *sizes: int) -> list[int]:
+    """Those sizes, cut down to what the device allows."""
+    return list(dict.fromkeys(min(size, gpu_of(task).max_threads) for size in sizes))
+
+
+def is_pointwise(task: Task) -> bool:
+    """Whether the kernel is one stage, or a reduction and its epilogue, as against one of rows."""
+    first, *rest = task.kernel.stages
+    return all(stage.axes == first.axes for stage in rest)
+
+
+def row_axes(task: Task) -> tuple[Axis, ...]:
+    """The axes of the result along which no stage of the kernel shares any work."""
+    axes = task.kernel.stages[-1].axes
+    return axes if is_pointwise(task) else tuple(axis for axis in axes if axis.name == ROW)
+
+
+class ThreadSketch:
+    """Neighbouring threads take neighbouring outputs, so channels-last windows read coalesced.
+
+    `threads` is the size of a block. `unroll` is whether a small window, such as that of a pool or
+    a depthwise convolution, is written out, so that its loads are in flight together.
+    """
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def candidates(self) -> Iterator[Candidate]:
+        stages = self._task.kernel.stages
+        windows = (0, 1) if isinstance(stages[0], Reduce) else (0,)
+        work = sum(map(points, stages))
+        for rank, threads in enumerate(block_sizes(self._task, 128, 256, 64)):
+            for unroll in windows:
+                yield Candidate(
+                    work + 2 * rank + 1 - unroll, {"threads": threads, "unroll": unroll}
+                )
+
+    def schedule(self, choices: Choices) -> Schedule:
+        schedule = Schedule(self._task.kernel)
+        root = schedule.nests[-1]
+        loops = [axis.name for axis in row_axes(self._task)]
+        if not loops or not all(axis.extent for axis in root.stage.axes):
+            schedule.block_size(1)
+            return schedule
+        schedule.block_size(choices["threads"])
+        if isinstance(root.stage, Reduce):
+            schedule.cache_write(root.name)
+        loop = schedule.fuse(root.name, loops)
+        schedule.bind(root.name, loop, "grid")
+        for nest in reversed(schedule.nests[:-1]):
+            schedule.compute_at(nest.name, root.name, loop)
+            size = 1
+            for inner in reversed(nest.loops) if choices["unroll"] else ():
+                size *= inner.axis.extent
+                if nest.reduces(inner) and size <= _MAX_UNROLLED_WINDOW:
+                    schedule.unroll(nest.name, inner.name)
+        return schedule

@@ -1,0 +1,323 @@
+"""The sketch for reductions that keep a tile of results in registers.
+
+It serves matmul and every kind of convolution and pooling. The tile is `rows` positions along one
+axis by `vectors` vectors along the last. Around it the loops are, from the outside in:
+
+    groups      the axes along which the weights differ, such as attention's heads
+    blocks      of `block` tile rows, or image rows, whose data stays in cache
+    panels      of the weights, one tile wide
+    the block's tiles
+
+A `block` of zero puts the panels innermost, which suits kernels that have few weights or none.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from mlfc.tir.analysis.patterns import as_contraction, points, stride_along
+from mlfc.tir.expr import Load, Op
+from mlfc.tir.indexing import ceil_div, coefficient, round_up
+from mlfc.tir.scheduling.rewrites import is_always_read
+from mlfc.tir.scheduling.schedule import Schedule
+from mlfc.tir.stage import Axis, Reduce
+from mlfc.tir.visit import conjuncts
+from mlfc.tuning.sketches.cost import Tiling, Workload, estimate_cycles, fits_registers
+from mlfc.tuning.sketches.sketch import (
+    MIN_PREFETCHED_BYTES,
+    Candidate,
+    Choices,
+    Task,
+    accumulator,
+    prefetch_panels,
+    share_out,
+    vectorize,
+    vectorize_copy,
+)
+
+_MAX_UNROLLED_WINDOW = 7
+_MAX_ROWS = 16
+_MAX_VECTORS = 8
+_SMALL_TILE = 16
+"""In registers, with its operands and one to spare."""
+
+
+class _Steps(NamedTuple):
+    """A loop, and how many terms of the sum each of its iterations adds."""
+
+    loop: str
+    terms: int
+
+
+@dataclass(frozen=True)
+class _Roles:
+    """What each axis and operand of the reduction is to the sketch."""
+
+    stage: Reduce
+    data: Load | None
+    weights: Load | None
+    groups: tuple[Axis, ...]
+    outer_rows: tuple[Axis, ...]
+    row: Axis | None
+    column: Axis
+    over: tuple[Axis, ...]
+    """The reduced axes, in the order that reads the data most nearly in sequence."""
+    window: Axis | None
+    """The reduced axis that slides along `row`, if it is short enough to unroll."""
+
+
+def _assign_roles(stage: Reduce, lanes: int) -> _Roles:
+    *others, column = stage.axes
+    data, weights = as_contraction(stage) or (next(iter(stage.loads), None), None)
+    groups = tuple(axis for axis in others if weights is not None and axis in weights.vars)
+    rows = [axis for axis in others if axis not in groups]
+    row = rows.pop() if rows else None
+
+    def stride(axis: Axis) -> int:
+        return 0 if data is None else abs(stride_along(stage, data, axis) or 0)
+
+    over = tuple(sorted(stage.over, key=lambda axis: -stride(axis)))
+    bounded = {x for c in conjuncts(stage.where) if row in c.vars for x in c.vars}
+    sliding = [
+        axis
+        for axis in over
+        if row is not None and axis.extent <= _MAX_UNROLLED_WINDOW
+        if axis in bounded or (stride(axis) and stride(row) in (stride(axis), 2 * stride(axis)))
+    ]
+    window = sliding[-1] if sliding else None
+    broadcasts = lanes > 1 and data is not None and column not in data.vars
+    if broadcasts and window is not None and window is over[-1]:
+        # Neighbouring taps would share their broadcasts, which are too many to keep in registers.
+        over = (window, *over[:-1])
+    elif lanes > 1 and not broadcasts and window is not None:
+        # They should share their vectors.
+        over = (*(axis for axis in over if axis is not window), window)
+    return _Roles(stage, data, weights, groups, tuple(rows), row, column, over, window)
+
+
+class TiledSketch:
+    def __init__(self, task: Task) -> None:
+        stage = task.kernel.stages[0]
+        assert isinstance(stage, Reduce)
+        self._task, self._lanes = task, task.lanes(stage)
+        self._roles = _assign_roles(stage, self._lanes)
+        self._threads = task.threads_for(points(stage) / self._lanes)
+        self._workload = self._describe()
+
+    def _describe(self) -> Workload:
+        roles = self._roles
+        stage, data, row = roles.stage, roles.data, roles.row
+
+        def stride(axis: Axis | None) -> int:
+            return (
+                abs(stride_along(stage, data, axis) or 0)
+                if data is not None and axis is not None
+                else 0
+            )
+
+        extent = self._task.extents(stage).__getitem__
+        used = math.prod(
+            extent(x) / x.extent for x in stage.all_axes if data is not None and x in data.vars
+        )
+        data_bytes = (
+            0 if data is None else min(data.buffer.nbytes, points(stage) * stage.output.dtype.bytes)
+        )
+        size = stage.output.dtype.bytes
+        return Workload(
+            groups=math.prod(map(extent, roles.groups)),
+            outer_rows=tuple(map(extent, roles.outer_rows)),
+            rows=1 if row is None else extent(row),
+            columns=extent(roles.column),
+            depth=math.prod(map(extent, stage.over)),
+            lanes=self._lanes,
+            element_bytes=size,
+            data_bytes=int(data_bytes * used) // math.prod(map(extent, roles.groups)),
+            row_stride_bytes=stride(row) * size,
+            broadcasts=data is not None and roles.column not in data.vars,
+            weighted=roles.weights is not None,
+            packs=self._packs_by_panel(),
+            cached=self._task.block is not None,
+            window=1 if roles.window is None else roles.window.extent,
+        )
+
+    def _has_constant_weights(self) -> bool:
+        weights = self._roles.weights
+        return weights is not None and weights.buffers <= self._task.kernel.constants
+
+    def _packs_by_panel(self) -> bool:
+        """Weights that arrive at run time are packed as they are needed, except in a chain."""
+        return self._packs() and not self._has_constant_weights() and self._task.block is None
+
+    def _packs(self) -> bool:
+        roles = self._roles
+        if roles.weights is None or not is_always_read(roles.stage, roles.weights):
+            return False
+        if self._has_constant_weights():
+            # Packing would store an element once for each point that reads it.
+            used = math.prod(x.extent for x in roles.stage.all_axes if x in roles.weights.vars)
+            return used <= 2 * roles.weights.buffer.size
+        return (
+            self._lanes > 1
+            and roles.row is not None
+            and roles.data is not None
+            and roles.column not in roles.data.vars
+        )
+
+    def candidates(self) -> Iterator[Candidate]:
+        work, machine = self._workload, self._task.machine
+        if self._lanes > 1 and machine.word_registers:
+            machine = replace(machine, registers=machine.word_registers)
+        for vectors in range(1, min(_MAX_VECTORS, ceil_div(work.columns, work.lanes)) + 1):
+            for rows in range(1, min(_MAX_ROWS, work.rows) + 1):
+                if rows * vectors > 1 and not fits_registers(work, rows, vectors, machine):
+                    break
+                units = work.outer_rows[-1] if work.outer_rows else ceil_div(work.rows, rows)
+                blocks = {ceil_div(units, n) for n in _part_counts(1 if work.cached else units)}
+                if not machine.vector_bytes:
+                    # Results come in order, so that they can overwrite the data that is used up.
+                    blocks = {1}
+                for block in sorted(blocks if work.packs else blocks | {0}):
+                    tiling = Tiling(rows, vectors, block)
+                    cycles = estimate_cycles(work, tiling, machine, self._threads)
+                    yield Candidate(cycles, tiling._asdict())
+
+    def schedule(self, choices: Choices) -> Schedule:
+        tiling, roles = Tiling(**choices), self._roles
+        schedule = Schedule(self._task.kernel)
+        root, total = schedule.nests[-1].name, accumulator(schedule)
+        packed = self._pack(schedule, total, tiling) if self._packs() else None
+        if not roles.stage.value.dtype.is_float:
+            schedule.start_from_bias(total)
+        panel, tile = self._tile_root(schedule, root, tiling)
+
+        inner = [] if roles.row is None else [roles.row.name]
+        inner.append(vectorize(schedule, total, roles.column.name, self._lanes))
+        lanes = [schedule[total].loops[len(roles.stage.axes)].name] if self._lanes > 1 else []
+        schedule.reorder(total, [*(axis.name for axis in roles.over), *inner, *lanes])
+        for loop in inner if roles.window is None else [roles.window.name, *inner]:
+            schedule.unroll(total, loop)
+        steps = self._steps(schedule, total, tiling)
+        schedule.compute_at(total, root, tile)
+        if packed and not self._has_constant_weights():
+            self._schedule_packing(schedule, packed, tiling)
+            if self._packs_by_panel():
+                schedule.compute_at(packed, root, panel)
+        if self._task.machine.vector_bytes:
+            if roles.stage.output.nbytes >= MIN_PREFETCHED_BYTES:
+                schedule.prefetch_tile(root, tile)
+            if steps and packed and tiling.block and self._has_constant_weights():
+                self._prefetch_weights(schedule, total, steps, panel, tiling)
+            if steps:
+                self._prefetch_rows(schedule, total, steps, tile, tiling)
+        return schedule
+
+    def _steps(self, schedule: Schedule, total: str, tiling: Tiling) -> _Steps | None:
+        """The reduction's innermost loop, unless that is the window."""
+        roles, work, machine = self._roles, self._workload, self._task.machine
+        if not roles.over or (axis := roles.over[-1]) is roles.window:
+            return None
+        # Counting and prefetching take as many instructions in a small tile as in a large one.
+        if (
+            machine.vector_bytes
+            and work.broadcasts
+            and roles.window is None
+            and axis.extent % 2 == 0
+            and tiling.rows > 1
+            and (tiling.rows + 1) * tiling.vectors + 2 <= min(machine.registers, _SMALL_TILE)
+        ):
+            pairs, within = schedule.split(total, axis.name, 2)
+            schedule.unroll(total, within)
+            return _Steps(pairs, 2)
+        return _Steps(axis.name, 1)
+
+    def _schedule_packing(self, schedule: Schedule, packed: str, tiling: Tiling) -> None:
+        columns, names = self._roles.column, [x.name for x in schedule[packed].stage.axes]
+        panels, rest = divmod(columns.extent, tiling.vectors * self._lanes)
+        if rest and names[-1] != columns.name:
+            # Only the vectors that reach into the padding of the last panel need a mask.
+            schedule.partition(packed, columns.name, [panels])
+            schedule.partition(packed, names[-1], [rest // self._lanes * self._lanes])
+        vectorize_copy(schedule, packed, self._lanes)
+
+    def _prefetch_weights(
+        self, schedule: Schedule, total: str, steps: _Steps, panels: str, tiling: Tiling
+    ) -> None:
+        work = self._workload
+        tiles = tiling.block * (ceil_div(work.rows, tiling.rows) if work.outer_rows else 1)
+        width = min(tiling.vectors * self._lanes, self._roles.column.extent)
+        prefetch_panels(schedule, total, steps.loop, panels, width, tiles / steps.terms)
+
+    def _prefetch_rows(
+        self, schedule: Schedule, total: str, steps: _Steps, tiles: str, tiling: Tiling
+    ) -> None:
+        """Where a tile's rows of data are one stretch of memory, fetch that of the next tile."""
+        data, work = self._roles.data, self._workload
+        is_stretch = work.broadcasts and work.row_stride_bytes == work.depth * work.element_bytes
+        if data is not None and is_stretch and data.buffer.nbytes >= MIN_PREFETCHED_BYTES:
+            read = schedule[total].stage.loads.index(data)
+            size, step = tiling.rows * work.depth, tiling.rows * steps.terms
+            schedule.prefetch(total, read, steps.loop, tiles, size, step)
+
+    def _pack(self, schedule: Schedule, total: str, tiling: Tiling) -> str:
+        roles = self._roles
+        assert roles.weights is not None
+        width = tiling.vectors * self._lanes
+        layout = [(axis.name, 1) for axis in roles.groups]
+        if not self._packs_by_panel() and width < roles.column.extent:
+            layout.append((roles.column.name, width))
+        layout += [(axis.name, 1) for axis in roles.over if axis in roles.weights.vars]
+        layout.append((roles.column.name, 1))
+        return schedule.cache_read(total, roles.stage.loads.index(roles.weights), layout)
+
+    def _tile_root(self, schedule: Schedule, root: str, tiling: Tiling) -> tuple[str, str]:
+        """Returns the loop over panels, and the loop of which each iteration is one tile."""
+        roles = self._roles
+        panel, columns = schedule.split(root, roles.column.name, tiling.vectors * self._lanes)
+        unrolled = [vectorize(schedule, root, columns, self._lanes)]
+        rows = [axis.name for axis in roles.outer_rows]
+        if roles.row is not None:
+            schedule.partition(root, roles.row.name, self._border_cuts(roles.row, tiling.rows))
+            tiles, within = schedule.split(root, roles.row.name, tiling.rows)
+            rows.append(tiles)
+            unrolled.insert(0, within)
+        shared, inner = [axis.name for axis in roles.groups], []
+        if tiling.block and rows:
+            at = max(0, len(rows) - 2)
+            blocks, block = schedule.split(root, rows[at], tiling.block)
+            shared, inner = [*shared, *rows[:at], blocks], [block, *rows[at + 1 :]]
+        else:
+            shared += rows
+        schedule.reorder(root, [*shared, panel, *inner, *unrolled])
+        for loop in unrolled:
+            schedule.unroll(root, loop)
+        if not inner:
+            return (last := share_out(schedule, root, [*shared, panel], self._threads)[-1]), last
+        if self._threads > 1:
+            schedule.parallel(root, schedule.fuse(root, [*shared, panel]))
+        return panel, inner[-1]
+
+    def _border_cuts(self, row: Axis, rows: int) -> list[int]:
+        """The first and last tile boundary between which the window never leaves the data."""
+        stage = self._roles.stage
+        start, stop = 0, row.extent
+        for condition in conjuncts(stage.where):
+            match condition:
+                case Op("le", (_, index)) if slope := coefficient(index, row):
+                    room = stage.analyzer.bounds(index - row * slope).low
+                    if math.isinf(room):
+                        continue
+                    if slope > 0:
+                        start = max(start, ceil_div(-int(room), slope))
+                    else:
+                        stop = min(stop, int(room) // -slope + 1)
+        cuts = [round_up(start, rows), stop // rows * rows if stop < row.extent else 0]
+        return [cut for cut in cuts if 0 < cut < row.extent]
+
+
+def _part_counts(units: int) -> Iterator[int]:
+    count = 1
+    while count < units:
+        yield count
+        count = max(count + 1, count * 3 // 2)
+    yield units

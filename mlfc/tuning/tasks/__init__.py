@@ -1,0 +1,1 @@
+"""What is tuned, and the records that a build applies."""

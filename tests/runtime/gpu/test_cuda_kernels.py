@@ -1,0 +1,85 @@
+"""CUDA kernels compute what is defined, and suit the toolkit's own assembler and header."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mlfc.codegen.gpu import backend
+from mlfc.mlf.device import DeviceKernel, Launch
+from mlfc.runtime.gpu import cuda
+from mlfc.tir.indexing import round_up
+from mlfc.tir.lowering.lower import lower
+from tests.backends import garbage, with_packings
+from tests.codegen.gpu.test_gpu_source import SOME_TYPES, all_primitives
+from tests.codegen.test_primitives import assert_same
+from tests.gpu_kernels import for_device, parameters
+from tests.sampling import FULL
+from tests.tuning.sketches.test_gpu_sketches import KERNELS, assert_close, sample, tasks_of
+
+pytestmark = pytest.mark.slow
+
+
+def run_on_cuda(cases, target):
+    """The outputs of each pair of a schedule and its inputs. All compile together."""
+    given = [lower(schedule, f"kernel{n}") for n, (schedule, _) in enumerate(cases)]
+    functions, source = for_device(given, target)
+    images, driver = backend.compile_cuda(source, target.partition("=")[2]), cuda.driver()
+    kernels = [DeviceKernel(x.name, x.name, x.launch.grid, x.launch.block, 0) for x in functions]
+    lists = list(map(parameters, given, functions))
+    room = [np.cumsum([0, *(round_up(x.nbytes, 16) for x in params)]).tolist() for params in lists]
+    results, size = [], max(starts[-1] for starts in room)
+    with driver.within(context := driver.primary_context):
+        session = cuda.CudaSession(driver, context, images, kernels, size)
+        for n, (schedule, arrays) in enumerate(cases):
+            arrays, offsets = (
+                with_packings(schedule, arrays),
+                dict(zip(lists[n], room[n][:-1], strict=True)),
+            )
+            held = {x: np.array(arrays.get(x, garbage(x)), order="C") for x in offsets}
+            for x, array in held.items():
+                session.write(offsets[x], array.ctypes.data, array.nbytes)
+            session.launch(n, [Launch(n, tuple(offsets.values()))], {})
+            for x in schedule.kernel.outputs:
+                session.read(offsets[x], held[x].ctypes.data, x.nbytes)
+            results.append([held[x] for x in schedule.kernel.outputs])
+    return results
+
+
+def test_primitives(cuda_target):
+    cases = list(map(all_primitives, SOME_TYPES))
+    results = run_on_cuda([case[:2] for case in cases], cuda_target)
+    for outputs, (_, _, expected) in zip(results, cases, strict=True):
+        for result, (name, wanted) in zip(outputs, expected, strict=True):
+            assert_same(name, result, wanted)
+
+
+def test_candidates_of_every_sketch(cuda_target):
+    tasks = [task for build in KERNELS.values() for task in tasks_of(build, cuda_target)]
+    drawn = [(x, *rest) for task, *rest in tasks for x in sample(task, 6 if FULL else 1)]
+    results = run_on_cuda([case[:2] for case in drawn], cuda_target)
+    for outputs, (_, _, expected) in zip(results, drawn, strict=True):
+        assert_close(outputs, expected)
+
+
+@pytest.fixture
+def nvcc():
+    """Debian has no recent toolkit, so CI may do without."""
+    return shutil.which("nvcc") or pytest.skip("nvcc is not installed")
+
+
+def test_the_ptx_needs_no_more_than_the_version_that_it_states(nvcc, tmp_path):
+    """The assembler is the one inside a driver, and it refuses what that version lacks."""
+    functions = [lower(all_primitives(dtype)[0], f"of_{dtype}") for dtype in SOME_TYPES]
+    _, ptx = backend.compile_cuda(for_device(functions, "cuda")[1], "sm_75")
+    assert b"\n.version 8.0\n" in ptx
+    (tmp_path / "kernels.ptx").write_bytes(ptx)
+    subprocess.run([nvcc, "-cubin", "-arch=sm_90", "kernels.ptx"], check=True, cwd=tmp_path)
+
+
+def test_the_double_has_the_prototypes_of_cuda_h(nvcc, tmp_path):
+    source = Path(__file__).with_name("fake_cuda.cpp")
+    command = [nvcc, "-std=c++17", "-DFAKE_CUDA_HEADER", "-c", source]
+    subprocess.run(command, check=True, cwd=tmp_path)

@@ -1,0 +1,69 @@
+"""Whichever candidate of a sketch is chosen, the result is the same."""
+
+import pytest
+
+from mlfc.target import parse_target
+from mlfc.tir.lowering.lower import lower
+from mlfc.tir.procedure import work
+from mlfc.tune import extract_tasks
+from mlfc.tuning.sketches.default import sketch_for
+from mlfc.tuning.sketches.sketch import Task
+from tests.models import TARGETS, Net, check, i64, normal
+from tests.random_models import random_model
+from tests.sampling import seeds
+
+IMAGE = normal(2, 6, 9, 21)
+KERNELS = {
+    "matmul": lambda n: n.Relu(n.MatMul(n.input(normal(23, 19)), normal(19, 53))),
+    "attention": lambda n: n.MatMul(n.input(normal(3, 17, 33)), n.input(normal(3, 33, 37))),
+    "conv": lambda n: n.Conv(n.input(IMAGE), normal(35, 6, 3, 3), normal(35), pads=[1, 2, 0, 1]),
+    "grouped": lambda n: n.Conv(n.input(IMAGE), normal(18, 3, 2, 3), group=2, strides=[1, 2]),
+    "narrow groups": lambda n: n.Conv(
+        n.Transpose(n.input(normal(1, 7, 19, 24)), perm=[0, 3, 1, 2]), normal(24, 4, 3, 3), group=6
+    ),
+    "prefetched": lambda n: n.Add(
+        n.MatMul(n.input(normal(701, 50)), normal(50, 70)), n.input(normal(701, 70))
+    ),
+    "depthwise": lambda n: n.Conv(n.input(IMAGE), normal(6, 1, 3, 3), group=6, pads=[1] * 4),
+    "pool": lambda n: n.MaxPool(n.input(IMAGE), kernel_shape=[3, 3], pads=[1] * 4),
+    "columns": lambda n: n.ReduceSum(n.input(normal(5, 40, 70)), i64(1)),
+    "softmax": lambda n: n.Softmax(n.input(normal(37, 141))),
+}
+
+
+@pytest.fixture
+def options(seed, any_candidate):
+    return {"target": TARGETS[seed % len(TARGETS)], "threads": 1 + seed % 2}
+
+
+@pytest.mark.parametrize("seed", seeds(4, 60))
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_any_candidate(kernel, options):
+    net = Net()
+    KERNELS[kernel](net)
+    net.check(**options)
+
+
+@pytest.mark.parametrize("seed", [10_000 + seed for seed in seeds(10, 300)])
+def test_any_candidates_in_a_random_graph(seed, options):
+    check(*random_model(seed), **options)
+
+
+ROW_KERNELS = {
+    "layer norm": lambda n, x: n.LayerNormalization(x, normal(256), normal(256, seed=1)),
+    "instance norm": lambda n, x: n.InstanceNormalization(x, *[normal(n.feeds[x].shape[1])] * 2),
+    "log softmax": lambda n, x: n.LogSoftmax(x),
+}
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("rows", [(1, 197), (1, 577), (3, 50)])
+@pytest.mark.parametrize("kernel", ROW_KERNELS)
+def test_no_candidate_computes_every_row_for_a_few(kernel, rows, threads):
+    net = Net()
+    ROW_KERNELS[kernel](net, net.input(normal(*rows, 256)))
+    for workload in extract_tasks(net.model()):
+        sketch = sketch_for(Task(workload.kernel, parse_target("llvm").machine, threads))
+        bodies = (lower(sketch.schedule(x.choices), "f").body for x in sketch.candidates())
+        operations = list(map(work, bodies))
+        assert max(operations) < 3 * min(operations)
