@@ -26,7 +26,7 @@ from mlfc.support.files import refuse_overwriting
 from mlfc.target import parse_target
 from mlfc.tuning.measuring.builder import Builder, LocalBuilder, build_kernel, to_module
 from mlfc.tuning.measuring.measure import Job, Measurement
-from mlfc.tuning.measuring.runner import BoardRunner, LocalRunner, Runner, board_for, obstacle
+from mlfc.tuning.measuring.runner import BoardRunner, LocalRunner, Runner, board_for, why_cannot_run
 from mlfc.tuning.measuring.trials import finished, outcome, reason
 from mlfc.tuning.search.progress import live_table
 from mlfc.tuning.search.scheduler import GradientBased, TaskScheduler, TaskState, default_verdict
@@ -260,7 +260,7 @@ def _runner_here(subject: _Model, timeout: float | None) -> LocalRunner | BoardR
     target = subject.options.target
     if board := board_for(target):
         return BoardRunner(board, subject.max_ram, timeout)
-    if problem := obstacle(target):
+    if problem := why_cannot_run(target):
         raise OptionError(f"this machine {problem}. --cluster and --device-key reach another")
     return LocalRunner(timeout)
 

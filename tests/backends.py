@@ -19,7 +19,7 @@ from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.lowering.lower import lower
 from mlfc.tir.passes import generic_passes
 from mlfc.tir.passes.manager import run_passes
-from mlfc.tir.stmt import For, LoopKind, Module, map_children
+from mlfc.tir.stmt import For, LoopKind, LoopModule, map_children
 from tests.external import tool
 
 STRICT_C = ["-std=c99", "-Wall", "-Wextra", "-Werror"]
@@ -58,7 +58,7 @@ def _scalar(stmt):
 def _c(module, target, threads):
     """Plain C has no vectors and no threads, so those loops run one step at a time."""
     backend = CBackend(Options(target, "test", 1))
-    module = Module(tuple(replace(x, body=_scalar(x.body)) for x in module.functions))
+    module = LoopModule(tuple(replace(x, body=_scalar(x.body)) for x in module.functions))
     module = run_passes(module, [*generic_passes(), *backend.passes()])
     with tempfile.TemporaryDirectory() as folder:
         flags = [*STRICT_C, "-O1", "-shared", "-fPIC", "-o", f"{folder}/test.so"]
@@ -96,7 +96,10 @@ def run_functions(functions, arrays, target="llvm", threads=1):
     Parameters that `arrays` lacks start as garbage. All runs twice, once against each fence.
     """
     target = parse_target(target)
-    with BACKENDS[target.kind](Module(tuple(functions)), target, threads) as (module, addresses):
+    with BACKENDS[target.kind](LoopModule(tuple(functions)), target, threads) as (
+        module,
+        addresses,
+    ):
         for at_end in (False, True):
             params = {x for function in functions for x in function.params}
             held = {

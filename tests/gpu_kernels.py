@@ -13,7 +13,7 @@ from mlfc.tir.lowering.lower import lower
 from mlfc.tir.lowering.threads import STATUS, can_fail
 from mlfc.tir.passes import generic_passes
 from mlfc.tir.passes.manager import run_passes
-from mlfc.tir.stmt import Module
+from mlfc.tir.stmt import LoopModule
 from tests.backends import garbage, with_packings
 from tests.external import unavailable
 
@@ -28,7 +28,7 @@ def _imported(name):
 def for_device(functions, target):
     """The functions after all their passes, and their source."""
     target = parse_target(target)
-    module = run_passes(Module(tuple(functions)), [*generic_passes(), *device_passes(target)])
+    module = run_passes(LoopModule(tuple(functions)), [*generic_passes(), *device_passes(target)])
     return module.functions, device_source(module.functions, target)
 
 

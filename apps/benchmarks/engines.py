@@ -100,12 +100,12 @@ def direct_arithmetic(case: Case) -> Counter[bool]:
     """The multiply-adds of matmuls and convolutions as written, by whether they are integers'."""
     from mlfc.frontend import import_model
     from mlfc.relay_ir.quantization import fuse_quantization
-    from mlfc.tir.analysis.patterns import as_contraction, points
+    from mlfc.tir.analysis.patterns import as_contraction, iteration_count
 
     graph = fuse_quantization(import_model(case.path, case.shapes, None, None), "onnx")
     counts: Counter[bool] = Counter()
     for stage in filter(as_contraction, (node.stage for node in graph.nodes)):
-        counts[not stage.value.dtype.is_float] += points(stage)
+        counts[not stage.value.dtype.is_float] += iteration_count(stage)
     return counts
 
 

@@ -42,7 +42,7 @@ from mlfc.tuning import (
 from mlfc.tuning.measuring.builder import to_module, to_program
 from mlfc.tuning.measuring.trials import run_trials
 from mlfc.tuning.sketches.default import sketch_for
-from mlfc.tuning.sketches.sketch import Candidate, Choices, Task
+from mlfc.tuning.sketches.sketch import Candidate, Choices, SketchInput
 from mlfc.tuning.tasks.workload import extract_workloads
 
 FLUSH_BYTES = 48 << 20
@@ -119,7 +119,7 @@ def _plot(curves: dict[str, list[tuple[float, float]]], path: Path) -> None:
 class Unranked:
     """The usual space without its estimates. It starts at the least of every choice."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: SketchInput) -> None:
         self._sketch = sketch_for(task)
 
     def candidates(self) -> list[Candidate]:
@@ -130,7 +130,7 @@ class Unranked:
         return self._sketch.schedule(choices)
 
 
-def poor_schedule(task: Task) -> Schedule:
+def poor_schedule(task: SketchInput) -> Schedule:
     sketch = Unranked(task)
     return sketch.schedule(sketch.candidates()[0].choices)
 
@@ -166,7 +166,7 @@ def poor(options: argparse.Namespace) -> None:
 class Sampled:
     """A space that is cut down to its favourite and a seeded sample of the rest."""
 
-    task: Task
+    task: SketchInput
     size: int
 
     def candidates(self) -> list[Candidate]:
@@ -204,7 +204,7 @@ def search(options: argparse.Namespace) -> None:
     """
     path, shapes = model_of(options, options.model)
     workloads, target = extract_tasks(path, shapes=shapes), parse_target("llvm")
-    tasks = {x: Task(x.kernel, target.machine, options.threads) for x in workloads}
+    tasks = {x: SketchInput(x.kernel, target.machine, options.threads) for x in workloads}
     large = [x for x in tasks if len([*sketch_for(tasks[x]).candidates()]) >= 4 * options.trials]
     heaviest = sorted(large, key=lambda x: -x.work)[:3]
     print("| task | candidates | default | guided | random |", "|---" * 5 + "|", sep="\n")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from mlfc.tir.expr import Address, Buffer, Call, Expr
-from mlfc.tir.stmt import Stmt, expressions, passed, statements, written
+from mlfc.tir.stmt import Stmt, escaping_buffers, expressions, statements, written
 
 _Value = TypeVar("_Value")
 
@@ -23,7 +23,7 @@ class Available(Generic[_Value]):
         return self._values.get(expr)
 
     def add(self, expr: Expr, value: _Value) -> None:
-        if any(isinstance(node, Call) and passed(node) for node in (expr, *expr.args)):
+        if any(isinstance(node, Call) and escaping_buffers(node) for node in (expr, *expr.args)):
             return
         self._values[expr] = value
         self._blocks[-1].append(expr)

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from mlfc.codegen.ports import size_infos
-from mlfc.codegen.program import Call, Program
+from mlfc.codegen.program import Program, ProgramCall
 from mlfc.mlf import Products
-from mlfc.tir.analysis.patterns import as_contraction, points
+from mlfc.tir.analysis.patterns import as_contraction, iteration_count
 from mlfc.tir.dtype import Array
 from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.expr import Buffer, Expr
@@ -20,7 +20,7 @@ _MAX_MISFIT = 0.1
 """How far a count may be from a product of powers of the sizes, and still be given as one."""
 
 
-def products_of(call: Call, program: Program) -> tuple[Products, ...] | None:
+def products_of(call: ProgramCall, program: Program) -> tuple[Products, ...] | None:
     """One for each matmul or convolution in the call, or None if one cannot be counted."""
     if call.source is None:
         return None
@@ -47,10 +47,10 @@ def _products(stage: Reduce, args: Mapping[Buffer, Buffer], program: Program) ->
 
     def count(values: Mapping[str, int]) -> float:
         shares = (float(evaluate_stage(test, arrays(values))[0].mean()) for test in tests)
-        return points(stage) * math.prod(shares)
+        return iteration_count(stage) * math.prod(shares)
 
     countable = arrays(greatest).keys() >= {x for test in tests for x in test.inputs}
-    if not countable or not all(0 < points(test) <= _MAX_POINTS for test in tests):
+    if not countable or not all(0 < iteration_count(test) <= _MAX_POINTS for test in tests):
         return None
     most = count(greatest)
     smaller = {size.name: max(size.low, -(-size.high // 2)) for size in sizes}

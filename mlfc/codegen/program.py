@@ -16,22 +16,22 @@ from mlfc.tir.lowering.lower import lower
 from mlfc.tir.passes.manager import Observer, Pass, run_passes
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.stage import Kernel, Stage
-from mlfc.tir.stmt import Function, Module
+from mlfc.tir.stmt import Function, LoopModule
 from mlfc.tir.text import Names, module_text
 
 _MAX_LABEL = 40
 """Keeps a kernel's name, with the longest module name, within what TVM's C runtime accepts."""
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     """Bytes from `start` up to `stop`. It is false if there are none."""
 
     start: int
     stop: int
 
     @staticmethod
-    def of(buffer: Buffer) -> Span:
-        return Span(0, buffer.nbytes)
+    def of(buffer: Buffer) -> ByteRange:
+        return ByteRange(0, buffer.nbytes)
 
     def __bool__(self) -> bool:
         return self.start < self.stop
@@ -40,27 +40,31 @@ class Span(NamedTuple):
     def length(self) -> int:
         return max(0, self.stop - self.start)
 
-    def moved(self, distance: int) -> Span:
-        return Span(self.start + distance, self.stop + distance)
+    def moved(self, distance: int) -> ByteRange:
+        return ByteRange(self.start + distance, self.stop + distance)
 
-    def hull(self, other: Span) -> Span:
-        return Span(min(self.start, other.start), max(self.stop, other.stop))
+    def hull(self, other: ByteRange) -> ByteRange:
+        return ByteRange(min(self.start, other.start), max(self.stop, other.stop))
 
-    def common(self, other: Span) -> Span:
-        return Span(max(self.start, other.start), min(self.stop, other.stop))
+    def common(self, other: ByteRange) -> ByteRange:
+        return ByteRange(max(self.start, other.start), min(self.stop, other.stop))
 
-    def clash(self, other: Span) -> Span:
+    def clash(self, other: ByteRange) -> ByteRange:
         """This span, moved by any distance strictly inside the result, would meet the other."""
         meets = self and other
-        return Span(other.start - self.stop, other.stop - self.start) if meets else Span(0, 0)
+        return (
+            ByteRange(other.start - self.stop, other.stop - self.start)
+            if meets
+            else ByteRange(0, 0)
+        )
 
 
 class Footprint(NamedTuple):
     """The bytes of its buffers that a call may read, and those that it may write."""
 
-    reads: Mapping[Buffer, Span]
-    writes: Mapping[Buffer, Span]
-    clashes: Mapping[tuple[Buffer, Buffer], Sequence[Span]]
+    reads: Mapping[Buffer, ByteRange]
+    writes: Mapping[Buffer, ByteRange]
+    clashes: Mapping[tuple[Buffer, Buffer], Sequence[ByteRange]]
     """For a result and an argument: the call would overwrite what it has yet to read only if the
     first's address less the second's lay strictly inside one of these. Other pairs may not meet."""
 
@@ -78,7 +82,7 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class ProgramCall:
     """The function takes `args`, then `results`, then `scratch` if it needs any."""
 
     function: Function
@@ -99,7 +103,7 @@ class Call:
     @cached_property
     def touches(self) -> Footprint:
         """Its footprint, or else all that it could be."""
-        spans = {buffer: Span.of(buffer) for buffer in self.buffers}
+        spans = {buffer: ByteRange.of(buffer) for buffer in self.buffers}
         writes = {x: spans[x] for x in self.buffers[len(self.args) :]}
         return self.footprint or Footprint(spans, writes, {})
 
@@ -110,8 +114,8 @@ class Program:
     outputs: tuple[Port, ...]
     constants: Mapping[Buffer, Array]
     """In the order of their first use."""
-    kernels: Module
-    calls: tuple[Call, ...]
+    kernels: LoopModule
+    calls: tuple[ProgramCall, ...]
     faults: Mapping[int, str]
     views: Mapping[Buffer, View] = field(default_factory=dict)
     """The buffers that are parts of others. Only the AOT executor is given any."""
@@ -119,7 +123,7 @@ class Program:
     def locate(self, buffer: Buffer) -> View:
         return View(buffer, 0).within(self.views)
 
-    def with_calls(self, calls: Sequence[Call]) -> Program:
+    def with_calls(self, calls: Sequence[ProgramCall]) -> Program:
         """With those calls, and the functions that they need."""
         functions = {call.function.name: call.function for call in calls}
         kernels = replace(self.kernels, functions=tuple(functions.values()))
@@ -142,14 +146,14 @@ def make_program(
             schedules[call.kernel] = scheduler(call.kernel)
             name = names.fresh(f"{prefix}_fused_{_label(call.origins)}")
             lowered.append(lower(schedules[call.kernel], name))
-    module = Module(tuple(lowered))
+    module = LoopModule(tuple(lowered))
     if observe:
         observe("as lowered", partial(module_text, module))
     module = run_passes(module, passes, observe)
     functions = dict(zip(schedules, zip(lowered, module.functions, strict=True), strict=True))
 
     constants = _Constants(graph.constants)
-    calls: list[Call] = []
+    calls: list[ProgramCall] = []
     faults: dict[int, str] = {}
     for call in graph.calls:
         signature, function = functions[call.kernel]
@@ -159,7 +163,7 @@ def make_program(
         if call.fault:
             faults[len(faults) + 1] = call.fault
         status = len(faults) if call.fault else 0
-        calls.append(Call(function, args, call.results, scratch, call.origins, status, call))
+        calls.append(ProgramCall(function, args, call.results, scratch, call.origins, status, call))
     return Program(graph.inputs, graph.outputs, constants.used, module, tuple(calls), faults)
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from mlfc.codegen.program import Call
+from mlfc.codegen.program import ProgramCall
 from mlfc.mlf import Blob, BufferInfo, KernelInfo, Linkage
 from mlfc.mlf.device import DeviceCode
-from mlfc.tir.analysis.patterns import points
+from mlfc.tir.analysis.patterns import iteration_count
 from mlfc.tir.dtype import POINTER, Array
 from mlfc.tir.expr import Buffer, Expr, call
 from mlfc.tir.passes.manager import Pass
@@ -21,7 +21,7 @@ STATIC_WORKSPACE = call("static_workspace", POINTER)
 
 
 @dataclass(frozen=True)
-class Glue:
+class EntryFile:
     """A module's first file, through which firmware reaches the rest."""
 
     template: str
@@ -48,7 +48,7 @@ class Backend(Protocol):
         """Where functions find the constants that `code` links in."""
 
     def code(
-        self, glue: Glue, functions: Sequence[Function], constants: Mapping[Buffer, Array]
+        self, entry: EntryFile, functions: Sequence[Function], constants: Mapping[Buffer, Array]
     ) -> Code: ...
 
 
@@ -63,7 +63,7 @@ class Executable:
     buffers: tuple[BufferInfo, ...] = ()
 
 
-def kernel_infos(calls: Sequence[Call], names: Sequence[str]) -> tuple[KernelInfo, ...]:
+def kernel_infos(calls: Sequence[ProgramCall], names: Sequence[str]) -> tuple[KernelInfo, ...]:
     """The operator functions, given the name of the one that makes each call."""
     places: dict[str, list[int]] = {}
     for place, name in enumerate(names):
@@ -71,12 +71,12 @@ def kernel_infos(calls: Sequence[Call], names: Sequence[str]) -> tuple[KernelInf
     return tuple(_kernel_info(name, [calls[n] for n in at], at) for name, at in places.items())
 
 
-def _kernel_info(name: str, steps: Sequence[Call], places: Sequence[int]) -> KernelInfo:
+def _kernel_info(name: str, steps: Sequence[ProgramCall], places: Sequence[int]) -> KernelInfo:
     scratch, source = steps[0].scratch, steps[0].source
     return KernelInfo(
         name,
         scratch.nbytes if scratch else 0,
         tuple(dict.fromkeys(origin.name for step in steps for origin in step.origins)),
         calls=tuple(places),
-        operations=sum(map(points, source.kernel.stages)) if source else None,
+        operations=sum(map(iteration_count, source.kernel.stages)) if source else None,
     )

@@ -20,7 +20,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Node:
+class ExecutorNode:
     """A call of `function`, or without one an input or a parameter."""
 
     name: str
@@ -31,8 +31,8 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Graph:
-    nodes: tuple[Node, ...]
+class ExecutorGraph:
+    nodes: tuple[ExecutorNode, ...]
     heads: tuple[int, ...]
     """The entries that are the model's outputs."""
 
@@ -71,7 +71,7 @@ def graph_member(name: str) -> str:
     return f"executor-config/graph/{name}.graph"
 
 
-def write_graph(graph: Graph, device_type: int = 1) -> bytes:
+def write_graph(graph: ExecutorGraph, device_type: int = 1) -> bytes:
     """Names must need no escapes, which TVM's C runtime cannot read."""
     references = [[n, k, 0] for n, node in enumerate(graph.nodes) for k in range(len(node.outputs))]
     nodes: list[dict[str, Any]] = []
@@ -98,7 +98,7 @@ def write_graph(graph: Graph, device_type: int = 1) -> bytes:
     return json.dumps(document, ensure_ascii=False).encode()
 
 
-def read_graph(data: Blob) -> Graph:
+def read_graph(data: Blob) -> ExecutorGraph:
     try:
         return _graph(json.loads(bytes(data)))
     except (LookupError, RecursionError, TypeError, ValueError) as error:
@@ -108,7 +108,7 @@ def read_graph(data: Blob) -> Graph:
         ) from None
 
 
-def _graph(document: Any) -> Graph:
+def _graph(document: Any) -> ExecutorGraph:
     rows = decode(tuple[int, ...], document["node_row_ptr"], "node_row_ptr")
     keys = "shape", "dltype", "storage_id"
     columns = list(zip(*(document["attrs"][key][1] for key in keys), strict=True))
@@ -135,5 +135,7 @@ def _graph(document: Any) -> Graph:
         outputs = tuple(entry(node["name"], *column) for column in columns[start:stop])
         if not called and len(outputs) != 1:
             raise ValueError(f"{node['name']!r} does not have one entry")
-        nodes.append(Node(node["name"], function, tuple(map(number, node["inputs"])), outputs))
-    return Graph(tuple(nodes), tuple(map(number, document["heads"])))
+        nodes.append(
+            ExecutorNode(node["name"], function, tuple(map(number, node["inputs"])), outputs)
+        )
+    return ExecutorGraph(tuple(nodes), tuple(map(number, document["heads"])))

@@ -17,7 +17,7 @@ from mlfc.tir.expr import ZERO, Buffer, Expr, Var, const, op
 from mlfc.tir.instructions.dot import INSTRUCTIONS
 from mlfc.tir.passes import generic_passes
 from mlfc.tir.passes.manager import run_passes
-from mlfc.tir.stmt import Allocate, For, Function, LoopKind, Module, Stmt, Store, seq
+from mlfc.tir.stmt import Allocate, For, Function, LoopKind, LoopModule, Stmt, Store, seq
 
 _STEPS = 1 << 16
 """A fraction of a millisecond, so that most rounds escape being interrupted."""
@@ -31,7 +31,7 @@ def measure_peak(threads: int, *, integer: bool) -> float:
     target = parse_target("llvm")
     backend = LLVMBackend(Options(target, "peak", 1))
     function, products = _chains(target.machine, integer)
-    module = run_passes(Module((function,)), [*generic_passes(), *backend.passes()])
+    module = run_passes(LoopModule((function,)), [*generic_passes(), *backend.passes()])
     library = link([compile_object(backend.print(module), target)], {}, [function.name])
     kernel = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(library[function.name])
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from mlfc.support.limits import check_folded
-from mlfc.tir.analysis.patterns import points
+from mlfc.tir.analysis.patterns import iteration_count
 from mlfc.tir.dtype import Array
 from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.expr import Buffer
@@ -79,4 +79,4 @@ class Constants:
 def _can_fold(stage: Stage) -> bool:
     if isinstance(stage, Procedure):
         return is_quick(stage) and not packed_callees(stage.body)
-    return not isinstance(stage, Reduce) or points(stage) <= _MAX_TERMS
+    return not isinstance(stage, Reduce) or iteration_count(stage) <= _MAX_TERMS

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from mlfc.errors import ArchiveError
 from mlfc.mlf import Blob, Module, TensorInfo, read_params
-from mlfc.mlf.graph import Graph, graph_member, read_graph
+from mlfc.mlf.graph import ExecutorGraph, graph_member, read_graph
 from mlfc.mlf.params import params_member
 from mlfc.runtime.code import Hook, load_code
 from mlfc.runtime.memory import allocate
@@ -20,7 +20,7 @@ PackedFunction = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int32, *[c_void
 _TENSOR_CODE = 7
 
 
-class Tensor(ctypes.Structure):
+class DLTensor(ctypes.Structure):
     """DLPack's `DLTensor`."""
 
     _fields_ = (
@@ -37,10 +37,10 @@ class Tensor(ctypes.Structure):
     )
 
 
-def _tensor(info: TensorInfo, data: int | None) -> Tensor:
+def _tensor(info: TensorInfo, data: int | None) -> DLTensor:
     code, rank = {"i": 0, "f": 2}.get(info.dtype.kind, 1), len(info.shape)
     shape = (c_int64 * rank)(*info.shape)
-    return Tensor(data, 1, 0, rank, code, info.dtype.itemsize * 8, 1, shape, None, 0)
+    return DLTensor(data, 1, 0, rank, code, info.dtype.itemsize * 8, 1, shape, None, 0)
 
 
 def _hooked(function: Callable[..., int], hook: Callable[..., int], number: int, *args: Any) -> int:
@@ -61,7 +61,7 @@ class GraphExecutor:
         places |= self._load_params(graph, module)
         entries = graph.entries
         self._tensors = [_tensor(x.tensor, places.get(x.storage)) for x in entries]
-        held: dict[int, list[Tensor]] = {}
+        held: dict[int, list[DLTensor]] = {}
         for tensor, entry in zip(self._tensors, entries, strict=True):
             held.setdefault(entry.storage, []).append(tensor)
         # A run points these at the caller's arrays.
@@ -80,7 +80,7 @@ class GraphExecutor:
                     function = partial(_hooked, function, Hook(after_call), len(self._calls))
                 self._calls.append((function, args, codes, count))
 
-    def _load_params(self, graph: Graph, module: Module) -> dict[int, int]:
+    def _load_params(self, graph: ExecutorGraph, module: Module) -> dict[int, int]:
         """Copy the weights to whole cache lines, and give the address of each storage."""
         params = graph_params(graph, module)
         offsets, size = graph.lay_out(params)
@@ -105,7 +105,7 @@ class GraphExecutor:
         return 0
 
 
-def graph_params(graph: Graph, module: Module) -> dict[int, NDArray[np.uint8]]:
+def graph_params(graph: ExecutorGraph, module: Module) -> dict[int, NDArray[np.uint8]]:
     """The bytes of each storage that holds a parameter."""
     params, found = read_params(member(module, params_member(module.name))), {}
     # The first argument is never a parameter, not even in a model without inputs.
@@ -126,7 +126,7 @@ def member(module: Module, name: str) -> Blob:
     return module.files[name]
 
 
-def port_storages(graph: Graph, module: Module) -> list[int]:
+def port_storages(graph: ExecutorGraph, module: Module) -> list[int]:
     entries, sizes = graph.entries, graph.storage_sizes
     ports = (*graph.arguments[: len(module.inputs)], *(entries[head] for head in graph.heads))
     if [sizes[x.storage] for x in ports] != [x.nbytes for x in (*module.inputs, *module.outputs)]:

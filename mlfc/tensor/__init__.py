@@ -15,7 +15,8 @@ from mlfc.relay_ir.tensors import operations, tensor
 from mlfc.relay_ir.tensors.external import call_external
 from mlfc.tensor import rules
 from mlfc.tensor.checks import checked
-from mlfc.tensor.values import Element, Tensor, apply, unwrapped, wrapped
+from mlfc.tensor.values import Element, apply, unwrapped, wrapped
+from mlfc.tensor.values import UserTensor as Tensor
 from mlfc.tir import expr
 from mlfc.tir.dtype import INDEX, INT64, DType
 from mlfc.tir.expr import Expr

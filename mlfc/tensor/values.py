@@ -85,7 +85,7 @@ class Element(_Value):
     """An element of a tensor, an index, or a value that is computed from those."""
 
 
-class Tensor(_Value):
+class UserTensor(_Value):
     """A tensor whose values are known only when the model runs."""
 
     @property
@@ -140,7 +140,7 @@ def wrapped(value: Any) -> Any:
     """One of the compiler's values, or a tuple of them, as a definition sees it."""
     match value:
         case tensor.Tensor():
-            return Tensor(value)
+            return UserTensor(value)
         case Expr():
             return Element(value)
         case Dim():
@@ -163,6 +163,6 @@ def unwrapped(value: Any) -> Any:
 def apply(rule: Callable[..., Expr], *operands: Any) -> Any:
     """A function of scalars, on elements or on each element of tensors that broadcast."""
     inner = [unwrapped(x) if isinstance(x, _Wrapper) else rules.as_number(x) for x in operands]
-    if any(isinstance(x, Tensor) for x in operands):
-        return Tensor(checked(tensor.elementwise(rule, *inner)))
+    if any(isinstance(x, UserTensor) for x in operands):
+        return UserTensor(checked(tensor.elementwise(rule, *inner)))
     return Element(rule(*inner))

@@ -100,7 +100,7 @@ NOTHING = Seq()
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchShape:
     """How a GPU runs a function: as `grid` blocks, each of `block` threads."""
 
     grid: int
@@ -117,14 +117,14 @@ class Function:
     body: Stmt
     scratch: Buffer | None = None
     """The parameter, if any, that is only working memory."""
-    launch: Launch | None = None
+    launch: LaunchShape | None = None
     """None on a CPU."""
     index_bits: int = 64
     """A width in which all of its arithmetic on indices is known to fit."""
 
 
 @dataclass(frozen=True)
-class Module:
+class LoopModule:
     functions: tuple[Function, ...]
     globals: tuple[Buffer, ...] = ()
     """Read-only buffers that are defined elsewhere, under their names."""
@@ -192,11 +192,11 @@ def written(stmt: Stmt) -> set[Buffer]:
         if isinstance(inner, Store):
             found.add(inner.buffer)
         else:
-            found.update(*map(passed, expressions(inner)))
+            found.update(*map(escaping_buffers, expressions(inner)))
     return found
 
 
-def passed(expr: Expr) -> set[Buffer]:
+def escaping_buffers(expr: Expr) -> set[Buffer]:
     """The buffers whose addresses a call receives, and which it may therefore write."""
     if isinstance(expr, Op) and expr.name == "prefetch":
         return set()

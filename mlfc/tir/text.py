@@ -29,7 +29,7 @@ from mlfc.tir.stmt import (
     Function,
     If,
     Let,
-    Module,
+    LoopModule,
     Return,
     Seq,
     Stmt,
@@ -164,7 +164,7 @@ def function_text(function: Function) -> str:
     return "\n".join([f"def {function.name}({params}):", *_lines(function.body, names, "  ")])
 
 
-def module_text(module: Module) -> str:
+def module_text(module: LoopModule) -> str:
     return "\n\n".join(map(function_text, module.functions)) + "\n"
 
 

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 from mlfc.processes.pool import PopenPoolExecutor, settle
 from mlfc.target import available_cores, parse_target
 from mlfc.tuning.measuring.measure import DeviceError, Job, Measurement, TrialError, time_job
-from mlfc.tuning.measuring.runner import TIMEOUT, obstacle, timing_pool
+from mlfc.tuning.measuring.runner import TIMEOUT, timing_pool, why_cannot_run
 from mlfc.tuning.measuring.trials import reason
 
 _DEFAULT_PORT = 8786
@@ -224,7 +224,7 @@ def describe_machine() -> str:
 
 
 def _time_on_device(job: Job) -> Measurement:
-    if problem := obstacle(parse_target(job.default.target)):
+    if problem := why_cannot_run(parse_target(job.default.target)):
         raise DeviceError(problem)
     return time_job(job)
 

@@ -12,7 +12,7 @@ from mlfc.tir.expr import Const, Load, Op, Sum, Var
 from mlfc.tir.lowering.lower import lower
 from mlfc.tir.passes import generic_passes
 from mlfc.tir.passes.manager import run_passes
-from mlfc.tir.stmt import Allocate, For, If, Let, LoopKind, Module, Seq, Store
+from mlfc.tir.stmt import Allocate, For, If, Let, LoopKind, LoopModule, Seq, Store
 from tests.backends import with_packings
 
 
@@ -21,7 +21,7 @@ def assert_interprets(schedule, arrays):
     outputs = schedule.kernel.outputs
     function, given = lower(schedule, "kernel"), with_packings(schedule, arrays)
     args = [None if x in outputs else given[x] for x in function.params]
-    for form in (function, *run_passes(Module((function,)), generic_passes()).functions):
+    for form in (function, *run_passes(LoopModule((function,)), generic_passes()).functions):
         for output, result in zip(outputs, interpret(form, args)[-len(outputs) :], strict=True):
             np.testing.assert_array_equal(result, arrays[output].ravel())
 

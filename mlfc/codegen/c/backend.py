@@ -9,7 +9,7 @@ from mlfc.codegen.c.printer import Printer
 from mlfc.codegen.c.strict import StrictBody
 from mlfc.codegen.memory import plan_constants
 from mlfc.codegen.options import Options
-from mlfc.codegen.protocol import Code, Dump, Glue
+from mlfc.codegen.protocol import Code, Dump, EntryFile
 from mlfc.codegen.render import render
 from mlfc.mlf import Blob
 from mlfc.tir.dtype import Array
@@ -60,16 +60,16 @@ class CBackend:
         return {buffer: address(buffer) for buffer in constants}
 
     def code(
-        self, glue: Glue, functions: Sequence[Function], constants: Mapping[Buffer, Array]
+        self, entry: EntryFile, functions: Sequence[Function], constants: Mapping[Buffer, Array]
     ) -> Code:
         printer = Printer({})
-        printed = [printer.function(function) for function in glue.functions]
+        printed = [printer.function(function) for function in entry.functions]
         first = render(
-            f"{glue.template}.c",
+            f"{entry.template}.c",
             head=lambda function: Printer({}).function(function).partition(" {")[0],
             packed_header=packed_header(),
-            definitions=[*printer.helpers, *c_accessors(glue.functions), *printed],
-            **glue.values,
+            definitions=[*printer.helpers, *c_accessors(entry.functions), *printed],
+            **entry.values,
         )
         size = plan_constants(constants, self._options.constants_alignment).size
         return Code(self._sources([first, self.print(functions, constants)]), size)

@@ -44,8 +44,8 @@ from mlfc.tir.stmt import (
     Stmt,
     Store,
     all_expressions,
+    escaping_buffers,
     expressions,
-    passed,
     written,
 )
 from mlfc.tir.text import Names
@@ -263,7 +263,7 @@ class Body:
             case Address(buffer, offset):
                 return Text(f"{self._buffer(buffer)} + {self._value(offset).operand}", True)
             case Call(name, args):
-                self._available.overwrite(passed(expr))
+                self._available.overwrite(escaping_buffers(expr))
                 return Text(f"{name}({', '.join(map(self._argument, args))})")
             case Op("guard", (condition, then, otherwise)):
                 return self._guard(condition, then, otherwise)

@@ -14,7 +14,7 @@ from mlfc.codegen.memory import Pool, lifetimes, plan_memory
 from mlfc.codegen.options import Options
 from mlfc.codegen.ports import size_infos, tensor_infos
 from mlfc.codegen.program import Program
-from mlfc.codegen.protocol import STATIC_WORKSPACE, Backend, Executable, Glue, kernel_infos
+from mlfc.codegen.protocol import STATIC_WORKSPACE, Backend, EntryFile, Executable, kernel_infos
 from mlfc.mlf import AFTER_CALL, POOL_NAME, BufferInfo, io_names
 from mlfc.mlf.names import main_symbol
 from mlfc.tir.dtype import INT32, UINT8
@@ -29,10 +29,10 @@ def aot_executable(program: Program, backend: Backend, options: Options) -> Exec
     main = aot_main(program, main_symbol(options.name), workspace, constants)
     values = _interface_values(program, main, workspace, options)
     if options.interface == "packed":
-        glue = _packed_interface(program, main, values, backend, options)
+        entry = _packed_interface(program, main, values, backend, options)
     else:
-        glue = Glue("run", values)
-    code = backend.code(glue, [*program.kernels.functions, main], program.constants)
+        entry = EntryFile("run", values)
+    code = backend.code(entry, [*program.kernels.functions, main], program.constants)
     names = [step.function.name for step in program.calls]
     buffers = tuple(
         BufferInfo(workspace.offsets[x], x.nbytes, max(first, 0), min(last, len(names) - 1))
@@ -97,7 +97,7 @@ def _packed_interface(
     values: Mapping[str, object],
     backend: Backend,
     options: Options,
-) -> Glue:
+) -> EntryFile:
     """The run function takes the inputs, the outputs, and the pool if that is the caller's."""
     input_names, output_names = _port_names(program)
     groups = {
@@ -119,4 +119,4 @@ def _packed_interface(
     ]
     names = [f"{options.prefix}_get_c_metadata", run.name]
     values = {**values, "described": described, "names": names}
-    return Glue("packed", values, make_packed([run], params, backend, options))
+    return EntryFile("packed", values, make_packed([run], params, backend, options))

@@ -14,7 +14,7 @@ from mlfc.codegen.options import Options
 from mlfc.codegen.program import Program
 from mlfc.codegen.protocol import Backend, Executable, kernel_infos
 from mlfc.tir.expr import Buffer, address
-from mlfc.tir.stmt import Function, Module
+from mlfc.tir.stmt import Function, LoopModule
 from mlfc.tir.text import Names, module_text
 
 _MAX_LABEL = 32
@@ -47,7 +47,7 @@ def operator_executable(program: Program, backend: Backend, options: Options) ->
     packed = make_packed(functions, labels, backend, options)
     everything = (*program.kernels.functions, *packed)
     code = backend.code(registry(packed, options), everything, program.constants)
-    text = module_text(Module((*program.kernels.functions, *functions)))
+    text = module_text(LoopModule((*program.kernels.functions, *functions)))
     files = {**code.files, f"src/tir-{options.device_type}.txt": text.encode()}
     infos = kernel_infos(program.calls, [function.name for function in functions])
     kernels = (replace(x, arguments=args) for x, args in zip(infos, arguments, strict=True))

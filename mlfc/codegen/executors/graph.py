@@ -18,11 +18,11 @@ from mlfc.codegen.executors.packed import (
 )
 from mlfc.codegen.memory import lifetimes
 from mlfc.codegen.options import Options
-from mlfc.codegen.program import Call, Program
+from mlfc.codegen.program import Program, ProgramCall
 from mlfc.codegen.protocol import Backend, Code, Executable, kernel_infos
 from mlfc.errors import UnsupportedError
 from mlfc.mlf import TensorInfo, c_names
-from mlfc.mlf.graph import Entry, Graph, Node, graph_member, write_graph
+from mlfc.mlf.graph import Entry, ExecutorGraph, ExecutorNode, graph_member, write_graph
 from mlfc.tir.dtype import UINT8, Array
 from mlfc.tir.expr import Buffer, address
 from mlfc.tir.stmt import NOTHING, Function
@@ -37,7 +37,7 @@ _UNUSED = "__unused"
 
 
 class GraphParts(NamedTuple):
-    graph: Graph
+    graph: ExecutorGraph
     params: dict[str, Array]
     called: list[str]
     """The name of the function that makes each call."""
@@ -67,21 +67,21 @@ def make_graph(program: Program, options: Options) -> GraphParts:
     wrappers = _Wrappers(tensors)
     called = [wrappers.for_call(step) for step in program.calls]
 
-    nodes = [Node(x.name, None, (), (Entry(x, storages[b]),)) for b, x in arguments.items()]
+    nodes = [ExecutorNode(x.name, None, (), (Entry(x, storages[b]),)) for b, x in arguments.items()]
     entries = {buffer: number for number, buffer in enumerate(arguments)}
     numbers = count(len(entries))
     for step, name in zip(program.calls, called, strict=True):
         # Scratch memory is one more output, so that no kernel allocates.
         written = step.buffers[len(step.args) :]
         outputs = tuple(Entry(tensors[x], storages[x]) for x in written)
-        nodes.append(Node(name, name, tuple(entries[x] for x in step.args), outputs))
+        nodes.append(ExecutorNode(name, name, tuple(entries[x] for x in step.args), outputs))
         entries |= {buffer: next(numbers) for buffer in written}
     functions = wrappers.functions
     if (lacking := len(set(storages.values())) - len(nodes)) > 0:
         # TVM's C runtime sizes its table of storages by the number of nodes.
         functions.append(idle := Function(f"{options.prefix}_nop", (), NOTHING))
-        nodes += [Node(idle.name, idle.name, (), ())] * lacking
-    graph = Graph(tuple(nodes), tuple(entries[port.buffer] for port in program.outputs))
+        nodes += [ExecutorNode(idle.name, idle.name, (), ())] * lacking
+    graph = ExecutorGraph(tuple(nodes), tuple(entries[port.buffer] for port in program.outputs))
     params = _params(program.constants, tensors)
     return GraphParts(graph, params, called, functions, wrappers.labels)
 
@@ -152,7 +152,7 @@ class _Wrappers:
         self._names = Names()
         self._made: dict[tuple[object, ...], str] = {}
 
-    def for_call(self, step: Call) -> str:
+    def for_call(self, step: ProgramCall) -> str:
         if len(step.buffers) > _MAX_TENSORS:
             nodes = ", ".join(f"the {x.op} node {x.name!r}" for x in step.origins[:3])
             raise UnsupportedError(

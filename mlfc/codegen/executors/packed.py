@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 from mlfc.codegen.options import Options
-from mlfc.codegen.program import Call, Program
-from mlfc.codegen.protocol import Backend, Glue
+from mlfc.codegen.program import Program, ProgramCall
+from mlfc.codegen.protocol import Backend, EntryFile
 from mlfc.errors import UnsupportedError
 from mlfc.mlf import TensorInfo
 from mlfc.tir.dtype import INT32
@@ -17,7 +17,7 @@ from mlfc.tir.expr import Buffer, Expr, call, const, op
 from mlfc.tir.passes.manager import Pass, run_passes
 from mlfc.tir.passes.packed_api import MakePackedAPI, is_packed
 from mlfc.tir.passes.packed_calls import LowerPackedCalls
-from mlfc.tir.stmt import Evaluate, Function, If, Module, Return, Stmt
+from mlfc.tir.stmt import Evaluate, Function, If, LoopModule, Return, Stmt
 
 _MAX_RANK = 6
 _MAX_FUNCTIONS = 0xFFFF
@@ -25,14 +25,14 @@ _MAX_STEM = 100
 """With its ending, a name stays within the 118 bytes that TVM's C runtime accepts."""
 
 
-def call_kernel(step: Call, pointers: Iterable[Expr]) -> Stmt:
+def call_kernel(step: ProgramCall, pointers: Iterable[Expr]) -> Stmt:
     """Make the call, and return its status if it fails."""
     status = call(step.function.name, INT32, *pointers)
     failure = Return(const(step.status, INT32))
     return If(op("ne", status, 0), failure) if step.status else Evaluate(status)
 
 
-def packed_name(step: Call) -> str:
+def packed_name(step: ProgramCall) -> str:
     return f"{step.function.name[:_MAX_STEM]}_packed"
 
 
@@ -69,14 +69,16 @@ def make_packed(
     functions: Iterable[Function], labels: Mapping[Buffer, str], backend: Backend, options: Options
 ) -> tuple[Function, ...]:
     observe = backend.dump and partial(backend.dump, "tir")
-    return run_passes(Module(tuple(functions)), packed_passes(options, labels), observe).functions
+    return run_passes(
+        LoopModule(tuple(functions)), packed_passes(options, labels), observe
+    ).functions
 
 
-def registry(functions: Sequence[Function], options: Options) -> Glue:
+def registry(functions: Sequence[Function], options: Options) -> EntryFile:
     names = [x.name for x in functions if is_packed(x)]
     if len(names) > _MAX_FUNCTIONS:
         raise UnsupportedError(
             f"the model needs {len(names)} functions, and a registry holds {_MAX_FUNCTIONS}; "
             "use the AOT executor"
         )
-    return Glue("registry", {"prefix": options.prefix, "names": names})
+    return EntryFile("registry", {"prefix": options.prefix, "names": names})

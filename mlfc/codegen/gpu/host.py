@@ -10,7 +10,7 @@ import numpy as np
 from mlfc.codegen.memory import plan_constants, plan_memory
 from mlfc.codegen.options import Options
 from mlfc.codegen.ports import tensor_infos
-from mlfc.codegen.program import Call, Program
+from mlfc.codegen.program import Program, ProgramCall
 from mlfc.codegen.render import render
 from mlfc.mlf import Blob, io_names
 from mlfc.mlf.device import STATUS_BYTES, DeviceCode, DeviceKernel, Launch, Plan, constants_member
@@ -18,7 +18,7 @@ from mlfc.tir.indexing import round_up
 from mlfc.tir.lowering.threads import can_fail
 
 
-def device_kernel(step: Call, name: str) -> DeviceKernel:
+def device_kernel(step: ProgramCall, name: str) -> DeviceKernel:
     launch = step.function.launch
     assert launch
     # A kernel that the tuner builds on its own has no fault to name.

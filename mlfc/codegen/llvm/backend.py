@@ -14,7 +14,7 @@ from mlfc.codegen.llvm.objects import (
 from mlfc.codegen.llvm.printer import ModulePrinter
 from mlfc.codegen.memory import Pool, plan_constants
 from mlfc.codegen.options import Options
-from mlfc.codegen.protocol import Code, Dump, Glue
+from mlfc.codegen.protocol import Code, Dump, EntryFile
 from mlfc.codegen.render import render
 from mlfc.mlf import ALIGNMENT, Blob, Linkage
 from mlfc.support.threads import side_by_side
@@ -25,7 +25,7 @@ from mlfc.tir.passes import target_passes
 from mlfc.tir.passes.manager import Pass
 from mlfc.tir.passes.pick import PickGathers
 from mlfc.tir.passes.transpose import TransposeGathers
-from mlfc.tir.stmt import Function, Module
+from mlfc.tir.stmt import Function, LoopModule
 
 THREAD_POOL = "runtime/lib/mlfc_thread_pool.o"
 _STACK_LIMIT = 4096
@@ -45,7 +45,7 @@ class LLVMBackend:
         passes = target_passes(keys, threads=threads, alignment=ALIGNMENT, stack=_STACK_LIMIT)
         return [TransposeGathers(), PickGathers(), *passes]
 
-    def print(self, module: Module) -> str:
+    def print(self, module: LoopModule) -> str:
         printer = ModulePrinter(function_attributes(self._target), self._options.threads)
         return with_llvm_accessors(printer.print(module))
 
@@ -54,11 +54,13 @@ class LLVMBackend:
         return {buffer: address(self._pool, offset) for buffer, offset in offsets.items()}
 
     def code(
-        self, glue: Glue, functions: Sequence[Function], constants: Mapping[Buffer, Array]
+        self, entry: EntryFile, functions: Sequence[Function], constants: Mapping[Buffer, Array]
     ) -> Code:
         target, layout = self._target, plan_constants(constants, ALIGNMENT)
-        first = render(f"{glue.template}.ll", **glue.values) + self.print(Module(glue.functions))
-        texts = [first, self.print(Module(tuple(functions), (self._pool,)))]
+        first = render(f"{entry.template}.ll", **entry.values) + self.print(
+            LoopModule(entry.functions)
+        )
+        texts = [first, self.print(LoopModule(tuple(functions), (self._pool,)))]
         files: dict[str, Blob] = {}
         if constants:
             member = self._member(len(texts))

@@ -42,12 +42,12 @@ from mlfc.tir.stmt import (
     If,
     Let,
     LoopKind,
-    Module,
+    LoopModule,
     Return,
     Seq,
     Stmt,
     Store,
-    passed,
+    escaping_buffers,
     written,
 )
 
@@ -66,7 +66,7 @@ class ModulePrinter:
         self._definitions: dict[str, str] = {}
         self._declarations: dict[str, None] = {}
 
-    def print(self, module: Module) -> str:
+    def print(self, module: LoopModule) -> str:
         self.globals = {buffer: Value("ptr", f"@{buffer.name}") for buffer in module.globals}
         for value in self.globals.values():
             self.declare(f"{value.name} = external constant i8")
@@ -376,7 +376,7 @@ class _Body:
         args = [self._value(arg) for arg in node.args]
         scalar = type_of(node.dtype.scalar)
         if node.dtype.lanes == 1:
-            self._available.overwrite(passed(node))
+            self._available.overwrite(escaping_buffers(node))
             return self._compute(scalar, call(scalar, node.name, args))
         result = Value(type_of(node.dtype), "poison")
         for lane in range(node.dtype.lanes):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlfc.codegen.memory.intervals import Interval, Intervals
-from mlfc.codegen.program import Span
+from mlfc.codegen.program import ByteRange
 from mlfc.tir.dtype import Array
 from mlfc.tir.expr import Address, Buffer, Const, Expr, Load, Op, terms_of
 from mlfc.tir.indexing import ceil_div
@@ -38,10 +38,10 @@ class Touched(NamedTuple):
     start: Array
     stop: Array
 
-    def span(self, first: int = 0, stop: int | None = None) -> Span:
+    def span(self, first: int = 0, stop: int | None = None) -> ByteRange:
         """All that those steps touch."""
         steps = slice(first, stop)
-        return Span(
+        return ByteRange(
             int(self.start[steps].min(initial=_FAR)), int(self.stop[steps].max(initial=-_FAR))
         )
 
@@ -51,14 +51,14 @@ _Summary = dict[Use, Touched]
 
 
 @dataclass(frozen=True)
-class Trace:
+class AccessPattern:
     """A function runs in *steps*: the iterations of its outermost loops, or blocks of them."""
 
     marks: Sequence[int]
     """How many iterations precede each step, and then their total."""
     touched: Mapping[Use, Touched]
     """By step."""
-    clashes: Mapping[tuple[Buffer, Buffer], Span]
+    clashes: Mapping[tuple[Buffer, Buffer], ByteRange]
     """For a parameter that is written and one that is read, as in `Footprint`."""
 
     @property
@@ -76,7 +76,7 @@ def outermost(body: Stmt) -> Iterator[tuple[Stmt, int]]:
                 yield part, 1
 
 
-def trace(function: Function, params: Iterable[Buffer]) -> Trace:
+def access_pattern(function: Function, params: Iterable[Buffer]) -> AccessPattern:
     """`function` is as it will be printed. Only `params` are followed."""
     tracer, root = _Tracer(frozenset(params)), _Scope(Intervals())
     marks: list[int] = [0]
@@ -95,7 +95,7 @@ def trace(function: Function, params: Iterable[Buffer]) -> Trace:
     for use in total:
         pieces = (_spread(summary.get(use, _NOTHING), (steps,)) for summary, steps in parts)
         touched[use] = Touched(*map(np.concatenate, zip(*pieces, strict=True)))
-    return Trace(marks, touched, tracer.clashes)
+    return AccessPattern(marks, touched, tracer.clashes)
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class _Access(NamedTuple):
 class _Tracer:
     def __init__(self, params: frozenset[Buffer]) -> None:
         self._params = params
-        self.clashes: dict[tuple[Buffer, Buffer], Span] = {}
+        self.clashes: dict[tuple[Buffer, Buffer], ByteRange] = {}
 
     def stmt(self, stmt: Stmt, scope: _Scope) -> _Summary:
         match stmt:
@@ -198,13 +198,13 @@ class _Tracer:
                     low = int(np.min(read.start - written.stop, initial=_FAR))
                     high = int(np.max(read.stop - written.start, initial=-_FAR))
                     if low < high:
-                        known = self.clashes.get((target, source), Span(low, high))
-                        self.clashes[target, source] = known.hull(Span(low, high))
+                        known = self.clashes.get((target, source), ByteRange(low, high))
+                        self.clashes[target, source] = known.hull(ByteRange(low, high))
 
     def _own(self, stmts: Sequence[Stmt], scope: _Scope) -> _Summary:
         """What the statements themselves touch, taken to be in any order."""
         # Unrolled code has many accesses that differ only by a constant.
-        groups: dict[_Access, Span] = {}
+        groups: dict[_Access, ByteRange] = {}
         for access in self._accesses(stmts):
             base, reach = _split_constant(access.offset)
             key = access._replace(offset=base)
@@ -253,16 +253,16 @@ def _masked(path: _Path, mask: Expr | None) -> _Path:
     return path if mask is None else (*path, (mask, True))
 
 
-def _split_constant(index: Expr | None) -> tuple[Expr | None, Span]:
+def _split_constant(index: Expr | None) -> tuple[Expr | None, ByteRange]:
     """An index as a base, and the elements that it reaches from there."""
     ends = [0]
     match index:
         case Op("ramp", (base, Const(stride))) as ramp:
             index, ends = base, [0, stride * (ramp.dtype.lanes - 1)]
     if index is None or index.dtype.lanes > 1:
-        return index, Span(0, 1)
+        return index, ByteRange(0, 1)
     constant = terms_of(index)[1]
-    return index - constant, Span(constant + min(ends), constant + max(ends) + 1)
+    return index - constant, ByteRange(constant + min(ends), constant + max(ends) + 1)
 
 
 def _only_first(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mlfc.codegen.memory.accesses import Touched, Use
-from mlfc.codegen.memory.footprints import Traces, bindings
-from mlfc.codegen.program import Call, Span
+from mlfc.codegen.memory.footprints import AccessPatterns, bindings
+from mlfc.codegen.program import ByteRange, ProgramCall
 from mlfc.tir.dtype import Array
 from mlfc.tir.expr import Buffer
 from mlfc.tir.indexing import ceil_div, round_up
@@ -18,15 +18,15 @@ from mlfc.tir.indexing import ceil_div, round_up
 class Layer:
     """A call, and what each of its steps touches."""
 
-    call: Call
+    call: ProgramCall
     marks: Sequence[int]
     touched: Mapping[Use, Touched]
 
     @staticmethod
-    def of(call: Call, traces: Traces) -> "Layer":
-        traced, buffers = traces[call.function.name], bindings(call)
-        touched = {Use(buffers[x], writes): at for (x, writes), at in traced.touched.items()}
-        return Layer(call, traced.marks, touched)
+    def of(call: ProgramCall, patterns: AccessPatterns) -> "Layer":
+        pattern, buffers = patterns[call.function.name], bindings(call)
+        touched = {Use(buffers[x], writes): at for (x, writes), at in pattern.touched.items()}
+        return Layer(call, pattern.marks, touched)
 
     @property
     def steps(self) -> int:
@@ -38,7 +38,7 @@ class Band(NamedTuple):
     first: int
     stop: int
 
-    def spans(self) -> Iterator[tuple[Use, Span]]:
+    def spans(self) -> Iterator[tuple[Use, ByteRange]]:
         for use, touched in self.layer.touched.items():
             if span := touched.span(self.first, self.stop):
                 yield use, span
@@ -78,26 +78,26 @@ def interleave(layers: Sequence[Layer], inner: set[Buffer], count: int) -> list[
 
 def held_spans(
     bands: Sequence[Band], inner: set[Buffer], alignment: int
-) -> list[dict[Buffer, Span]]:
+) -> list[dict[Buffer, ByteRange]]:
     """For each band, what the windows of its buffers must hold. The ends are aligned."""
-    held: list[dict[Buffer, Span]] = []
+    held: list[dict[Buffer, ByteRange]] = []
     stops: dict[Buffer, int] = {}
     for band in bands:
         held.append({})
         for (buffer, _), span in band.spans():
             if buffer in inner:
                 stops[buffer] = max(stops.get(buffer, 0), round_up(span.stop, alignment))
-                span = Span(span.start - span.start % alignment, stops[buffer])
+                span = ByteRange(span.start - span.start % alignment, stops[buffer])
                 held[-1][buffer] = held[-1].get(buffer, span).hull(span)
     starts: dict[Buffer, int] = {}
     for spans in reversed(held):
         for buffer, (start, stop) in spans.items():
             starts[buffer] = min(starts.get(buffer, start), start)
-            spans[buffer] = Span(starts[buffer], stop)
+            spans[buffer] = ByteRange(starts[buffer], stop)
     return held
 
 
-def window_sizes(held: Sequence[Mapping[Buffer, Span]]) -> dict[Buffer, int]:
+def window_sizes(held: Sequence[Mapping[Buffer, ByteRange]]) -> dict[Buffer, int]:
     """Of the buffers for which a window is smaller than the whole."""
     sizes: dict[Buffer, int] = {}
     for spans in held:

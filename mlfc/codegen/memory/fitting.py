@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from numbers import Integral
 
 from mlfc.codegen.memory import lifetimes, plan_memory
-from mlfc.codegen.memory.footprints import Traces, trace_kernels, with_footprints
-from mlfc.codegen.memory.liveness import demands, most_live
+from mlfc.codegen.memory.footprints import AccessPatterns, access_patterns, with_footprints
+from mlfc.codegen.memory.liveness import live_bytes, most_live
 from mlfc.codegen.memory.ordering import reorder_calls
 from mlfc.codegen.memory.regions import proposals
 from mlfc.codegen.memory.streaming import Streamer
@@ -68,8 +68,8 @@ def _arrangements(program: Program, options: Options) -> Iterator[Program]:
     """The cheapest first. None depends on the limit, so the size that a refusal gives is real."""
     alignment, with_ports = options.workspace_alignment, options.io_in_workspace
 
-    def ordered(traces: Traces) -> Program:
-        given = with_footprints(program, traces)
+    def ordered(patterns: AccessPatterns) -> Program:
+        given = with_footprints(program, patterns)
         found = reorder_calls(given, with_ports=with_ports)
         if all(a is b for a, b in zip(given.calls, found.calls, strict=True)):
             return given
@@ -78,11 +78,11 @@ def _arrangements(program: Program, options: Options) -> Iterator[Program]:
     # Tracing takes time, which is well spent only where RAM is scarce.
     if options.target.kind != "c":
         yield elide_copies(ordered({}), alignment)
-    traces = trace_kernels(program)
-    whole = ordered(traces)
+    patterns = access_patterns(program)
+    whole = ordered(patterns)
     yield elide_copies(whole, alignment)
-    streamer = Streamer(whole, traces, options.prefix, alignment)
-    for way in proposals(whole, traces, alignment, with_ports=with_ports):
+    streamer = Streamer(whole, patterns, options.prefix, alignment)
+    for way in proposals(whole, patterns, alignment, with_ports=with_ports):
         yield elide_copies(streamer.stream(way), alignment)
 
 
@@ -102,7 +102,7 @@ def _callers_bytes(program: Program, options: Options) -> int:
 
 
 def _refusal(program: Program, least: int, max_ram: int, options: Options) -> str:
-    needs = demands(program, lifetimes(program, with_ports=True))
+    needs = live_bytes(program, lifetimes(program, with_ports=True))
     peak = max(needs, default=0) * _NEAR_PEAK
     calls = (call for call, need in zip(program.calls, needs, strict=True) if need >= peak)
     names = list(dict.fromkeys(f"{x.op} {x.name!r}" for call in calls for x in call.origins[:1]))

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from mlfc.codegen.memory.accesses import Trace, Use, trace
-from mlfc.codegen.program import Call, Footprint, Program, Span
+from mlfc.codegen.memory.accesses import AccessPattern, Use, access_pattern
+from mlfc.codegen.program import ByteRange, Footprint, Program, ProgramCall
 from mlfc.tir.analysis.patterns import offset_in
 from mlfc.tir.expr import Buffer
 from mlfc.tir.indexing import ravel
 from mlfc.tir.stage import Map, extents, positions
 
-Traces = Mapping[str, Trace]
+AccessPatterns = Mapping[str, AccessPattern]
 """By the name of the function."""
 
 
-def trace_kernels(program: Program) -> Traces:
+def access_patterns(program: Program) -> AccessPatterns:
     followed: dict[str, set[Buffer]] = {}
     for call in program.calls:
         followed.setdefault(call.function.name, set()).update(
@@ -23,38 +23,43 @@ def trace_kernels(program: Program) -> Traces:
             if buffer not in program.constants and buffer is not call.scratch
         )
     functions = (x for x in program.kernels.functions if x.name in followed)
-    return {function.name: trace(function, followed[function.name]) for function in functions}
+    return {
+        function.name: access_pattern(function, followed[function.name]) for function in functions
+    }
 
 
-def bindings(call: Call) -> dict[Buffer, Buffer]:
+def bindings(call: ProgramCall) -> dict[Buffer, Buffer]:
     """The buffer that each parameter of the function stands for."""
     params = (x for x in call.function.params if isinstance(x, Buffer))
     return dict(zip(params, call.buffers, strict=True))
 
 
-def with_footprints(program: Program, traces: Traces) -> Program:
+def with_footprints(program: Program, patterns: AccessPatterns) -> Program:
     """A call that has no trace may only work in place."""
     calls = (
-        replace(call, footprint=_footprint(call, traces.get(call.function.name)))
+        replace(call, footprint=_footprint(call, patterns.get(call.function.name)))
         for call in program.calls
     )
     return replace(program, calls=tuple(calls))
 
 
-def _footprint(call: Call, traced: Trace | None) -> Footprint:
+def _footprint(call: ProgramCall, pattern: AccessPattern | None) -> Footprint:
     reads, writes = dict(call.touches.reads), call.touches.writes
     params = {buffer: param for param, buffer in bindings(call).items()}
-    uses = traced.touched if traced else {}
+    uses = pattern.touched if pattern else {}
     known = {x: uses[use].span() for x in call.args if (use := Use(params[x], False)) in uses}
     reads |= known
     in_place = _read_in_place(call)
-    clashes: dict[tuple[Buffer, Buffer], tuple[Span, ...]] = {}
+    clashes: dict[tuple[Buffer, Buffer], tuple[ByteRange, ...]] = {}
     for result in call.results:
         for arg in call.args:
             clash = writes[result].clash(reads[arg])
-            if traced and arg in known and _may_alias(result, arg):
-                clash = traced.clashes.get((params[result], params[arg]), Span(0, 0))
-            halves = Span(clash.start, min(clash.stop, 0)), Span(max(clash.start, 0), clash.stop)
+            if pattern and arg in known and _may_alias(result, arg):
+                clash = pattern.clashes.get((params[result], params[arg]), ByteRange(0, 0))
+            halves = (
+                ByteRange(clash.start, min(clash.stop, 0)),
+                ByteRange(max(clash.start, 0), clash.stop),
+            )
             clashes[result, arg] = halves if arg in in_place else (clash,)
     return Footprint(reads, writes, clashes)
 
@@ -64,7 +69,7 @@ def _may_alias(a: Buffer, b: Buffer) -> bool:
     return a.dtype == b.dtype or 1 in (a.dtype.bytes, b.dtype.bytes)
 
 
-def _read_in_place(call: Call) -> set[Buffer]:
+def _read_in_place(call: ProgramCall) -> set[Buffer]:
     """The arguments of which an element is read only to compute the result's at the same place.
 
     A map stores each element once, so this holds in whatever order its loops run.

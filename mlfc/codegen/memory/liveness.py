@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from mlfc.codegen.program import Footprint, Program, Span, View
+from mlfc.codegen.program import ByteRange, Footprint, Program, View
 from mlfc.tir.expr import Buffer
 
-Clashes = Mapping[tuple[Buffer, Buffer], set[Span]]
+Clashes = Mapping[tuple[Buffer, Buffer], set[ByteRange]]
 """For two buffers, what the offset of the first less that of the second must not lie inside."""
 
 
@@ -38,9 +38,9 @@ def lifetimes(program: Program, *, with_ports: bool) -> dict[Buffer, Lifetime]:
 
 def find_clashes(program: Program, spans: Mapping[Buffer, Lifetime]) -> Clashes:
     """No call may write bytes that have been written before and are still to be read."""
-    clashes: dict[tuple[Buffer, Buffer], set[Span]] = defaultdict(set)
+    clashes: dict[tuple[Buffer, Buffer], set[ByteRange]] = defaultdict(set)
 
-    def forbid(target: View, source: View, clash: Span) -> None:
+    def forbid(target: View, source: View, clash: ByteRange) -> None:
         if clash and target.base is not source.base and source.base in spans:
             clashes[target.base, source.base].add(clash.moved(source.offset - target.offset))
 
@@ -56,7 +56,7 @@ def find_clashes(program: Program, spans: Mapping[Buffer, Lifetime]) -> Clashes:
     return clashes
 
 
-def demands(program: Program, spans: Mapping[Buffer, Lifetime]) -> list[int]:
+def live_bytes(program: Program, spans: Mapping[Buffer, Lifetime]) -> list[int]:
     """For each call, about how many bytes are in use. A plan also loses some to gaps."""
     found, before = [], 0
     for footprint, live, after in _live_after(program, spans):
@@ -75,7 +75,7 @@ def most_live(program: Program, spans: Mapping[Buffer, Lifetime]) -> int:
     return max(total for _, _, total in _live_after(program, spans))
 
 
-def extra_bytes(footprint: Footprint, ending: Mapping[Buffer, Span]) -> int:
+def extra_bytes(footprint: Footprint, ending: Mapping[Buffer, ByteRange]) -> int:
     """What a call needs besides that which outlives it, given what it is the last to read."""
     savings = [0]
     for (result, arg), clashes in footprint.clashes.items():
@@ -89,13 +89,13 @@ def extra_bytes(footprint: Footprint, ending: Mapping[Buffer, Span]) -> int:
 
 def _live_after(
     program: Program, spans: Mapping[Buffer, Lifetime]
-) -> Iterator[tuple[Footprint, dict[Buffer, Span], int]]:
+) -> Iterator[tuple[Footprint, dict[Buffer, ByteRange], int]]:
     """Each footprint, the bytes that are live after it, and their number.
 
     The caller comes first and last. One mapping is updated throughout, which keeps this linear.
     """
     inputs, outputs = (
-        {port.buffer: Span.of(port.buffer) for port in ports}
+        {port.buffer: ByteRange.of(port.buffer) for port in ports}
         for ports in (program.inputs, program.outputs)
     )
     footprints = [
@@ -104,27 +104,27 @@ def _live_after(
         Footprint(outputs, {}, {}),
     ]
 
-    def located(touched: Mapping[Buffer, Span]) -> Iterator[tuple[Buffer, Span]]:
+    def located(touched: Mapping[Buffer, ByteRange]) -> Iterator[tuple[Buffer, ByteRange]]:
         for buffer, span in touched.items():
             base, offset = program.locate(buffer)
             if base in spans and span:
                 yield base, span.moved(offset)
 
     # Backwards, what is still to be read of each buffer that a footprint touches.
-    needed: dict[Buffer, Span] = {}
-    changes: list[dict[Buffer, Span | None]] = []
+    needed: dict[Buffer, ByteRange] = {}
+    changes: list[dict[Buffer, ByteRange | None]] = []
     for reads, writes, _ in reversed(footprints):
         changes.append({x: needed.get(x) for x, _ in (*located(reads), *located(writes))})
         for base, span in located(reads):
             needed[base] = needed.get(base, span).hull(span)
-    written: dict[Buffer, Span] = {}
-    live: dict[Buffer, Span] = {}
+    written: dict[Buffer, ByteRange] = {}
+    live: dict[Buffer, ByteRange] = {}
     total = 0
     for footprint, changed in zip(footprints, reversed(changes), strict=True):
         for base, span in located(footprint.writes):
             written[base] = written.get(base, span).hull(span)
         for base, later in changed.items():
-            total -= live.pop(base, Span(0, 0)).length
+            total -= live.pop(base, ByteRange(0, 0)).length
             if later and base in written:
                 live[base] = written[base].common(later)
                 total += live[base].length

@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from mlfc.codegen.memory.liveness import extra_bytes, lifetimes
-from mlfc.codegen.program import Program, Span
+from mlfc.codegen.program import ByteRange, Program
 from mlfc.tir.expr import Buffer
 
 _BEAM = 16
@@ -66,7 +66,7 @@ def reorder_calls(program: Program, *, with_ports: bool) -> Program:
         """What the call adds to the live bytes, and what more it needs while it runs."""
         footprint = calls[number].touches
         born = sum(x.nbytes for x in footprint.writes if x in counted)
-        extra = extra_bytes(footprint, {x: Span.of(x) for x in ending})
+        extra = extra_bytes(footprint, {x: ByteRange.of(x) for x in ending})
         return born - sum(x.nbytes for x in ending), extra
 
     def ready_after(ready: list[int], number: int, done: _Done) -> list[int]:

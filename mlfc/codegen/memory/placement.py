@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from mlfc.codegen.memory.liveness import Clashes, Lifetime
-from mlfc.codegen.program import Span
+from mlfc.codegen.program import ByteRange
 from mlfc.tir.expr import Buffer
 from mlfc.tir.indexing import round_up
 
-_Rivals = Mapping[Buffer, Sequence[tuple[Buffer, Span]]]
+_Rivals = Mapping[Buffer, Sequence[tuple[Buffer, ByteRange]]]
 
 _MAX_TRIES = 6
 _EFFORT = 400
@@ -46,12 +46,12 @@ def place(spans: Mapping[Buffer, Lifetime], clashes: Clashes, alignment: int) ->
     ]
     rivals = _rivals(spans, clashes, alignment)
     starts = [sorted(spans, key=order) for order in orders]
-    plans = [_Stack(rivals, order, lifts=False) for order in starts]
+    plans = [_Placement(rivals, order, lifts=False) for order in starts]
     met = sum(map(len, rivals.values()))
     tries = min(_MAX_TRIES, _EFFORT // (len(spans) + 1), _MAX_RIVALS // (met + 1))
     for order in starts:
         for _ in range(tries):
-            plans.append(_Stack(rivals, order, lifts=True))
+            plans.append(_Placement(rivals, order, lifts=True))
             # Whichever buffer found it hardest to fit chooses first the next time.
             order.sort(key=lambda x: x is not plans[-1].misfit)
     best = min(plans, key=lambda plan: plan.size)
@@ -60,26 +60,26 @@ def place(spans: Mapping[Buffer, Lifetime], clashes: Clashes, alignment: int) ->
 
 def _rivals(buffers: Iterable[Buffer], clashes: Clashes, alignment: int) -> _Rivals:
     """Each clash from both sides, widened to aligned ends, and joined with those that it meets."""
-    found: dict[Buffer, dict[Buffer, list[Span]]] = {buffer: {} for buffer in buffers}
+    found: dict[Buffer, dict[Buffer, list[ByteRange]]] = {buffer: {} for buffer in buffers}
     for (a, b), spans in clashes.items():
         for start, stop in spans:
             start, stop = start - start % alignment, round_up(stop, alignment)
-            found[a].setdefault(b, []).append(Span(start, stop))
-            found[b].setdefault(a, []).append(Span(-stop, -start))
+            found[a].setdefault(b, []).append(ByteRange(start, stop))
+            found[b].setdefault(a, []).append(ByteRange(-stop, -start))
     return {
         buffer: [(other, span) for other, spans in others.items() for span in _joined(spans)]
         for buffer, others in found.items()
     }
 
 
-def _joined(spans: Iterable[Span]) -> list[Span]:
-    joined: list[Span] = []
+def _joined(spans: Iterable[ByteRange]) -> list[ByteRange]:
+    joined: list[ByteRange] = []
     for span in sorted(spans):
         joined.append(joined.pop().hull(span) if joined and span.start < joined[-1].stop else span)
     return joined
 
 
-class _Stack:
+class _Placement:
     """Buffers that rest on one another. A new one may go under others, and lift them."""
 
     def __init__(self, rivals: _Rivals, order: Iterable[Buffer], *, lifts: bool) -> None:
@@ -136,7 +136,7 @@ class _Stack:
         self,
         buffer: Buffer,
         offset: int,
-        rivals: Sequence[tuple[Buffer, Span]],
+        rivals: Sequence[tuple[Buffer, ByteRange]],
         pushed: Iterable[tuple[Buffer, int]],
     ) -> dict[Buffer, int] | None:
         """The new offsets if `buffer` goes there, unless that lifts one on which it rests."""

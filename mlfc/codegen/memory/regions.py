@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from mlfc.codegen.memory.accesses import Use
 from mlfc.codegen.memory.bands import Layer, held_spans, interleave, window_sizes
-from mlfc.codegen.memory.footprints import Traces
-from mlfc.codegen.memory.liveness import Lifetime, demands, lifetimes
-from mlfc.codegen.program import Call, Program
+from mlfc.codegen.memory.footprints import AccessPatterns
+from mlfc.codegen.memory.liveness import Lifetime, lifetimes, live_bytes
+from mlfc.codegen.program import Program, ProgramCall
 from mlfc.tir.expr import Buffer
-from mlfc.tir.stmt import all_expressions, passed
+from mlfc.tir.stmt import all_expressions, escaping_buffers
 
 _BANDS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _MAX_LAYERS = 40
@@ -42,17 +42,17 @@ def inner_results(program: Program, region: range) -> set[Buffer]:
 
 
 def proposals(
-    program: Program, traces: Traces, alignment: int, *, with_ports: bool
+    program: Program, patterns: AccessPatterns, alignment: int, *, with_ports: bool
 ) -> list[Streaming]:
     """The cheapest first. They rest on estimates, so each must be planned to know its size."""
     spans = lifetimes(program, with_ports=with_ports)
-    alone = demands(program, spans)
-    runs = list(_streamable_runs(program, traces))
+    alone = live_bytes(program, spans)
+    runs = list(_streamable_runs(program, patterns))
     peaks: dict[Streaming, int] = {}
     for bands in _BANDS:
         windows: dict[Buffer, int] = {}
         for run in runs:
-            layers = [Layer.of(program.calls[number], traces) for number in run]
+            layers = [Layer.of(program.calls[number], patterns) for number in run]
             inner = inner_results(program, run)
             windows |= window_sizes(held_spans(interleave(layers, inner, bands), inner, alignment))
         estimates = dict(_estimates(program, spans, windows, runs))
@@ -70,13 +70,13 @@ def proposals(
     return chosen
 
 
-def _streamable_runs(program: Program, traces: Traces) -> Iterator[range]:
-    def can_stream(call: Call) -> bool:
+def _streamable_runs(program: Program, patterns: AccessPatterns) -> Iterator[range]:
+    def can_stream(call: ProgramCall) -> bool:
         """A check must be complete before later calls, and an address cannot be followed."""
-        traced, body = traces[call.function.name], call.function.body
-        lent = {x for expr in all_expressions(body) for x in passed(expr)}
-        is_lent = any(Use(x, True) in traced.touched for x in lent)
-        return not call.status and not is_lent and any(use.writes for use in traced.touched)
+        pattern, body = patterns[call.function.name], call.function.body
+        lent = {x for expr in all_expressions(body) for x in escaping_buffers(expr)}
+        is_lent = any(Use(x, True) in pattern.touched for x in lent)
+        return not call.status and not is_lent and any(use.writes for use in pattern.touched)
 
     verdicts = {call.function.name: call for call in program.calls}
     streamable = {name for name, call in verdicts.items() if can_stream(call)}

@@ -15,9 +15,9 @@ import numpy as np
 
 from mlfc.codegen.memory.accesses import outermost
 from mlfc.codegen.memory.bands import Band, Layer, held_spans, interleave, window_sizes
-from mlfc.codegen.memory.footprints import Traces, bindings
+from mlfc.codegen.memory.footprints import AccessPatterns, bindings
 from mlfc.codegen.memory.regions import Streaming, inner_results
-from mlfc.codegen.program import Call, Footprint, Program, Span
+from mlfc.codegen.program import ByteRange, Footprint, Program, ProgramCall
 from mlfc.tir.dtype import INDEX, INT32, UINT8, DType
 from mlfc.tir.expr import ZERO, Buffer, Expr, Load, Op, Var, broadcast, cast, load, op
 from mlfc.tir.stmt import For, Function, If, Let, Stmt, Store, map_elements, seq
@@ -30,7 +30,7 @@ _SLIDE_BYTES = 16
 class _Run(NamedTuple):
     """A call that makes only some of its function's outermost iterations."""
 
-    call: Call
+    call: ProgramCall
     first: int
     stop: int
     shifts: Mapping[Buffer, int]
@@ -40,8 +40,10 @@ class _Run(NamedTuple):
 class Streamer:
     """Streams one program in any number of ways."""
 
-    def __init__(self, program: Program, traces: Traces, prefix: str, alignment: int) -> None:
-        self._program, self._traces, self._alignment = program, traces, alignment
+    def __init__(
+        self, program: Program, patterns: AccessPatterns, prefix: str, alignment: int
+    ) -> None:
+        self._program, self._patterns, self._alignment = program, patterns, alignment
         self._unit = min(alignment, _SLIDE_BYTES)
         self._functions = {function.name: function for function in program.kernels.functions}
         self._resumable = cache(lambda name, shifted: _resumable(self._functions[name], shifted))
@@ -54,9 +56,9 @@ class Streamer:
         def table(*values: int) -> Buffer:
             return tables.setdefault(values, Buffer("band", (len(values),), INT32))
 
-        items: list[Call | _Run] = list(program.calls)
+        items: list[ProgramCall | _Run] = list(program.calls)
         for region in reversed(streaming.regions):
-            layers = [Layer.of(program.calls[number], self._traces) for number in region]
+            layers = [Layer.of(program.calls[number], self._patterns) for number in region]
             inner = inner_results(program, region)
             bands = interleave(layers, inner, streaming.bands)
             items[region.start : region.stop] = self._region(bands, inner)
@@ -75,7 +77,7 @@ class Streamer:
                 call = replace(call, args=(table(item.first, item.stop),))
             elif name in shifted:
                 # Every call of a function takes its new form, so that its code exists once.
-                whole = _Run(call, 0, self._traces[name].marks[-1], {})
+                whole = _Run(call, 0, self._patterns[name].marks[-1], {})
                 _, first, stop, shifts = item if isinstance(item, _Run) else whole
                 params = tuple(x for x in bindings(call) if x in shifted[name])
                 band = table(first, stop, *(shifts.get(x, 0) for x in params))
@@ -96,18 +98,18 @@ class Streamer:
         }
         needs = [band.layer.call.scratch for band in bands]
         scratch = Buffer("scratch", (max((x.nbytes for x in needs if x), default=0),), UINT8)
-        filled = dict.fromkeys(windows, Span(0, 0))
+        filled = dict.fromkeys(windows, ByteRange(0, 0))
         for band, spans in zip(bands, held, strict=True):
             call = band.layer.call
             for buffer in (x for x in spans if x in windows):
                 needed, (start, stop) = spans[buffer], filled[buffer]
                 if needed.stop - start > windows[buffer].nbytes:
-                    if kept := Span(needed.start, stop):
+                    if kept := ByteRange(needed.start, stop):
                         yield self._slide_down(windows[buffer], kept.moved(-start), call)
                     start = needed.start
-                filled[buffer] = Span(start, needed.stop)
+                filled[buffer] = ByteRange(start, needed.stop)
 
-            reads = {scratch: Span.of(scratch)} if call.scratch else {}
+            reads = {scratch: ByteRange.of(scratch)} if call.scratch else {}
             writes = dict(reads)
             for (buffer, is_write), span in band.spans():
                 if buffer in windows:
@@ -129,10 +131,10 @@ class Streamer:
             )
             yield _Run(call, band.layer.marks[band.first], band.layer.marks[band.stop], shifts)
 
-    def _slide_down(self, window: Buffer, kept: Span, cause: Call) -> _Run:
+    def _slide_down(self, window: Buffer, kept: ByteRange, cause: ProgramCall) -> _Run:
         # C lets bytes, and nothing else, be read in one type and written in another.
         function = self._slide(_WORD if window.dtype.bytes == 1 else window.dtype)
-        call = Call(function, (), (window,), None, cause.origins, 0)
+        call = ProgramCall(function, (), (window,), None, cause.origins, 0)
         return _Run(call, kept.start // self._unit, kept.stop // self._unit, {})
 
 

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from mlfc.errors import ModelError, UnsupportedError
 from mlfc.frontend.common.open_sizes import MAX_OPEN_SIZE, limit_of
+from mlfc.relay_ir.tensors.bounds import value_bounds
 from mlfc.relay_ir.tensors.dim import bounded, is_dynamic
 from mlfc.relay_ir.tensors.operations import cast, reshape, take
-from mlfc.relay_ir.tensors.reach import reach
 from mlfc.relay_ir.tensors.sizes import sizes_in
 from mlfc.relay_ir.tensors.tensor import Tensor, broadcast_shapes, require
 from mlfc.tir.dtype import INT64, Array
@@ -64,7 +64,7 @@ def sizes(
         element = take(flat, 0, range(at, at + 1))
         if (found := sizes_in(element)) is not None:
             return found[0]
-        least, most = reach(flat[at])
+        least, most = value_bounds(flat[at])
         limit = limit_of(flat[at], most) if bound is None else int(max(min(bound[at], most), 0))
         if limit is None:
             raise UnboundedSizeError(what, x)

@@ -7,7 +7,7 @@ from mlfc.relay_ir.graph import Graph, Node
 from mlfc.relay_ir.tensors.operations import MAX_OPERANDS
 from mlfc.target import Machine
 from mlfc.tir.analysis.chains import blockings, links_of, passing_cycles, typical_bytes
-from mlfc.tir.analysis.patterns import points
+from mlfc.tir.analysis.patterns import iteration_count
 from mlfc.tir.expr import Buffer
 from mlfc.tir.stage import Kernel, Map, Reduce
 from mlfc.tir.text import kernel_digest
@@ -97,7 +97,10 @@ def _can_be_cut(link: Link) -> bool:
     """Whether it is plain work on floats, in which all stages number their rows alike."""
     stages, rows = link
     if not all(
-        isinstance(x, Map | Reduce) and len(x.values) == 1 and x.value.dtype.is_float and points(x)
+        isinstance(x, Map | Reduce)
+        and len(x.values) == 1
+        and x.value.dtype.is_float
+        and iteration_count(x)
         for x in stages
     ):
         return False

@@ -21,8 +21,8 @@ from mlfc.target import Machine
 from mlfc.tir.analysis.patterns import (
     as_contraction,
     block_of,
+    iteration_count,
     offset_in,
-    points,
     reads_in_place,
     row_axis,
 )
@@ -125,7 +125,7 @@ def _join_rows(graph: Graph, node: Node, groups: dict[Node, _Group]) -> _Group:
     if (
         isinstance(stage, Check | Procedure)
         or as_contraction(stage)
-        or not points(stage)
+        or not iteration_count(stage)
         or block_of(stage)
     ):
         return _Group([node])
@@ -138,7 +138,7 @@ def _join_rows(graph: Graph, node: Node, groups: dict[Node, _Group]) -> _Group:
     group = groups[readers[0]]
     if len(group.nodes) == _MAX_STAGES or len(group.inputs_with(node)) > MAX_OPERANDS:
         return alone
-    work = max(points(member.stage) for member in (node, *group.nodes))
+    work = max(iteration_count(member.stage) for member in (node, *group.nodes))
     uses = [(x.stage, y) for x in readers for y in x.stage.loads if y.buffer in stage.outputs]
     shared = {
         count

@@ -10,8 +10,8 @@ from mlfc.tir.analysis.patterns import (
     MAX_DIVISION_DEPTH,
     as_contraction,
     division_depth,
+    iteration_count,
     nesting,
-    points,
     reads_affinely,
     reads_in_place,
 )
@@ -94,7 +94,7 @@ def _fits(stage: Stage, reader: Stage) -> bool:
     once = spanned and isinstance(reader, Map) and reads_affinely(reader, uses[0])
     depths = division_depth(stage), division_depth(reader)
     return (
-        (once or points(reader) <= stage.output.size)
+        (once or iteration_count(reader) <= stage.output.size)
         and len({*stage.inputs, *reader.inputs}) - 1 <= MAX_OPERANDS
         and node_count(*stage.exprs, *reader.exprs) <= _MAX_NODES
         and all(nesting(stage, x) + nesting(reader, x) <= n for x, n in _MAX_NESTING.items())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlfc.relay_ir.quantization.fixed import Fixed
+from mlfc.relay_ir.quantization.scaled_sums import ScaledSum
 from mlfc.tir.dtype import Array
 
 _TOLERANCE = 2.0**-50
@@ -26,7 +26,7 @@ class Multipliers(NamedTuple):
 
 
 def misrounds(
-    value: Fixed, form: Multipliers, least: Array, greatest: Array, *, only_halves: bool
+    value: ScaledSum, form: Multipliers, least: Array, greatest: Array, *, only_halves: bool
 ) -> bool:
     """Whether it may, for a result from `least` to `greatest`. A search too long says yes."""
     reals, integers = [*(x.scale for x in value.terms), value.offset], [*form.factors, form.bias]

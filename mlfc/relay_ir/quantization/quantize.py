@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mlfc.relay_ir.quantization.conversions import Conversion, is_choice
-from mlfc.relay_ir.quantization.fixed import Reader
 from mlfc.relay_ir.quantization.requantize import Request, Rounding
+from mlfc.relay_ir.quantization.scaled_sums import ScaledSumParser
 from mlfc.tir.dtype import INDEX, INT32, DType
 from mlfc.tir.expr import Buffer, Expr, Load, Op, cast, op
 from mlfc.tir.stage import Axis
@@ -20,7 +20,7 @@ _MAX_GUARDS = 3
 def integer_quantize(
     conversion: Conversion,
     dtype: DType,
-    reader: Reader,
+    reader: ScaledSumParser,
     rounding: Rounding,
     sums: Container[Buffer],
 ) -> Expr | None:
@@ -36,7 +36,7 @@ class _Quantizer:
 
     conversion: Conversion
     dtype: DType
-    reader: Reader
+    reader: ScaledSumParser
     rounding: Rounding
     sums: Container[Buffer]
 

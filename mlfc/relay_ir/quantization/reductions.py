@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlfc.relay_ir.quantization.fixed import INT32_LIMIT, Reader, Term
+from mlfc.relay_ir.quantization.scaled_sums import INT32_LIMIT, ScaledSumParser, Term
 from mlfc.relay_ir.quantization.widening import narrowest_type
 from mlfc.tir.analysis.patterns import last_axis
 from mlfc.tir.dtype import INT32, Array
@@ -23,7 +23,7 @@ class IntegerReduce(NamedTuple):
     """Whether it is a plain sum of quantised elements, as an average pool makes."""
 
 
-def integer_reduce(stage: Reduce, reader: Reader) -> IntegerReduce | None:
+def integer_reduce(stage: Reduce, reader: ScaledSumParser) -> IntegerReduce | None:
     """`stage` has its operands inlined, and `reader`'s scope spans all its axes."""
     match stage.reducer, stage.value:
         case "add", Op("mul", (a, b)) if (x := reader.term(a)) and (y := reader.term(b)):
@@ -50,7 +50,9 @@ def _finish(stage: Reduce, value: Expr, where: Expr, like: Term) -> IntegerReduc
     return IntegerReduce(stage, replace(like, steps=cast(output[positions(stage.axes)], INT32)))
 
 
-def _product(stage: Reduce, data: Term, weights: Term, reader: Reader) -> IntegerReduce | None:
+def _product(
+    stage: Reduce, data: Term, weights: Term, reader: ScaledSumParser
+) -> IntegerReduce | None:
     scope, scale = reader.scope, data.scale * weights.scale
     if not _is_invariant(stage, scale, data.zero):
         return None
@@ -84,7 +86,7 @@ def _product(stage: Reduce, data: Term, weights: Term, reader: Reader) -> Intege
     return _finish(stage, value, TRUE, Term(value, -reach, reach, zero, scale))
 
 
-def _sum(stage: Reduce, term: Term, reader: Reader) -> IntegerReduce | None:
+def _sum(stage: Reduce, term: Term, reader: ScaledSumParser) -> IntegerReduce | None:
     if not _is_invariant(stage, term.scale, term.zero):
         return None
     count = math.prod(extents(stage.over))

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlfc.relay_ir.quantization.fixed import INT32_LIMIT, Fixed, Term
 from mlfc.relay_ir.quantization.halves import Multipliers, misrounds
-from mlfc.relay_ir.quantization.scope import Scope
+from mlfc.relay_ir.quantization.scaled_sums import INT32_LIMIT, ScaledSum, Term
+from mlfc.relay_ir.quantization.stage_constants import StageConstants
 from mlfc.tir.dtype import INT32, INT64, Array, DType
 from mlfc.tir.expr import Buffer, Expr, Load, cast, op
 
@@ -40,8 +40,8 @@ class Rounded(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    value: Fixed
-    scope: Scope
+    value: ScaledSum
+    scope: StageConstants
     zero: Array
     dtype: DType
     """The type to which the result saturates."""
@@ -245,7 +245,7 @@ def _average(request: Request, term: Term) -> Rounded | None:
     return Rounded(op("select", total > 0, total + half, total - half) / divisor)
 
 
-def _multiply(x: Expr, factor: Array, scope: Scope) -> Expr:
+def _multiply(x: Expr, factor: Array, scope: StageConstants) -> Expr:
     """By a 31-bit fraction, with halves going up, and then by a power of two, with halves away."""
     fraction, exponent = np.frexp(factor)
     multiplier = np.floor(fraction * 2**31 + 0.5).astype(np.int64)

@@ -13,17 +13,17 @@ from mlfc.relay_ir.constants import Constants
 from mlfc.relay_ir.graph import Graph, Node, Origin, merge_origins
 from mlfc.relay_ir.passes.dead_code import remove_dead_code
 from mlfc.relay_ir.quantization.conversions import as_dequantize, as_quantize
-from mlfc.relay_ir.quantization.fixed import Reader, Term
 from mlfc.relay_ir.quantization.hoist import hoist_quantizers
 from mlfc.relay_ir.quantization.ports import annotate_ports
 from mlfc.relay_ir.quantization.quantize import integer_quantize
 from mlfc.relay_ir.quantization.reductions import integer_reduce
 from mlfc.relay_ir.quantization.requantize import ROUNDINGS, Rounding
-from mlfc.relay_ir.quantization.scope import Scope
+from mlfc.relay_ir.quantization.scaled_sums import ScaledSumParser, Term
 from mlfc.relay_ir.quantization.softmax import integer_softmax
+from mlfc.relay_ir.quantization.stage_constants import StageConstants
 from mlfc.relay_ir.quantization.widening import sink_widening
 from mlfc.support.wording import clipped, first_few
-from mlfc.tir.analysis.patterns import is_view, points
+from mlfc.tir.analysis.patterns import is_view, iteration_count
 from mlfc.tir.dtype import BOOL, FLOAT64, INT32, DType
 from mlfc.tir.expr import Buffer, Expr, Load, cast, const
 from mlfc.tir.stage import Map, Reduce, Stage, element_of, extents, positions
@@ -74,7 +74,7 @@ def _is_calibrated(node: Node, known: Constants) -> bool:
 def _report(nodes: Iterable[Node]) -> None:
     work: Counter[Origin] = Counter()
     for node in nodes:
-        work.update(dict.fromkeys(node.origins, points(node.stage)))
+        work.update(dict.fromkeys(node.origins, iteration_count(node.stage)))
     if names := [f"{x.op} {clipped(x.name, _NAME_WIDTH)!r}" for x, _ in work.most_common()]:
         log.warning("these nodes stay in float: %s", first_few(names, _NAMES_SHOWN))
 
@@ -101,7 +101,11 @@ class _Rewriter:
     def add(self, node: Node) -> None:
         stage, origin = node.stage, node.origins[0]
         constant = self._known.consider(stage)
-        inlined = self._inline(node) if isinstance(stage, Map | Reduce) and points(stage) else None
+        inlined = (
+            self._inline(node)
+            if isinstance(stage, Map | Reduce) and iteration_count(stage)
+            else None
+        )
         if inlined and stage.output.dtype.is_float:
             if isinstance(stage, Map):
                 self._inlined[stage.output] = inlined
@@ -151,10 +155,10 @@ class _Rewriter:
         if owners == {origin} and self._reader(stage).fixed(inlined.value):
             self._scalings[stage.output] = origin
 
-    def _reader(self, stage: Stage) -> Reader:
-        return Reader(Scope(stage.all_axes, self._known, self.made), self._ranges)
+    def _reader(self, stage: Stage) -> ScaledSumParser:
+        return ScaledSumParser(StageConstants(stage.all_axes, self._known, self.made), self._ranges)
 
-    def _dequantized(self, stage: Stage, term: Term, scope: Scope, dtype: DType) -> Map:
+    def _dequantized(self, stage: Stage, term: Term, scope: StageConstants, dtype: DType) -> Map:
         """The float tensor that `stage` defines, computed from its integer form in `dtype`."""
         real = cast(term.centred(scope), dtype) * scope.expr(term.scale, dtype)
         self._ranges |= {x: (term.low, term.high) for x in term.steps.buffers if x.dtype == INT32}
@@ -194,7 +198,7 @@ class _Rewriter:
         self._inlined[stage.output] = node
         return node
 
-    def _softmax(self, origin: Origin, peak: Reduce, logits: Term, scope: Scope) -> None:
+    def _softmax(self, origin: Origin, peak: Reduce, logits: Term, scope: StageConstants) -> None:
         """Only a quantiser reads this form: it lacks the precision that small floats have."""
         if found := integer_softmax(peak, logits, scope):
             self.nodes += [Node(stage.simplified(), (origin,)) for stage in found.stages]

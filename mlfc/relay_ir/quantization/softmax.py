@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlfc.relay_ir.quantization.fixed import Term
-from mlfc.relay_ir.quantization.scope import Scope
+from mlfc.relay_ir.quantization.scaled_sums import Term
+from mlfc.relay_ir.quantization.stage_constants import StageConstants
 from mlfc.tir.dtype import INDEX, INT32, INT64
 from mlfc.tir.expr import ONE, TRUE, ZERO, Expr, Load, cast, const, op
 from mlfc.tir.stage import Axis, Reduce, Stage, extents, make_axes, make_map, positions
@@ -23,7 +23,7 @@ class IntegerSoftmax(NamedTuple):
     result: Term
 
 
-def integer_softmax(peak: Reduce, logits: Term, scope: Scope) -> IntegerSoftmax | None:
+def integer_softmax(peak: Reduce, logits: Term, scope: StageConstants) -> IntegerSoftmax | None:
     """`peak` is the float softmax's first stage, and `logits` is what that reduces.
 
     The distance below the peak has 256 values, so its exponential comes from a table.

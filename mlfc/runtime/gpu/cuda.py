@@ -74,7 +74,7 @@ _MAX_GRAPHS = 64
 """A graph holds its pointers, so each set of the caller's arrays needs graphs of its own."""
 
 
-class Driver:
+class CudaDriver:
     """Calling it calls an entry point by name, and raises unless that succeeds."""
 
     def __init__(self, path: str) -> None:
@@ -130,10 +130,10 @@ class Driver:
         return self.number("cuDeviceGet", ordinal) == self.number("cuCtxGetDevice")
 
 
-_open = functools.cache(Driver)
+_open = functools.cache(CudaDriver)
 
 
-def driver() -> Driver:
+def driver() -> CudaDriver:
     return _open(LIBRARY)
 
 
@@ -161,7 +161,7 @@ class CudaSession:
 
     def __init__(
         self,
-        cuda: Driver,
+        cuda: CudaDriver,
         context: int,
         images: Sequence[bytes],
         kernels: Sequence[DeviceKernel],
@@ -229,7 +229,7 @@ class CudaSession:
         self._cuda("cuLaunchKernel", function, *shape, 0, self._stream, args, None)
 
 
-def _load(cuda: Driver, images: Sequence[bytes]) -> int:
+def _load(cuda: CudaDriver, images: Sequence[bytes]) -> int:
     """Machine code serves one family of GPUs. For any later one, the driver compiles the PTX."""
     for image in images[:-1]:
         with suppress(DriverError):
@@ -242,7 +242,7 @@ def _destroy_graphs(cuda: Callable[..., None], graphs: dict[object, int]) -> Non
         cuda("cuGraphExecDestroy", graphs.popitem()[1])
 
 
-def _release(cuda: Driver, context: int, owned: ExitStack) -> None:
+def _release(cuda: CudaDriver, context: int, owned: ExitStack) -> None:
     # If the caller has destroyed its context, all that was in it has gone too.
     with suppress(DriverError), cuda.within(context):
         owned.close()

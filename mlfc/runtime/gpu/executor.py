@@ -111,7 +111,7 @@ class GpuExecutor:
             session.finish()
 
 
-def _check_context(driver: cuda.Driver, context: int, array: DeviceArray) -> None:
+def _check_context(driver: cuda.CudaDriver, context: int, array: DeviceArray) -> None:
     try:
         reachable = driver.is_reachable(array.address, context)
     except DriverError:

@@ -59,7 +59,7 @@ _WARP_SIZES = 0x4003, 0x4043, 0x1067
 """NVIDIA's warp, AMD's wavefront, and the multiple of threads that OpenCL 3.0 prefers."""
 
 
-class Driver:
+class OpenCLDriver:
     """Calling it calls an entry point by name, and raises unless that succeeds."""
 
     def __init__(self, path: str) -> None:
@@ -128,7 +128,7 @@ def _check(name: str, status: int) -> None:
         raise DriverError(f"{name} failed with {meaning} ({status}); {remedy}")
 
 
-_open = functools.cache(Driver)
+_open = functools.cache(OpenCLDriver)
 
 
 def devices() -> list[DeviceInfo]:

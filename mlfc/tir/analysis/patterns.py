@@ -22,7 +22,7 @@ class Contraction(NamedTuple):
     """The operand that varies along the stage's last axis, and along fewer others if both do."""
 
 
-def points(stage: Stage) -> int:
+def iteration_count(stage: Stage) -> int:
     return math.prod(extents(stage.all_axes))
 
 

@@ -40,7 +40,7 @@ def _undivided(condition: Expr) -> Expr:
     return condition
 
 
-def somewhere(condition: Expr, spans: Spans) -> Expr:
+def may_hold_in(condition: Expr, spans: Spans) -> Expr:
     """A condition that holds if the given one holds at any point of the spans."""
     condition = _undivided(condition)
     best: dict[Var, Expr] = {}

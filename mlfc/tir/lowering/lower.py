@@ -21,7 +21,7 @@ from mlfc.tir.analysis.region import (
     whole,
     whole_spans,
 )
-from mlfc.tir.analysis.skipping import size_conditions, somewhere
+from mlfc.tir.analysis.skipping import may_hold_in, size_conditions
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INDEX, INT32
 from mlfc.tir.expr import FALSE, ONE, ZERO, Buffer, Const, Expr, Load, Op, Var, const, op
@@ -105,7 +105,7 @@ class _Place:
         return ready, replace(self, conditions=waiting)
 
     def worth_entering(self, axis: Axis) -> list[Expr]:
-        return [somewhere(hint, self.spans) for hint in self.hints if axis in hint.vars]
+        return [may_hold_in(hint, self.spans) for hint in self.hints if axis in hint.vars]
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from mlfc.tir.stmt import (
     Barrier,
     For,
     Function,
-    Launch,
+    LaunchShape,
     Let,
     LoopKind,
     Return,
@@ -53,7 +53,9 @@ def distribute(function: Function, threads: int, *, checks: bool) -> Function:
     body = _reporting(function.body) if checks else function.body
     block, thread = Var("block"), Var("thread")
     grid = _count_blocks(body, threads)
-    body = _Block(block, thread, threads, written(body)).stmt(body, _Accesses(), Analyzer())[0]
+    body = _ThreadBlock(block, thread, threads, written(body)).stmt(body, _Accesses(), Analyzer())[
+        0
+    ]
     shared = sum(
         round_up(max(x.buffer.nbytes, 1), SHARED_ALIGNMENT)
         for x in statements(body)
@@ -61,7 +63,7 @@ def distribute(function: Function, threads: int, *, checks: bool) -> Function:
     )
     body = For(thread, ZERO, const(threads), body, LoopKind.THREAD)
     body = For(block, ZERO, const(grid), body, LoopKind.BLOCK)
-    return replace(function, body=body, launch=Launch(grid, threads, shared))
+    return replace(function, body=body, launch=LaunchShape(grid, threads, shared))
 
 
 def _reporting(stmt: Stmt) -> Stmt:
@@ -103,7 +105,7 @@ class _Accesses(NamedTuple):
         return bool(later.writes & (self.reads | self.writes) or later.reads & self.writes)
 
 
-class _Block:
+class _ThreadBlock:
     def __init__(self, block: Var, thread: Var, threads: int, changed: set[Buffer]) -> None:
         self._block, self._thread, self._threads = block, thread, threads
         self._changed = changed

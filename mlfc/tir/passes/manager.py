@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
-from mlfc.tir.stmt import Function, Module
+from mlfc.tir.stmt import Function, LoopModule
 from mlfc.tir.text import module_text
 
-Pass = Callable[[Module], Module]
+Pass = Callable[[LoopModule], LoopModule]
 
 Observer = Callable[[str, Callable[[], str]], None]
 """Is given a title, and a function that prints the IR as it stands under that title."""
@@ -17,14 +17,16 @@ Observer = Callable[[str, Callable[[], str]], None]
 class FunctionPass(ABC):
     """A pass that rewrites each function on its own."""
 
-    def __call__(self, module: Module) -> Module:
+    def __call__(self, module: LoopModule) -> LoopModule:
         return replace(module, functions=tuple(map(self.run, module.functions)))
 
     @abstractmethod
     def run(self, function: Function) -> Function: ...
 
 
-def run_passes(module: Module, passes: Iterable[Pass], observe: Observer | None = None) -> Module:
+def run_passes(
+    module: LoopModule, passes: Iterable[Pass], observe: Observer | None = None
+) -> LoopModule:
     for run in passes:
         module = run(module)
         if observe:

@@ -25,7 +25,7 @@ from mlfc.tir.stmt import (
     Evaluate,
     Function,
     Let,
-    Module,
+    LoopModule,
     Return,
     Stmt,
     all_expressions,
@@ -66,7 +66,7 @@ class MakePackedAPI:
     Such a tensor has rank 0, and either no dtype or a caller that gives no count or type codes.
     """
 
-    def __call__(self, module: Module) -> Module:
+    def __call__(self, module: LoopModule) -> LoopModule:
         """The functions that check tensors come first, and are not packed themselves."""
         checks = ArgumentChecks(self.device_type, self.labels, self.lenient)
         packed = [self._pack(function, checks) for function in module.functions]

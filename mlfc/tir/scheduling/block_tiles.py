@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from mlfc.tir.analysis.patterns import (
     as_contraction,
+    iteration_count,
     offset_in,
-    points,
     reads_in_place,
     stride_along,
 )
 from mlfc.tir.analysis.region import Span, whole
-from mlfc.tir.analysis.skipping import size_conditions, somewhere
+from mlfc.tir.analysis.skipping import may_hold_in, size_conditions
 from mlfc.tir.expr import ONE, ZERO, Buffer, Expr, Load, Op, Var, const, op
 from mlfc.tir.indexing import ceil_div, round_up, unravel
 from mlfc.tir.procedure import Procedure, Writer
@@ -31,7 +31,7 @@ VECTOR = 4
 Axes = tuple[Axis, ...]
 
 
-class Tiling(NamedTuple):
+class BlockTiling(NamedTuple):
     rows: int
     columns: int
     """With `rows`, the tile of results that one thread keeps in registers."""
@@ -94,7 +94,7 @@ def as_matmul(stages: Sequence[Stage], constants: Container[Buffer]) -> Matmul |
     """The stages as a product of matrices, if they are a contraction and at most its epilogue."""
     stage, *rest = stages
     pair = as_contraction(stage)
-    if not pair or not isinstance(stage, Reduce) or stage.initial or not points(stage):
+    if not pair or not isinstance(stage, Reduce) or stage.initial or not iteration_count(stage):
         return None
     result = stage.output[positions(stage.axes)]
     epilogue, *others = rest or [Map(stage.outputs, stage.axes, (result,), domain=stage.domain)]
@@ -147,7 +147,7 @@ def _operand(
     return Operand(value, load, axes, valid, along_depth, VECTOR if in_vectors else 1)
 
 
-def tiled(matmul: Matmul, tiling: Tiling) -> Procedure:
+def tiled(matmul: Matmul, tiling: BlockTiling) -> Procedure:
     """While a block multiplies one step's tiles, the next step's are on their way to registers."""
     code = _Writer()
     down = ceil_div(size(matmul.data.axes), tiling.height)
@@ -170,7 +170,7 @@ def _is_needed(matmul: Matmul, batch: Expr, top: Expr, left: Expr) -> Expr:
             start = _digits(axes, origin)[axis]
             spans[axis] = Span(start, axis.extent - start)
     limits = size_conditions(matmul.epilogue.domain)
-    return conjunction([somewhere(limit, spans) for limit in limits])
+    return conjunction([may_hold_in(limit, spans) for limit in limits])
 
 
 class _Writer(Writer):
@@ -259,7 +259,7 @@ class _Block:
     """Writes what one block does for the tile of results that starts at `top` and `left`."""
 
     def __init__(
-        self, code: _Writer, matmul: Matmul, tiling: Tiling, batch: Expr, top: Expr, left: Expr
+        self, code: _Writer, matmul: Matmul, tiling: BlockTiling, batch: Expr, top: Expr, left: Expr
     ) -> None:
         self.code, self.matmul, self.tiling = code, matmul, tiling
         self._top, self._left = top, left

@@ -241,10 +241,10 @@ class Schedule:
 
     @_primitive
     def tile_for_blocks(self, sizes: Sequence[int], /) -> None:
-        """Run a contraction and its epilogue on a GPU, in tiles of `block_tiles.Tiling(*sizes)`."""
+        """Run a contraction and its epilogue on a GPU, in tiles of `BlockTiling(*sizes)`."""
         stages = [self._unplaced(nest.name).stage for nest in self.nests]
         matmul = block_tiles.as_matmul(stages, self._constants())
-        tiling = block_tiles.Tiling(*sizes)
+        tiling = block_tiles.BlockTiling(*sizes)
         if matmul is None or min(tiling) < 1 or tiling.depth % tiling.slices:
             raise ScheduleError(f"cannot compute the kernel as a matmul with {tiling}")
         self.nests = [Nest(self.nests[-1].name, block_tiles.tiled(matmul, tiling), [])]
@@ -360,7 +360,7 @@ class Schedule:
         nest.stage, nest.loops = total, _plain_loops(total)
         self._add_producer(weights, nest)
         if operands.data.dtype == row.offset_type:
-            correction, nest.stage = tensorize.corrected(total, weights, row)
+            correction, nest.stage = tensorize.with_offset_removed(total, weights, row)
             self._add_producer(correction, nest)
         return None if data_layout == "unpacked" else self._add_producer(data, nest)
 

@@ -104,7 +104,9 @@ def tensorized(
     return packed_data, weights, replace(stage, values=(value,), over=(step,))
 
 
-def corrected(total: Reduce, weights: Map, instruction: DotInstruction) -> tuple[Reduce, Reduce]:
+def with_offset_removed(
+    total: Reduce, weights: Map, instruction: DotInstruction
+) -> tuple[Reduce, Reduce]:
     """What the offset of the data adds to each sum, and the sum that starts by taking that off."""
     *axes, step = weights.axes
     assert instruction.offset_type

@@ -53,7 +53,7 @@ class LocalRunner:
 
 
 def _time_here(job: Job) -> Measurement:
-    if job.default.device and (problem := obstacle(parse_target(job.default.target))):
+    if job.default.device and (problem := why_cannot_run(parse_target(job.default.target))):
         raise DeviceError(f"this machine {problem}")
     return time_job(job)
 
@@ -87,7 +87,7 @@ def board_for(target: Target) -> str | None:
     return "cortex-m55" if target.machine.dot_products == helium else "cortex-m4"
 
 
-def obstacle(target: Target) -> str | None:
+def why_cannot_run(target: Target) -> str | None:
     """What keeps this machine from timing any code at all for the target, if anything does."""
     cannot = f"cannot run code for '{target}'"
     if board_for(target):

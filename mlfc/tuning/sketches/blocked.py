@@ -7,13 +7,13 @@ positions then share their loads and partial sums.
 import math
 from collections.abc import Iterator
 
-from mlfc.tir.analysis.patterns import block_of, points
+from mlfc.tir.analysis.patterns import block_of, iteration_count
 from mlfc.tir.scheduling.schedule import Schedule
-from mlfc.tuning.sketches.sketch import Candidate, Choices, Task, share_out, vectorize
+from mlfc.tuning.sketches.sketch import Candidate, Choices, SketchInput, parallelize, vectorize
 
 
 class BlockedSketch:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: SketchInput) -> None:
         self._task = task
 
     def candidates(self) -> Iterator[Candidate]:
@@ -39,5 +39,5 @@ class BlockedSketch:
         schedule.reorder(nest.name, [*outer, *block, *vector])
         for loop in block:
             schedule.unroll(nest.name, loop)
-        share_out(schedule, nest.name, outer, self._task.threads_for(points(stage) / 4))
+        parallelize(schedule, nest.name, outer, self._task.threads_for(iteration_count(stage) / 4))
         return schedule

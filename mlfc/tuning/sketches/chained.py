@@ -15,7 +15,7 @@ from mlfc.tir.analysis.chains import Blocking, blockings, links_of
 from mlfc.tir.analysis.skipping import typical_extents
 from mlfc.tir.indexing import ceil_div
 from mlfc.tir.scheduling.schedule import Schedule
-from mlfc.tuning.sketches.sketch import Candidate, Choices, Sketch, Task
+from mlfc.tuning.sketches.sketch import Candidate, Choices, Sketch, SketchInput
 
 _RIVALS = 3
 """How many of a link's own candidates are combined with those of the others."""
@@ -25,7 +25,7 @@ _TAIL_COST = 0.02
 
 
 class ChainSketch:
-    def __init__(self, task: Task, sketch_for: Callable[[Task], Sketch]) -> None:
+    def __init__(self, task: SketchInput, sketch_for: Callable[[SketchInput], Sketch]) -> None:
         self._task, self._sketch_for, self._links = task, sketch_for, links_of(task.kernel)
 
     @cached_property

@@ -18,7 +18,7 @@ _TASK_CYCLES = 100
 
 
 @dataclass(frozen=True)
-class Workload:
+class MatmulShape:
     """For each of `groups`: results of `outer_rows` by `rows` by `columns`, of `depth` terms."""
 
     groups: int
@@ -41,13 +41,13 @@ class Workload:
     window: int
 
 
-class Tiling(NamedTuple):
+class RegisterTiling(NamedTuple):
     rows: int
     vectors: int
     block: int
 
 
-def fits_registers(work: Workload, rows: int, vectors: int, machine: Machine) -> bool:
+def fits_registers(work: MatmulShape, rows: int, vectors: int, machine: Machine) -> bool:
     if work.broadcasts:
         operands = (vectors if rows > 1 else 1) + 1 + (not machine.fma)
     else:
@@ -56,7 +56,9 @@ def fits_registers(work: Workload, rows: int, vectors: int, machine: Machine) ->
     return rows * vectors + operands <= machine.registers
 
 
-def estimate_cycles(work: Workload, tiling: Tiling, machine: Machine, threads: int) -> float:
+def estimate_cycles(
+    work: MatmulShape, tiling: RegisterTiling, machine: Machine, threads: int
+) -> float:
     width = tiling.vectors * work.lanes
     panels = ceil_div(work.columns, width)
     images = math.prod(work.outer_rows)
@@ -111,7 +113,7 @@ def tile_sizes(extent: int, size: int) -> list[tuple[int, int]]:
 
 
 def _tile_cycles(
-    work: Workload, rows: int, columns: int, streamed: tuple[bool, bool], machine: Machine
+    work: MatmulShape, rows: int, columns: int, streamed: tuple[bool, bool], machine: Machine
 ) -> float:
     vectors = ceil_div(columns, work.lanes)
     products = rows * vectors

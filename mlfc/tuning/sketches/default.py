@@ -1,6 +1,6 @@
 """Picks the sketch for a task, and the schedule to use when nothing has been measured."""
 
-from mlfc.tir.analysis.patterns import block_of, points, row_axis
+from mlfc.tir.analysis.patterns import block_of, iteration_count, row_axis
 from mlfc.tir.scheduling.block_tiles import as_matmul
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.stage import ROW, Map, Reduce
@@ -10,7 +10,7 @@ from mlfc.tuning.sketches.dot import DotSketch, instruction_for
 from mlfc.tuning.sketches.gpu import ThreadSketch
 from mlfc.tuning.sketches.gpu_rows import RowSketch
 from mlfc.tuning.sketches.gpu_tiled import BlockTileSketch
-from mlfc.tuning.sketches.sketch import Sketch, Task
+from mlfc.tuning.sketches.sketch import Sketch, SketchInput
 from mlfc.tuning.sketches.streaming import StreamingSketch
 from mlfc.tuning.sketches.tiled import TiledSketch
 
@@ -27,7 +27,7 @@ SKETCH_NAMES: dict[type, str] = {
 """As records have them. A name changes only if its sketch's choices take another meaning."""
 
 
-def sketch_for(task: Task) -> Sketch:
+def sketch_for(task: SketchInput) -> Sketch:
     if task.machine.gpu:
         return _gpu_sketch(task)
     if task.kernel.links:
@@ -36,7 +36,7 @@ def sketch_for(task: Task) -> Sketch:
     tiled = (
         isinstance(first, Reduce)
         and len(first.values) == 1
-        and points(first) > 0
+        and iteration_count(first) > 0
         and row_axis(first, task.kernel.constants) is None
         and first.axes
         and all(axis.name != ROW for axis in first.axes)
@@ -50,7 +50,7 @@ def sketch_for(task: Task) -> Sketch:
     return TiledSketch(task) if tiled else StreamingSketch(task)
 
 
-def _gpu_sketch(task: Task) -> Sketch:
+def _gpu_sketch(task: SketchInput) -> Sketch:
     """The first that has a schedule within the device's limits."""
     matmul = as_matmul(task.kernel.stages, task.kernel.constants)
     special: list[Sketch] = [BlockTileSketch(task, matmul)] if matmul else []
@@ -58,6 +58,6 @@ def _gpu_sketch(task: Task) -> Sketch:
     return next(usable, ThreadSketch(task))
 
 
-def default_schedule(task: Task) -> Schedule:
+def default_schedule(task: SketchInput) -> Schedule:
     sketch = sketch_for(task)
     return sketch.schedule(min(sketch.candidates(), key=lambda x: x.cycles).choices)

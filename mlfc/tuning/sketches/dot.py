@@ -9,7 +9,7 @@ is packed beforehand, and each panel serves all of it while the next is prefetch
 import math
 from collections.abc import Iterator
 
-from mlfc.tir.analysis.patterns import points, stride_along
+from mlfc.tir.analysis.patterns import iteration_count, stride_along
 from mlfc.tir.expr import Load
 from mlfc.tir.indexing import ceil_div
 from mlfc.tir.instructions.dot import INSTRUCTIONS
@@ -29,10 +29,10 @@ from mlfc.tuning.sketches.sketch import (
     MIN_PREFETCHED_BYTES,
     Candidate,
     Choices,
-    Task,
+    SketchInput,
     accumulator,
+    parallelize,
     prefetch_panels,
-    share_out,
     vectorize,
 )
 
@@ -49,7 +49,7 @@ _MAX_UNROLLED_COPY = 16
 _MIN_VECTOR_COPY = 4
 
 
-def instruction_for(task: Task) -> str | None:
+def instruction_for(task: SketchInput) -> str | None:
     """The first of the machine's instructions that serves the task's contraction."""
     stage = task.kernel.stages[0]
     operands = operands_of(stage) if isinstance(stage, Reduce) else None
@@ -60,7 +60,7 @@ def instruction_for(task: Task) -> str | None:
 
 
 class DotSketch:
-    def __init__(self, task: Task, instruction: str) -> None:
+    def __init__(self, task: SketchInput, instruction: str) -> None:
         stage = task.kernel.stages[0]
         assert isinstance(stage, Reduce)
         operands = operands_of(stage)
@@ -168,8 +168,8 @@ class DotSketch:
         schedule.reorder(root, [*shared, *inner, *unrolled])
         for loop in unrolled:
             schedule.unroll(root, loop)
-        threads = self._task.threads_for(points(self._stage) / self._lanes)
-        shared = share_out(schedule, root, shared, threads)
+        threads = self._task.threads_for(iteration_count(self._stage) / self._lanes)
+        shared = parallelize(schedule, root, shared, threads)
 
         steps = self._schedule_total(schedule, total, self._unroll(rows, vectors))
         schedule.compute_at(total, root, [*shared, *inner][-1])
@@ -180,7 +180,9 @@ class DotSketch:
         if data is not None:
             self._schedule_data(schedule, data)
             if first:
-                share_out(schedule, data, [x.name for x in schedule[data].stage.axes[:-1]], threads)
+                parallelize(
+                    schedule, data, [x.name for x in schedule[data].stage.axes[:-1]], threads
+                )
             elif outer:
                 schedule.compute_at(data, root, shared[-1])
         return schedule

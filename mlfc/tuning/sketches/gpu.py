@@ -3,31 +3,31 @@
 from collections.abc import Iterator
 
 from mlfc.target import Gpu
-from mlfc.tir.analysis.patterns import points
+from mlfc.tir.analysis.patterns import iteration_count
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.stage import ROW, Axis, Reduce
-from mlfc.tuning.sketches.sketch import Candidate, Choices, Task
+from mlfc.tuning.sketches.sketch import Candidate, Choices, SketchInput
 
 _MAX_UNROLLED_WINDOW = 27
 
 
-def gpu_of(task: Task) -> Gpu:
+def gpu_of(task: SketchInput) -> Gpu:
     assert task.machine.gpu
     return task.machine.gpu
 
 
-def block_sizes(task: Task, *sizes: int) -> list[int]:
+def block_sizes(task: SketchInput, *sizes: int) -> list[int]:
     """Those sizes, cut down to what the device allows."""
     return list(dict.fromkeys(min(size, gpu_of(task).max_threads) for size in sizes))
 
 
-def is_pointwise(task: Task) -> bool:
+def is_pointwise(task: SketchInput) -> bool:
     """Whether the kernel is one stage, or a reduction and its epilogue, as against one of rows."""
     first, *rest = task.kernel.stages
     return all(stage.axes == first.axes for stage in rest)
 
 
-def row_axes(task: Task) -> tuple[Axis, ...]:
+def row_axes(task: SketchInput) -> tuple[Axis, ...]:
     """The axes of the result along which no stage of the kernel shares any work."""
     axes = task.kernel.stages[-1].axes
     return axes if is_pointwise(task) else tuple(axis for axis in axes if axis.name == ROW)
@@ -40,13 +40,13 @@ class ThreadSketch:
     a depthwise convolution, is written out, so that its loads are in flight together.
     """
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: SketchInput) -> None:
         self._task = task
 
     def candidates(self) -> Iterator[Candidate]:
         stages = self._task.kernel.stages
         windows = (0, 1) if isinstance(stages[0], Reduce) else (0,)
-        work = sum(map(points, stages))
+        work = sum(map(iteration_count, stages))
         for rank, threads in enumerate(block_sizes(self._task, 128, 256, 64)):
             for unroll in windows:
                 yield Candidate(

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 
-from mlfc.tir.analysis.patterns import points, row_axis
+from mlfc.tir.analysis.patterns import iteration_count, row_axis
 from mlfc.tir.indexing import ceil_div, round_up
 from mlfc.tir.lowering.threads import SHARED_ALIGNMENT
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.stage import Reduce, Stage, extents
 from mlfc.tuning.sketches.gpu import block_sizes, gpu_of, is_pointwise, row_axes
-from mlfc.tuning.sketches.sketch import Candidate, Choices, Task
+from mlfc.tuning.sketches.sketch import Candidate, Choices, SketchInput
 
 _FAN_IN = 16
 """The most partial results that one thread combines."""
@@ -21,21 +21,21 @@ _MEETING_COST = 4
 class RowSketch:
     """The block's `threads` reduce strided parts of the row, and combine them in shared memory."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: SketchInput) -> None:
         self._task = task
         self._rows = math.prod(extents(row_axes(task)))
 
     def candidates(self) -> Iterator[Candidate]:
         """There are none if the rows are too short to share, or too long for shared memory."""
         gpu, stages = gpu_of(self._task), self._task.kernel.stages
-        if not all(map(points, stages)) or not any(self._is_long(x) for x in stages):
+        if not all(map(iteration_count, stages)) or not any(self._is_long(x) for x in stages):
             return
         for threads in block_sizes(self._task, 32, 64, 128, 256, 512):
             choices = {"threads": threads}
             kept = (x for nest in self.schedule(choices).nests[:-1] for x in nest.stage.outputs)
             shared = sum(round_up(x.nbytes // self._rows, SHARED_ALIGNMENT) for x in kept)
             if shared <= gpu.shared_bytes:
-                turns = sum(ceil_div(points(x), self._rows * threads) for x in stages)
+                turns = sum(ceil_div(iteration_count(x), self._rows * threads) for x in stages)
                 waves = ceil_div(self._rows * threads, gpu.compute_units * _RESIDENT_THREADS)
                 meetings = _MEETING_COST * math.log(2 * threads, _FAN_IN) * len(stages)
                 yield Candidate(waves * (turns + meetings), choices)
@@ -43,13 +43,13 @@ class RowSketch:
     def _is_long(self, stage: Stage) -> bool:
         """Whether a block would serve the stage better than one thread for each row."""
         gpu, kernel = gpu_of(self._task), self._task.kernel
-        if points(stage) < gpu.warp_size * self._rows:
+        if iteration_count(stage) < gpu.warp_size * self._rows:
             return False
         if not is_pointwise(self._task) or row_axis(stage, kernel.constants) is not None:
             return True
         # Down a column, a block's reads are not coalesced, so it pays only for want of threads.
         few = self._rows < gpu.compute_units * gpu.warp_size
-        return few and points(stage) >= _LONG_COLUMN * self._rows
+        return few and iteration_count(stage) >= _LONG_COLUMN * self._rows
 
     def schedule(self, choices: Choices) -> Schedule:
         schedule, threads = Schedule(self._task.kernel), choices["threads"]

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 
 from mlfc.tir.indexing import ceil_div
-from mlfc.tir.scheduling.block_tiles import VECTOR, Matmul, Tiling, size
+from mlfc.tir.scheduling.block_tiles import VECTOR, BlockTiling, Matmul, size
 from mlfc.tir.scheduling.rewrites import is_always_read
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tuning.sketches.gpu import gpu_of
-from mlfc.tuning.sketches.sketch import Candidate, Choices, Task
+from mlfc.tuning.sketches.sketch import Candidate, Choices, SketchInput
 
 _REGISTER_TILES = ((1, 1), (1, 4), (2, 2), (2, 4), (4, 4), (8, 4), (4, 8), (8, 8))
 _MAX_THREADS = 256
@@ -26,9 +26,9 @@ _FETCH_COST = 12
 
 
 class BlockTileSketch:
-    """Its choices are the fields of `Tiling`. Constant weights are packed as a plain matrix."""
+    """Its choices are the fields of `BlockTiling`. Constant weights are packed as a matrix."""
 
-    def __init__(self, task: Task, matmul: Matmul) -> None:
+    def __init__(self, task: SketchInput, matmul: Matmul) -> None:
         self._task, self._matmul = task, matmul
         self._bytes = matmul.stage.value.dtype.bytes
         self._sizes = size(matmul.data.axes), size(matmul.weights.axes), size(matmul.depth)
@@ -37,11 +37,11 @@ class BlockTileSketch:
         for tile, *rest in itertools.product(
             _REGISTER_TILES, (1, 4, 8, 16, 32), (4, 8, 16, 32), (1, 2, 4, 8), (8, 16, 32, 64)
         ):
-            tiling = Tiling(*tile, *rest)
+            tiling = BlockTiling(*tile, *rest)
             if self._fits(tiling):
                 yield Candidate(self._cycles(tiling), tiling._asdict())
 
-    def _fits(self, tiling: Tiling) -> bool:
+    def _fits(self, tiling: BlockTiling) -> bool:
         gpu = gpu_of(self._task)
         sides = tiling.height, tiling.width, tiling.depth
         return (
@@ -54,11 +54,11 @@ class BlockTileSketch:
             and self._registers(tiling) <= self._task.machine.registers
         )
 
-    def _registers(self, tiling: Tiling) -> int:
+    def _registers(self, tiling: BlockTiling) -> int:
         values = tiling.rows * tiling.columns + 2 * (tiling.rows + tiling.columns) + _staged(tiling)
         return values * ceil_div(self._bytes, 4) + _ADDRESS_REGISTERS
 
-    def _cycles(self, tiling: Tiling) -> float:
+    def _cycles(self, tiling: BlockTiling) -> float:
         """A step takes as long as the slowest of issuing, memory's bandwidth, and its latency."""
         gpu, matmul, (height, width, depth) = gpu_of(self._task), self._matmul, self._sizes
         tiles = ceil_div(height, tiling.height) * ceil_div(width, tiling.width)
@@ -91,10 +91,10 @@ class BlockTileSketch:
             axes = [x for x in matmul.stage.all_axes if x not in order] + list(order)
             layout = [(axis.name, 1) for axis in axes if axis in weights.vars]
             schedule.cache_read(name, matmul.stage.loads.index(weights), layout)
-        schedule.tile_for_blocks([choices[field] for field in Tiling._fields])
+        schedule.tile_for_blocks([choices[field] for field in BlockTiling._fields])
         return schedule
 
 
-def _staged(tiling: Tiling) -> int:
+def _staged(tiling: BlockTiling) -> int:
     """The elements of each step's tiles that one thread fetches."""
     return ceil_div((tiling.height + tiling.width) * tiling.depth, tiling.threads)

@@ -29,7 +29,7 @@ MIN_PREFETCHED_BYTES = 1 << 17
 
 
 @dataclass(frozen=True)
-class Task:
+class SketchInput:
     """A kernel to schedule, and what it will run on."""
 
     kernel: Kernel
@@ -121,7 +121,7 @@ def prefetch_panels(
         schedule.prefetch(stage, read, loop, panels, size, math.ceil(width / tiles))
 
 
-def share_out(schedule: Schedule, stage: str, loops: Sequence[str], threads: int) -> list[str]:
+def parallelize(schedule: Schedule, stage: str, loops: Sequence[str], threads: int) -> list[str]:
     """Make a few tasks for each thread out of the first of `loops`, and return the new loops."""
     if threads == 1 or not loops:
         return list(loops)

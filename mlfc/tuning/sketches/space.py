@@ -8,7 +8,7 @@ from numbers import Integral
 
 from mlfc.errors import OptionError
 from mlfc.tir.scheduling.schedule import Schedule
-from mlfc.tuning.sketches.sketch import Candidate, Choices, Sketch, Task
+from mlfc.tuning.sketches.sketch import Candidate, Choices, Sketch, SketchInput
 
 Choose = Callable[[str, Sequence[int]], int]
 
@@ -24,14 +24,14 @@ class ScheduleFunction:
 
     function: Callable[[Schedule, Choose], object]
 
-    def __call__(self, task: Task) -> Sketch:
+    def __call__(self, task: SketchInput) -> Sketch:
         return _FunctionSketch(self, task)
 
 
 @dataclass(frozen=True)
 class _FunctionSketch:
     space: ScheduleFunction
-    task: Task
+    task: SketchInput
 
     def candidates(self) -> Iterator[Candidate]:
         """Every path through the function's choices, or a sample of them."""

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
 
-from mlfc.tir.analysis.patterns import points, row_axis, stride_along
+from mlfc.tir.analysis.patterns import iteration_count, row_axis, stride_along
 from mlfc.tir.expr import Op, terms_of
 from mlfc.tir.procedure import Procedure, work
 from mlfc.tir.scheduling.rewrites import is_always_read
@@ -15,8 +15,8 @@ from mlfc.tir.visit import conjuncts, walk
 from mlfc.tuning.sketches.sketch import (
     Candidate,
     Choices,
-    Task,
-    share_out,
+    SketchInput,
+    parallelize,
     vectorize,
     vectorize_copy,
 )
@@ -33,7 +33,7 @@ class StreamingSketch:
     the next one starts.
     """
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: SketchInput) -> None:
         self._task = task
 
     def candidates(self) -> Iterator[Candidate]:
@@ -69,7 +69,7 @@ class StreamingSketch:
             vector_bytes = 0 if machine.word_registers else machine.vector_bytes
             schedule.take_offers(root.name, vector_bytes, threads)
             return schedule
-        if isinstance(root.stage, Check) or not points(root.stage):
+        if isinstance(root.stage, Check) or not iteration_count(root.stage):
             return schedule
         names = [axis.name for axis in root.stage.axes]
         rows = names.index(ROW) + 1 if ROW in names else 0
@@ -85,7 +85,7 @@ class StreamingSketch:
             loops = loops[:rows]
             if choices["rows"] > 1:
                 loops[-1], _ = schedule.split(root.name, ROW, choices["rows"])
-        outer = share_out(schedule, root.name, loops, threads)
+        outer = parallelize(schedule, root.name, loops, threads)
         for nest in reversed(schedule.nests[:-1]):
             if nest.name in partials:
                 host = schedule[partials[nest.name]]

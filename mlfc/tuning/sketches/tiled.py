@@ -16,22 +16,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mlfc.tir.analysis.patterns import as_contraction, points, stride_along
+from mlfc.tir.analysis.patterns import as_contraction, iteration_count, stride_along
 from mlfc.tir.expr import Load, Op
 from mlfc.tir.indexing import ceil_div, coefficient, round_up
 from mlfc.tir.scheduling.rewrites import is_always_read
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.stage import Axis, Reduce
 from mlfc.tir.visit import conjuncts
-from mlfc.tuning.sketches.cost import Tiling, Workload, estimate_cycles, fits_registers
+from mlfc.tuning.sketches.cost import MatmulShape, RegisterTiling, estimate_cycles, fits_registers
 from mlfc.tuning.sketches.sketch import (
     MIN_PREFETCHED_BYTES,
     Candidate,
     Choices,
-    Task,
+    SketchInput,
     accumulator,
+    parallelize,
     prefetch_panels,
-    share_out,
     vectorize,
     vectorize_copy,
 )
@@ -97,15 +97,15 @@ def _assign_roles(stage: Reduce, lanes: int) -> _Roles:
 
 
 class TiledSketch:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: SketchInput) -> None:
         stage = task.kernel.stages[0]
         assert isinstance(stage, Reduce)
         self._task, self._lanes = task, task.lanes(stage)
         self._roles = _assign_roles(stage, self._lanes)
-        self._threads = task.threads_for(points(stage) / self._lanes)
+        self._threads = task.threads_for(iteration_count(stage) / self._lanes)
         self._workload = self._describe()
 
-    def _describe(self) -> Workload:
+    def _describe(self) -> MatmulShape:
         roles = self._roles
         stage, data, row = roles.stage, roles.data, roles.row
 
@@ -121,10 +121,12 @@ class TiledSketch:
             extent(x) / x.extent for x in stage.all_axes if data is not None and x in data.vars
         )
         data_bytes = (
-            0 if data is None else min(data.buffer.nbytes, points(stage) * stage.output.dtype.bytes)
+            0
+            if data is None
+            else min(data.buffer.nbytes, iteration_count(stage) * stage.output.dtype.bytes)
         )
         size = stage.output.dtype.bytes
-        return Workload(
+        return MatmulShape(
             groups=math.prod(map(extent, roles.groups)),
             outer_rows=tuple(map(extent, roles.outer_rows)),
             rows=1 if row is None else extent(row),
@@ -178,12 +180,12 @@ class TiledSketch:
                     # Results come in order, so that they can overwrite the data that is used up.
                     blocks = {1}
                 for block in sorted(blocks if work.packs else blocks | {0}):
-                    tiling = Tiling(rows, vectors, block)
+                    tiling = RegisterTiling(rows, vectors, block)
                     cycles = estimate_cycles(work, tiling, machine, self._threads)
                     yield Candidate(cycles, tiling._asdict())
 
     def schedule(self, choices: Choices) -> Schedule:
-        tiling, roles = Tiling(**choices), self._roles
+        tiling, roles = RegisterTiling(**choices), self._roles
         schedule = Schedule(self._task.kernel)
         root, total = schedule.nests[-1].name, accumulator(schedule)
         packed = self._pack(schedule, total, tiling) if self._packs() else None
@@ -212,7 +214,7 @@ class TiledSketch:
                 self._prefetch_rows(schedule, total, steps, tile, tiling)
         return schedule
 
-    def _steps(self, schedule: Schedule, total: str, tiling: Tiling) -> _Steps | None:
+    def _steps(self, schedule: Schedule, total: str, tiling: RegisterTiling) -> _Steps | None:
         """The reduction's innermost loop, unless that is the window."""
         roles, work, machine = self._roles, self._workload, self._task.machine
         if not roles.over or (axis := roles.over[-1]) is roles.window:
@@ -231,7 +233,7 @@ class TiledSketch:
             return _Steps(pairs, 2)
         return _Steps(axis.name, 1)
 
-    def _schedule_packing(self, schedule: Schedule, packed: str, tiling: Tiling) -> None:
+    def _schedule_packing(self, schedule: Schedule, packed: str, tiling: RegisterTiling) -> None:
         columns, names = self._roles.column, [x.name for x in schedule[packed].stage.axes]
         panels, rest = divmod(columns.extent, tiling.vectors * self._lanes)
         if rest and names[-1] != columns.name:
@@ -241,7 +243,7 @@ class TiledSketch:
         vectorize_copy(schedule, packed, self._lanes)
 
     def _prefetch_weights(
-        self, schedule: Schedule, total: str, steps: _Steps, panels: str, tiling: Tiling
+        self, schedule: Schedule, total: str, steps: _Steps, panels: str, tiling: RegisterTiling
     ) -> None:
         work = self._workload
         tiles = tiling.block * (ceil_div(work.rows, tiling.rows) if work.outer_rows else 1)
@@ -249,7 +251,7 @@ class TiledSketch:
         prefetch_panels(schedule, total, steps.loop, panels, width, tiles / steps.terms)
 
     def _prefetch_rows(
-        self, schedule: Schedule, total: str, steps: _Steps, tiles: str, tiling: Tiling
+        self, schedule: Schedule, total: str, steps: _Steps, tiles: str, tiling: RegisterTiling
     ) -> None:
         """Where a tile's rows of data are one stretch of memory, fetch that of the next tile."""
         data, work = self._roles.data, self._workload
@@ -259,7 +261,7 @@ class TiledSketch:
             size, step = tiling.rows * work.depth, tiling.rows * steps.terms
             schedule.prefetch(total, read, steps.loop, tiles, size, step)
 
-    def _pack(self, schedule: Schedule, total: str, tiling: Tiling) -> str:
+    def _pack(self, schedule: Schedule, total: str, tiling: RegisterTiling) -> str:
         roles = self._roles
         assert roles.weights is not None
         width = tiling.vectors * self._lanes
@@ -270,7 +272,7 @@ class TiledSketch:
         layout.append((roles.column.name, 1))
         return schedule.cache_read(total, roles.stage.loads.index(roles.weights), layout)
 
-    def _tile_root(self, schedule: Schedule, root: str, tiling: Tiling) -> tuple[str, str]:
+    def _tile_root(self, schedule: Schedule, root: str, tiling: RegisterTiling) -> tuple[str, str]:
         """Returns the loop over panels, and the loop of which each iteration is one tile."""
         roles = self._roles
         panel, columns = schedule.split(root, roles.column.name, tiling.vectors * self._lanes)
@@ -292,7 +294,7 @@ class TiledSketch:
         for loop in unrolled:
             schedule.unroll(root, loop)
         if not inner:
-            return (last := share_out(schedule, root, [*shared, panel], self._threads)[-1]), last
+            return (last := parallelize(schedule, root, [*shared, panel], self._threads)[-1]), last
         if self._threads > 1:
             schedule.parallel(root, schedule.fuse(root, [*shared, panel]))
         return panel, inner[-1]

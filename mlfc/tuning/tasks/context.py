@@ -12,12 +12,12 @@ from typing import Protocol
 from mlfc.target import Target
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tuning.sketches.default import SKETCH_NAMES, default_schedule, sketch_for
-from mlfc.tuning.sketches.sketch import Candidate, Choices, Sketch, Task
+from mlfc.tuning.sketches.sketch import Candidate, Choices, Sketch, SketchInput
 from mlfc.tuning.tasks.database import Key, Record
 from mlfc.tuning.tasks.keys import target_key
 from mlfc.tuning.tasks.workload import Workload
 
-SpaceGenerator = Callable[[Task], Sketch]
+SpaceGenerator = Callable[[SketchInput], Sketch]
 
 
 class SearchStrategy(Protocol):
@@ -41,7 +41,7 @@ class TuneContext:
     seed: int = 0
     flush_bytes: int = 0
     """How much other data passes through the caches before each timed call."""
-    baseline: Callable[[Task], Schedule] = default_schedule
+    baseline: Callable[[SketchInput], Schedule] = default_schedule
     """Gives the schedule that candidates must agree with, and beat."""
 
     def __str__(self) -> str:
@@ -52,8 +52,8 @@ class TuneContext:
         return Key(self.workload.digest, target_key(self.target), self.threads)
 
     @cached_property
-    def task(self) -> Task:
-        return Task(self.workload.kernel, self.target.machine, self.threads)
+    def task(self) -> SketchInput:
+        return SketchInput(self.workload.kernel, self.target.machine, self.threads)
 
     @cached_property
     def sketch(self) -> Sketch:

@@ -10,7 +10,7 @@ from mlfc.tir.lowering.lower import lower
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.stage import Kernel
 from mlfc.tuning.sketches.default import SKETCH_NAMES, default_schedule, sketch_for
-from mlfc.tuning.sketches.sketch import Task
+from mlfc.tuning.sketches.sketch import SketchInput
 from mlfc.tuning.tasks.database import Database, JSONDatabase, Key, Record, as_database
 from mlfc.tuning.tasks.keys import target_key
 from mlfc.tuning.tasks.workload import Workload, distance
@@ -38,7 +38,7 @@ class RecordScheduler:
                     self._families[record.family].append(record)
 
     def __call__(self, kernel: Kernel) -> Schedule:
-        task = Task(kernel, self._target.machine, self._threads)
+        task = SketchInput(kernel, self._target.machine, self._threads)
         if self._database is None:
             return default_schedule(task)
         workload = Workload(kernel)
@@ -105,7 +105,7 @@ def record_scheduler(
     return RecordScheduler(database, target, threads)
 
 
-def recorded_schedule(record: Record, task: Task) -> Schedule | None:
+def recorded_schedule(record: Record, task: SketchInput) -> Schedule | None:
     """Choices come before the trace, because they carry over to another thread count."""
     sketch = sketch_for(task)
     if record.sketch not in (None, SKETCH_NAMES[type(sketch)]):
@@ -122,7 +122,7 @@ def recorded_schedule(record: Record, task: Task) -> Schedule | None:
     return schedule
 
 
-def _borrowed(record: Record, task: Task) -> Schedule | None:
+def _borrowed(record: Record, task: SketchInput) -> Schedule | None:
     """The candidate whose choices are nearest to the record's."""
     sketch = sketch_for(task)
     if record.sketch != SKETCH_NAMES[type(sketch)]:

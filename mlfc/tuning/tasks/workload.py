@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from mlfc.relay_ir.graph import FusedGraph
-from mlfc.tir.analysis.patterns import points
+from mlfc.tir.analysis.patterns import iteration_count
 from mlfc.tir.dtype import INDEX, Array
 from mlfc.tir.expr import Buffer
 from mlfc.tir.procedure import Procedure
@@ -43,7 +43,7 @@ class Workload:
     @cached_property
     def work(self) -> int:
         """The points of all its calls: a guess at its weight, for use before any measurement."""
-        return max(1, self.count * sum(map(points, self.kernel.stages)))
+        return max(1, self.count * sum(map(iteration_count, self.kernel.stages)))
 
     @cached_property
     def fills(self) -> dict[str, int]:

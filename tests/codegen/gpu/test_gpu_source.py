@@ -13,10 +13,10 @@ from mlfc.tir.expr import Buffer, cast
 from mlfc.tir.lowering.lower import lower
 from mlfc.tir.scheduling.schedule import Schedule, ScheduleError
 from mlfc.tir.stage import Check, Kernel, Map, Reduce, make_axes, make_map
-from mlfc.tir.stmt import Launch
+from mlfc.tir.stmt import LaunchShape
 from mlfc.tir.text import function_text
 from mlfc.tuning.sketches.default import default_schedule
-from mlfc.tuning.sketches.sketch import Task
+from mlfc.tuning.sketches.sketch import SketchInput
 from tests.codegen.test_primitives import DTYPES, applied, assert_same, edges, primitives_of
 from tests.gpu_kernels import compile_cuda, for_device, run_on_opencl, run_schedules
 from tests.models import normal
@@ -26,7 +26,7 @@ SOME_TYPES = DTYPES if FULL else [*map(DType.of, ["float32", "float64", "int8", 
 
 
 def by_default(kernel):
-    return default_schedule(Task(kernel, parse_target("opencl").machine, 1))
+    return default_schedule(SketchInput(kernel, parse_target("opencl").machine, 1))
 
 
 def elementwise(columns, dtype, formula):
@@ -97,7 +97,7 @@ def test_a_row_lives_in_scratch_or_in_shared_memory(threads):
     schedule, x = centred(7, 301, threads)
     schedule.compute_at("twice", "out", "i0")
     (function,), _ = for_device([lower(schedule, "kernel")], "opencl")
-    assert function.launch == (Launch(7, 48, 1216) if threads else Launch(2, 4, 0))
+    assert function.launch == (LaunchShape(7, 48, 1216) if threads else LaunchShape(2, 4, 0))
     assert function_text(function).count("barrier") == bool(threads)
     assert function.scratch is (None if threads else function.params[-1])
     data = normal(7, 301)

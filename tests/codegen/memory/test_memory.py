@@ -7,7 +7,7 @@ import pytest
 
 from mlfc.codegen.memory import Lifetime, plan_constants
 from mlfc.codegen.memory.placement import place
-from mlfc.codegen.program import Span
+from mlfc.codegen.program import ByteRange
 from mlfc.tir.dtype import UINT8
 from mlfc.tir.expr import Buffer
 from tests.sampling import seeds
@@ -22,7 +22,7 @@ def assert_placed(pool, clashes, alignment):
 
 
 def apart(pairs):
-    return {(a, b): {Span(-a.nbytes, b.nbytes)} for a, b in pairs if a.nbytes and b.nbytes}
+    return {(a, b): {ByteRange(-a.nbytes, b.nbytes)} for a, b in pairs if a.nbytes and b.nbytes}
 
 
 @pytest.mark.parametrize("seed", seeds(30, 500))
@@ -37,8 +37,10 @@ def test_random_clashes(seed):
     alive = {x: set(range(first, last + 1)) for x, (first, last) in spans.items()}
     clashes = apart((a, b) for a, b in pairs if alive[a] & alive[b])
     for pair, ((start, stop),) in clashes.items():
-        narrower = Span(*sorted(pick.sample(range(start, stop + 1), 2)))
-        clashes[pair] = pick.choice([clashes[pair], {narrower}, {Span(start, 0), Span(0, stop)}])
+        narrower = ByteRange(*sorted(pick.sample(range(start, stop + 1), 2)))
+        clashes[pair] = pick.choice(
+            [clashes[pair], {narrower}, {ByteRange(start, 0), ByteRange(0, stop)}]
+        )
     pool = place(spans, clashes, alignment)
     assert pool.offsets.keys() == spans.keys()
     assert_placed(pool, clashes, alignment)
@@ -49,7 +51,7 @@ def test_random_clashes(seed):
 def test_a_chain_of_overlaps_drifts_no_further_than_two_buffers(length, size):
     chain = [Buffer("x", (1000,), UINT8) for _ in range(length)]
     spans = {buffer: Lifetime(step, step + 1) for step, buffer in enumerate(chain)}
-    clashes = {(result, arg): {Span(-100, 1000)} for arg, result in itertools.pairwise(chain)}
+    clashes = {(result, arg): {ByteRange(-100, 1000)} for arg, result in itertools.pairwise(chain)}
     pool = place(spans, clashes, 4)
     assert_placed(pool, clashes, 4)
     assert pool.size == size

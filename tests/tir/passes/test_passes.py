@@ -16,7 +16,7 @@ from mlfc.tir.stmt import (
     If,
     Let,
     LoopKind,
-    Module,
+    LoopModule,
     Store,
     seq,
     statements,
@@ -29,7 +29,7 @@ def test_observer_sees_the_module_after_each_pass():
     y, i = Buffer("y", (2, 4), INDEX), Var("i")
     loop = For(i, ZERO, const(4), Store(y, (ONE, i), i), LoopKind.VECTORIZED)
     dumps = []
-    module = Module((Function("f", (y,), loop),))
+    module = LoopModule((Function("f", (y,), loop),))
     result = run_passes(module, generic_passes(), lambda *dump: dumps.append(dump))
     assert [title for title, _ in dumps] == [f"after {type(x).__name__}" for x in generic_passes()]
     texts = {title: text() for title, text in dumps}

@@ -23,7 +23,7 @@ from mlfc.tir.lowering.lower import lower
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tuning.sketches.default import default_schedule, sketch_for
-from mlfc.tuning.sketches.sketch import Task
+from mlfc.tuning.sketches.sketch import SketchInput
 from tests.external import tool
 from tests.gpu_kernels import compile_cuda, for_device, require_opencl, run_schedules
 from tests.models import Net, i64, normal
@@ -107,7 +107,7 @@ def evaluated(model, feeds, target):
             known.update(zip(stage.outputs, evaluate(stage, known), strict=True))
         outputs = [known[x] for x in kernel.outputs]
         values.update(zip(call.results, outputs, strict=True))
-        yield Task(kernel, machine, 1), inputs, outputs
+        yield SketchInput(kernel, machine, 1), inputs, outputs
 
 
 def sample(task, count):
@@ -170,7 +170,7 @@ def large(build, target):
     net = Net()
     build(net)
     calls = optimize(import_model(net.model())).calls
-    return [Task(call.kernel, parse_target(target).machine, 1) for call in calls]
+    return [SketchInput(call.kernel, parse_target(target).machine, 1) for call in calls]
 
 
 def convolution(batch, side, channels, filters, window):

@@ -7,7 +7,7 @@ from mlfc.tir.lowering.lower import lower
 from mlfc.tir.procedure import work
 from mlfc.tune import extract_tasks
 from mlfc.tuning.sketches.default import sketch_for
-from mlfc.tuning.sketches.sketch import Task
+from mlfc.tuning.sketches.sketch import SketchInput
 from tests.models import TARGETS, Net, check, i64, normal
 from tests.random_models import random_model
 from tests.sampling import seeds
@@ -63,7 +63,7 @@ def test_no_candidate_computes_every_row_for_a_few(kernel, rows, threads):
     net = Net()
     ROW_KERNELS[kernel](net, net.input(normal(*rows, 256)))
     for workload in extract_tasks(net.model()):
-        sketch = sketch_for(Task(workload.kernel, parse_target("llvm").machine, threads))
+        sketch = sketch_for(SketchInput(workload.kernel, parse_target("llvm").machine, threads))
         bodies = (lower(sketch.schedule(x.choices), "f").body for x in sketch.candidates())
         operations = list(map(work, bodies))
         assert max(operations) < 3 * min(operations)

@@ -20,6 +20,7 @@ from mlfc.frontend.onnx.protos import element_type
 from mlfc.frontend.onnx.registry import Results, onnx_op
 from mlfc.frontend.onnx.scope import Subgraph
 from mlfc.frontend.onnx.values import TensorSequence, Value, sequence_of
+from mlfc.relay_ir.tensors.bounds import value_bounds
 from mlfc.relay_ir.tensors.dim import Dim, bounded, capacity, is_dynamic
 from mlfc.relay_ir.tensors.dynamic import either, either_size, only_if, resized
 from mlfc.relay_ir.tensors.loops import Iteration, repeat
@@ -35,7 +36,6 @@ from mlfc.relay_ir.tensors.operations import (
     take,
     with_item,
 )
-from mlfc.relay_ir.tensors.reach import reach
 from mlfc.relay_ir.tensors.sizes import sizes_in
 from mlfc.relay_ir.tensors.tensor import (
     GraphBuilder,
@@ -65,7 +65,7 @@ def _boolean(condition: Value) -> Tensor:
 
 def _trips(count: Tensor) -> int:
     """A constant, or a size that varies."""
-    if count.value is None and reach(scalar(count)).high <= MAX_ITERATIONS:
+    if count.value is None and value_bounds(scalar(count)).high <= MAX_ITERATIONS:
         return (sizes_in(count) or sizes(maximum(count, 0), "trip count"))[0]
     found = sizes_in(count) if count.value is None else None
     return (found or ints(count, "trip count"))[0]
@@ -258,7 +258,7 @@ def _open_loop(
     def most_rows() -> int:
         if bound:
             return bound[0]
-        if trip_count is not None and (most := reach(scalar(trip_count)).high) <= _MAX_ROWS:
+        if trip_count is not None and (most := value_bounds(scalar(trip_count)).high) <= _MAX_ROWS:
             return int(max(most, 0))
         raise UnboundedSizeError("number of iterations", trip_count or condition or state[0])
 

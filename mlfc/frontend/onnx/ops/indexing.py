@@ -16,10 +16,10 @@ from mlfc.frontend.common.arguments import (
 )
 from mlfc.frontend.onnx.ops.operands import expect_at_most, of_shape
 from mlfc.frontend.onnx.registry import onnx_op
+from mlfc.relay_ir.tensors.bounds import distance
 from mlfc.relay_ir.tensors.dim import bounded, capacity, greatest, is_dynamic, least, size_of
 from mlfc.relay_ir.tensors.dynamic import resized
 from mlfc.relay_ir.tensors.operations import concatenate, reshape, scalar, strided, take, with_item
-from mlfc.relay_ir.tensors.reach import distance
 from mlfc.relay_ir.tensors.sizes import sizes_in
 from mlfc.relay_ir.tensors.tensor import (
     Index,

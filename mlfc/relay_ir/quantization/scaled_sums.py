@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from mlfc.relay_ir.quantization.conversions import is_choice
-from mlfc.relay_ir.quantization.scope import Scope
+from mlfc.relay_ir.quantization.stage_constants import StageConstants
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INDEX, INT32, Array
 from mlfc.tir.expr import Buffer, Expr, Load, Op, cast, op
@@ -42,19 +42,19 @@ class Term:
                 return x
         return None
 
-    def with_zero(self, pick: Callable[[Expr, Expr], Expr], scope: Scope) -> Term | None:
+    def with_zero(self, pick: Callable[[Expr, Expr], Expr], scope: StageConstants) -> Term | None:
         """The term that picks between this one's element and the one that stands for zero."""
         element = self.element
         if element is None or np.any(self.zero.astype(element.dtype.numpy) != self.zero):
             return None
         return replace(self, steps=cast(pick(element, scope.expr(self.zero, element.dtype)), INT32))
 
-    def centred(self, scope: Scope) -> Expr:
+    def centred(self, scope: StageConstants) -> Expr:
         return self.steps - scope.expr(self.zero, INT32) if self.zero.any() else self.steps
 
 
 @dataclass(frozen=True)
-class Fixed:
+class ScaledSum:
     """The sum of the terms and the offset."""
 
     terms: tuple[Term, ...]
@@ -65,16 +65,16 @@ class Fixed:
         alone = len(self.terms) == 1 and not self.offset.any()
         return self.terms[0] if alone and self.terms[0].count is None else None
 
-    def scaled(self, factor: Array | float) -> Fixed:
+    def scaled(self, factor: Array | float) -> ScaledSum:
         terms = tuple(replace(term, scale=term.scale * factor) for term in self.terms)
-        return Fixed(terms, self.offset * factor)
+        return ScaledSum(terms, self.offset * factor)
 
-    def divided(self, divisor: Array) -> Fixed:
+    def divided(self, divisor: Array) -> ScaledSum:
         terms = tuple(replace(term, scale=term.scale / divisor) for term in self.terms)
-        return Fixed(terms, self.offset / divisor)
+        return ScaledSum(terms, self.offset / divisor)
 
-    def __add__(self, other: Fixed) -> Fixed:
-        return Fixed(self.terms + other.terms, self.offset + other.offset)
+    def __add__(self, other: ScaledSum) -> ScaledSum:
+        return ScaledSum(self.terms + other.terms, self.offset + other.offset)
 
     @property
     def is_finite(self) -> bool:
@@ -82,20 +82,20 @@ class Fixed:
 
 
 @dataclass(frozen=True)
-class Reader:
-    scope: Scope
+class ScaledSumParser:
+    scope: StageConstants
     ranges: Mapping[Buffer, tuple[int, int]]
     """For the sums that the pass has made, the bounds once their zero point is taken off."""
 
-    def fixed(self, expr: Expr) -> Fixed | None:
+    def fixed(self, expr: Expr) -> ScaledSum | None:
         if self.scope.is_constant(expr):
-            return Fixed((), self.scope.array(expr).astype(np.float64))
+            return ScaledSum((), self.scope.array(expr).astype(np.float64))
         match expr:
             case Op("cast", (x,)) if x.dtype.is_float:
                 return self.fixed(x)
             case Op("cast", (x,)):
                 term = self._integer(x)
-                return Fixed((term,)) if term else None
+                return ScaledSum((term,)) if term else None
             case Op("neg", (x,)):
                 value = self.fixed(x)
                 return value and value.scaled(-1.0)
@@ -106,7 +106,7 @@ class Reader:
             case Op("div", (x, Op("cast", (count,)))) if self._is_count(count):
                 value = self.fixed(x)
                 if value and value.only_term:
-                    return Fixed((replace(value.only_term, count=count),))
+                    return ScaledSum((replace(value.only_term, count=count),))
             case Op("add" | "sub" | "mul" | "div" as name, (x, y)):
                 left = self.fixed(x)
                 right = left and self.fixed(y)
@@ -141,7 +141,7 @@ class Reader:
     def _is_zero(self, expr: Expr) -> bool:
         return self.scope.is_constant(expr) and not self.scope.array(expr).any()
 
-    def _combine(self, name: str, left: Fixed, right: Fixed) -> Fixed | None:
+    def _combine(self, name: str, left: ScaledSum, right: ScaledSum) -> ScaledSum | None:
         if name in ("add", "sub"):
             return left + (right if name == "add" else right.scaled(-1.0))
         if not right.terms:
@@ -154,7 +154,7 @@ class Reader:
         if a is None or b is None or (reach := a.reach * b.reach) >= INT32_LIMIT:
             return None
         steps = a.centred(self.scope) * b.centred(self.scope)
-        return Fixed((Term(steps, -reach, reach, scale=a.scale * b.scale),))
+        return ScaledSum((Term(steps, -reach, reach, scale=a.scale * b.scale),))
 
     def _integer(self, expr: Expr) -> Term | None:
         match expr:

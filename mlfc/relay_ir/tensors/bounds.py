@@ -23,7 +23,7 @@ _MONOTONIC: dict[str, Callable[..., float]] = {
 """These are least and greatest where their operands are, unless a divisor passes through zero."""
 
 
-def reach(value: Expr) -> Bounds:
+def value_bounds(value: Expr) -> Bounds:
     """It ignores overflow, NaN and empty reductions, so a run must still check the value."""
     builder = current_builder()
 
@@ -92,7 +92,7 @@ def distance(start: Expr, end: Expr) -> int | None:
         match expr:
             case Load(buffer, indices) if fixed_position(expr) is not None:
                 stage = builder.producers.get(buffer)
-                if buffer in builder.constants and math.isfinite(number := reach(expr).low):
+                if buffer in builder.constants and math.isfinite(number := value_bounds(expr).low):
                     return const(number)
                 if isinstance(stage, Map):
                     return linear(Analyzer().simplify(element_of(stage, indices)))

@@ -14,7 +14,7 @@ from mlfc.tir.stage import Axis, make_map
 
 
 @dataclass(frozen=True)
-class Scope:
+class StageConstants:
     axes: Sequence[Axis]
     known: Constants
     made: dict[Buffer, Array]
