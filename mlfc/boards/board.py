@@ -45,6 +45,8 @@ class Clock:
 
 @dataclass(frozen=True)
 class Board:
+    """An emulated microcontroller, and how to build for it and count its instructions."""
+
     name: str
     machine: str
     """QEMU's name."""
@@ -110,6 +112,7 @@ BOARDS = (
 
 
 def find_board(name: str) -> Board:
+    """The board that goes by a name, ours or QEMU's."""
     for board in BOARDS:
         if name in (board.name, board.machine):
             return board
@@ -118,10 +121,12 @@ def find_board(name: str) -> Board:
 
 
 def install_hint(board: Board) -> str:
+    """Advice, for a message, on the packages that hold the board's tools."""
     return f"on Debian or Ubuntu, run: sudo apt-get install make {board.toolchain.packages}"
 
 
 def require_tools(board: Board) -> None:
+    """Raise `BoardError` unless make, the board's compiler and its emulator are on the path."""
     tools = "make", f"{board.toolchain.prefix}gcc", board.toolchain.emulator
     if missing := [tool for tool in tools if not shutil.which(tool)]:
         raise BoardError(

@@ -9,12 +9,15 @@ from mlfc.mlf import Blob, KernelInfo, Module
 from mlfc.mlf.names import symbol_prefix
 
 STACK_BYTES = 64 * 1024
+"""What a project sets aside for the stack."""
 
 _FOLDERS = {"codegen/host/src": "src", "codegen/host/include": "include"}
 
 
 @dataclass(frozen=True)
 class Firmware:
+    """A module as a bare-metal program sees it."""
+
     module: Module
     prefix: str
     files: dict[str, Blob]

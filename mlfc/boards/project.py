@@ -22,6 +22,7 @@ def write_project(module: Module, board: str, folder: str | os.PathLike[str]) ->
 
 
 def project_files(firmware: Firmware, board: Board) -> dict[str, Blob]:
+    """The contents of every file of the project, by path."""
     module = firmware.module
     input_names, output_names = io_names(module.inputs, module.outputs)
     values = {
@@ -52,6 +53,7 @@ def project_files(firmware: Firmware, board: Board) -> dict[str, Blob]:
 
 
 def write_files(files: dict[str, Blob], folder: Path) -> None:
+    """Fill a new or empty folder, and leave it as it was if a write fails."""
     existed = os.path.lexists(folder)
     with writing(folder):
         if existed and (not folder.is_dir() or any(folder.iterdir())):

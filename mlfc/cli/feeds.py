@@ -17,6 +17,8 @@ log = logging.getLogger("mlfc")
 
 
 class Fill(StrEnum):
+    """What made-up inputs hold."""
+
     zeros = auto()
     ones = auto()
     random = auto()
@@ -26,7 +28,9 @@ Inputs = Annotated[
     Path | None,
     Option("--inputs", "-i", metavar="IN.npz", help="Arrays by input name: .npz, .npy or .json."),
 ]
+"""`--inputs`, the file that holds them."""
 FillMode = Annotated[Fill, Option(help="What goes into inputs not given.")]
+"""The flag that chooses a `Fill`."""
 
 
 def feeds_for(tensors: Sequence[TensorInfo], given: Arrays, mode: Fill) -> Arrays:

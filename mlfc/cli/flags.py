@@ -18,6 +18,7 @@ ArchivePath = Annotated[Path, Argument(metavar="MODEL.tar", show_default=False)]
 ChosenModule = Annotated[
     str | None, Option(metavar="NAME", help="The module to use, if there are several.")
 ]
+"""`--module-name`, where it picks one of an archive's modules."""
 Target = Annotated[
     str, Option(metavar="T", help='"llvm" is this CPU; also "llvm -mcpu=haswell", "c" ...')
 ]
@@ -74,6 +75,7 @@ def model_options(
 
 
 def target_file(target: str) -> Path | None:
+    """The JSON file that `--target` names, or None if the flag is the target itself."""
     return Path(target) if target.endswith(".json") and os.path.isfile(target) else None
 
 

@@ -16,6 +16,7 @@ def plain(text: str) -> str:
 
 
 def node_list(nodes: Sequence[str]) -> str:
+    """The names of a kernel's nodes, clipped to fit a column."""
     return clipped(", ".join(nodes), _NODES_WIDTH)
 
 

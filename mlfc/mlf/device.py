@@ -6,6 +6,7 @@ DEVICE_TYPES = {"llvm": 1, "c": 1, "cuda": 2, "opencl": 4}
 """DLPack's number for the device of each kind of target."""
 
 STATUS_BYTES = 4
+"""The size of the word in which a kernel reports a failed check."""
 
 BUFFER_ALIGNMENT = 16
 """Kernels load and store vectors of up to this many bytes."""
@@ -25,6 +26,8 @@ class DeviceKernel:
 
 @dataclass(frozen=True)
 class Launch:
+    """One run of a kernel: its index, and its arguments as offsets in the device's block."""
+
     kernel: int
     args: tuple[int, ...]
 
@@ -43,6 +46,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class DeviceCode:
+    """The part of a module's description that a GPU's driver needs."""
+
     kind: str
     """`cuda` or `opencl`."""
     images: tuple[str, ...]
@@ -53,4 +58,5 @@ class DeviceCode:
 
 
 def constants_member(name: str) -> str:
+    """The path in the archive of a GPU module's weights, under the AOT executor."""
     return f"codegen/host/include/{name}_constants.bin"

@@ -32,6 +32,8 @@ class ExecutorNode:
 
 @dataclass(frozen=True)
 class ExecutorGraph:
+    """The arguments and calls that the graph executor walks, in order."""
+
     nodes: tuple[ExecutorNode, ...]
     heads: tuple[int, ...]
     """The entries that are the model's outputs."""
@@ -68,6 +70,7 @@ class ExecutorGraph:
 
 
 def graph_member(name: str) -> str:
+    """The path in the archive of a module's graph."""
     return f"executor-config/graph/{name}.graph"
 
 
@@ -99,6 +102,7 @@ def write_graph(graph: ExecutorGraph, device_type: int = 1) -> bytes:
 
 
 def read_graph(data: Blob) -> ExecutorGraph:
+    """The graph that a member's JSON holds. Raises `ArchiveError` if it is damaged."""
     try:
         return _graph(json.loads(bytes(data)))
     except (LookupError, RecursionError, TypeError, ValueError) as error:

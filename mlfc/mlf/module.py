@@ -10,6 +10,7 @@ import numpy as np
 from mlfc.mlf.device import DeviceCode
 
 Blob = bytes | memoryview
+"""The contents of a member of an archive."""
 
 ALIGNMENT = 64
 """Bytes to which an `llvm` module's constants and workspace are aligned: one cache line."""

@@ -101,6 +101,7 @@ def module_name(text: str) -> str:
 
 
 def symbol_prefix(name: str) -> str:
+    """What the C names of a module start with, such as `tvmgen_default`."""
     return f"tvmgen_{module_name(name)}"
 
 

@@ -28,6 +28,7 @@ _DTYPES = {(*code, 1): np.dtype(name).newbyteorder("<") for name, code in _CODES
 
 
 def params_member(name: str) -> str:
+    """The path in the archive of a module's named weights."""
     return f"parameters/{name}.params"
 
 

@@ -11,10 +11,13 @@ from mlfc.mlf.records import decode, encode
 from mlfc.support.files import replacing, writing
 
 TIME_FIGURES = ("ms", "share", "of peak")
+"""The titles of the columns that `Profile.figures` fills."""
 
 
 @dataclass(frozen=True)
 class KernelTime:
+    """What one kernel takes, and how near that is to the machine's peak."""
+
     milliseconds: float
     """For all of its calls in one run."""
     peak_share: float | None
@@ -23,6 +26,8 @@ class KernelTime:
 
 @dataclass(frozen=True)
 class Profile:
+    """The time of each kernel of a module, with the peak of the machine that ran it."""
+
     module: str
     threads: int
     peaks: Mapping[str, float]
@@ -48,11 +53,13 @@ class Profile:
 
 
 def write_profile(path: Path, profile: Profile) -> None:
+    """Save a profile as JSON, whole or not at all."""
     with writing(path), replacing(path) as file:
         file.write(json.dumps(encode(profile), indent=2).encode())
 
 
 def read_profile(path: Path) -> Profile:
+    """The profile that `write_profile` saved. Raises `OptionError` for any other file."""
     try:
         profile: Profile = decode(Profile, json.loads(path.read_bytes()), "profile")
     except OSError as error:

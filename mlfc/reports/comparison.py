@@ -35,6 +35,7 @@ class Difference:
 def compare(
     model: Model, actual: Arrays, expected: Arrays, tolerance: float | None
 ) -> list[Difference]:
+    """Each output's error, and the error allowed: `tolerance`, or else the usual for its type."""
     quantized, found = is_quantized(model), []
     for name, values in actual.items():
         wanted = expected[name]

@@ -15,6 +15,7 @@ Report = dict[str, Any]
 
 
 def describe(path: str | os.PathLike[str]) -> list[Report]:
+    """A report on each module of an archive, with the `problem` that keeps it from loading."""
     summaries = read_summaries(path)
     try:
         modules, problem = {module.name: module for module in read_archive(path)}, None
@@ -104,6 +105,7 @@ def kernel_label(name: str) -> str:
 
 
 def figure_titles(profile: Profile | None) -> list[str]:
+    """The titles of the numeric columns in a table of kernels."""
     return ["calls", "operations", "workspace", *(TIME_FIGURES if profile else ())]
 
 

@@ -10,6 +10,8 @@ from mlfc.runtime.memory import allocate
 
 
 class AotExecutor:
+    """A module's entry function, loaded, and the workspace that it runs in."""
+
     def __init__(self, module: Module, threads: int, after_call: int | None = None) -> None:
         main = main_symbol(module.name)
         self._code = load_code(module, [main], threads, after_call)

@@ -8,6 +8,7 @@ from mlfc.runtime.compiler import CompiledCode
 from mlfc.runtime.linker import LinkedCode
 
 Hook = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)
+"""The C type of a function that an instrumented module calls after each kernel."""
 
 
 def load_code(

@@ -17,6 +17,8 @@ _SOURCES = ("codegen/host/src/", "runtime/src/mlfc_error.c")
 
 
 class CompiledCode:
+    """The functions of a `c` module, built into a shared library and loaded."""
+
     def __init__(
         self, module: Module, symbols: Sequence[str] = (), after_call: int | None = None
     ) -> None:
@@ -58,6 +60,7 @@ class CompiledCode:
 
 
 def find_compiler() -> list[str]:
+    """The command of the host's C compiler: `$CC`, or else the first usual name on the path."""
     named = shlex.split(os.environ.get("CC", ""))
     for command in [named] if named else (["cc"], ["gcc"], ["clang"]):
         if shutil.which(command[0]):

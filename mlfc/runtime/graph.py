@@ -50,6 +50,8 @@ def _hooked(function: Callable[..., int], hook: Callable[..., int], number: int,
 
 
 class GraphExecutor:
+    """A module's kernels, loaded, with the tensors of each call laid out beforehand."""
+
     def __init__(self, module: Module, threads: int, after_call: int | None = None) -> None:
         graph = read_graph(member(module, graph_member(module.name)))
         functions = dict.fromkeys(node.function for node in graph.nodes if node.function)
@@ -121,12 +123,14 @@ def graph_params(graph: ExecutorGraph, module: Module) -> dict[int, NDArray[np.u
 
 
 def member(module: Module, name: str) -> Blob:
+    """The contents of a file that the module must have. Raises `ArchiveError` if it lacks it."""
     if name not in module.files:
         raise ArchiveError(f"the module {module.name!r} lacks {name}; build it again")
     return module.files[name]
 
 
 def port_storages(graph: ExecutorGraph, module: Module) -> list[int]:
+    """The storage that holds each of the model's inputs, and then each of its outputs."""
     entries, sizes = graph.entries, graph.storage_sizes
     ports = (*graph.arguments[: len(module.inputs)], *(entries[head] for head in graph.heads))
     if [sizes[x.storage] for x in ports] != [x.nbytes for x in (*module.inputs, *module.outputs)]:

@@ -22,6 +22,7 @@ def checked_inputs(inputs: Mapping[str, Any], infos: Sequence[TensorInfo]) -> li
 
 
 def check_names(inputs: object, infos: Sequence[TensorInfo]) -> None:
+    """Raise `InputError` unless `inputs` is a mapping with exactly the model's input names."""
     names = {info.name for info in infos}
     if not isinstance(inputs, Mapping):
         problem = f"run takes a dict of arrays by name, not a {type(inputs).__name__}"
@@ -40,6 +41,7 @@ def _shape_text(info: TensorInfo) -> str:
 
 
 def checked_input(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
+    """An input, checked for type and shape, and copied if it is not aligned and contiguous."""
     if type(value) in _UNTYPED:
         value = converted(value, info.dtype, info.name)
     array = as_array(value, info.name)

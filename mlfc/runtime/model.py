@@ -123,6 +123,7 @@ class Model:
 
 
 def executor_for(module: Module, threads: int, after_call: int | None = None) -> Executor:
+    """What runs a module, by its device and its executor. Bare kernels are refused."""
     if module.device:
         return GpuExecutor(module, module.device)
     match module.executor:
@@ -145,6 +146,7 @@ def load(
 
 
 def read_module(source: str | os.PathLike[str] | Library, name: str | None) -> Module:
+    """The module called `name` in an archive or a library, or its only one."""
     modules = [source.module] if isinstance(source, Library) else read_archive(source)
     chosen = [module for module in modules if name is None or module.name == module_name(name)]
     if len(chosen) != 1:

@@ -28,6 +28,7 @@ def named(given: Mapping[str, _T], names: Collection[str]) -> dict[str, _T]:
 
 
 def as_array(value: ArrayLike, name: str) -> NDArray[Any]:
+    """`np.asarray`, failing with an `InputError` that names the input."""
     try:
         return np.asarray(value)
     except (TypeError, ValueError) as error:

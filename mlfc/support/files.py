@@ -13,7 +13,9 @@ from typing import BinaryIO
 from mlfc.errors import OptionError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""The error numbers of a full disk, a spent quota and a limit on a file's size."""
 HEAD_BYTES = 1024
+"""How much of a file's start is read to tell what kind of file it is."""
 _ACL = "system.posix_acl_access"
 _FAILED_DOWNLOADS = {
     rb"\Z": "empty; make or download it again",
@@ -29,6 +31,7 @@ def mistaken_for(head: bytes, lookalikes: Mapping[bytes, str] | None = None) -> 
 
 
 def write_remedy(error: OSError) -> str:
+    """Advice, for a message, on a write that failed."""
     if error.errno in NO_ROOM:
         return "free some space, or write to another disk"
     return "name a file and a folder that you can write to"

@@ -16,6 +16,7 @@ FOLDED_GROWTH = 64
 
 
 def check_tensor_size(what: str, shape: Sequence[int], itemsize: int) -> None:
+    """Refuse a tensor of too many dimensions or bytes."""
     if len(shape) > MAX_RANK:
         raise UnsupportedError(
             f"{what} has {len(shape)} dimensions, past the limit of {MAX_RANK}; merge some"
@@ -39,6 +40,7 @@ def check_folded(what: str, computed: int, stored: int = 0) -> None:
 
 
 def check_node_count(what: str, count: int) -> None:
+    """Refuse a graph of more than `MAX_NODES` nodes."""
     if count > MAX_NODES:
         raise UnsupportedError(
             f"{what} comes to {count:,} nodes, past the limit of {MAX_NODES:,}; export it in parts"
@@ -46,6 +48,7 @@ def check_node_count(what: str, count: int) -> None:
 
 
 def check_nesting(depth: int) -> None:
+    """Refuse subgraphs and functions that lie deeper than `MAX_NESTING`."""
     if depth > MAX_NESTING:
         raise UnsupportedError(
             f"the model nests subgraphs and functions past the limit of {MAX_NESTING} levels; "

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 KIB = 1024
 
 BASE_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+"""For each architecture, the CPU whose code runs on all the others."""
 BASE_FEATURES = {"x86_64": "sse2", "aarch64": "neon"}
+"""For each architecture, the vector feature that all its CPUs have."""
 
 # Each feature with those that LLVM turns on along with it. The list is short on purpose: a
 # feature that no kernel gains from would only narrow the set of machines that load an archive.

@@ -17,6 +17,7 @@ _DEFAULTS = {"cuda": (_CUDA_THREADS, _CUDA_SHARED_BYTES, 32), "opencl": (256, 32
 
 
 def cuda_arch(asked: str | None) -> str:
+    """The `-arch` that was asked for, checked, or else the oldest that is supported."""
     if asked is None:
         return f"sm_{_OLDEST_ARCH}"
     found = re.fullmatch(r"sm_([1-9][0-9]{1,2})[af]?", asked)
@@ -33,6 +34,7 @@ def arch_runs_on(arch: str | None, device: str | None) -> bool:
 
 
 def gpu_machine(kind: str, options: Mapping[str, str]) -> Machine:
+    """The `Machine` of a GPU target: the limits in its options, or else those of its kind."""
     threads, shared, warp = (
         int(options.get(name, default))
         for name, default in zip(LIMITS, _DEFAULTS[kind], strict=True)

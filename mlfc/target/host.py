@@ -26,6 +26,7 @@ _ARM_PROBES = {
 
 @cache
 def host_triple() -> str:
+    """The LLVM triple of this process, in its normal spelling."""
     return normalize(llvm.get_process_triple())
 
 

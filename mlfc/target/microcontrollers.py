@@ -9,6 +9,7 @@ _DSP = ("cortex-m4", "cortex-m7", "cortex-m33", "cortex-m35p")
 _HELIUM = ("cortex-m52", "cortex-m55", "cortex-m85")
 _THUMB_1 = ("cortex-m0", "cortex-m0plus", "cortex-m1", "cortex-m23")
 CORES = (*_THUMB_1, "cortex-m3", *_DSP, *_HELIUM)
+"""The Cortex-M cores whose instruction sets the `c` target knows."""
 
 
 def scalar_machine(options: Mapping[str, str]) -> Machine:

@@ -18,6 +18,7 @@ _VENDORS = {"", "unknown", "pc", "apple"}
 
 
 def arch_of(triple: str) -> str:
+    """A triple's architecture under one name, such as `aarch64` for `arm64`."""
     arch = triple.split("-")[0]
     return _ARCHES.get(arch, arch)
 
@@ -29,6 +30,7 @@ def system_of(triple: str) -> str | None:
 
 
 def is_bare_metal(triple: str) -> bool:
+    """Whether a triple says that there is no operating system."""
     return not system_of(triple) and not _BARE_METAL.isdisjoint(triple.split("-"))
 
 

@@ -10,6 +10,7 @@ from mlfc.reports.inspection import Report, figure_titles, kernel_figures, kerne
 
 
 def render_page(title: str, modules: Sequence[tuple[Report, Profile | None]]) -> str:
+    """The HTML that shows each module, with its times where it has a profile."""
     return _template().render(title=title, modules=modules)
 
 

@@ -13,6 +13,8 @@ from mlfc.runtime.gpu.cuda import LEGACY_STREAM
 
 
 class DeviceArray(NamedTuple):
+    """A caller's memory on the GPU, with the `label` by which messages name it."""
+
     label: str
     address: int
     nbytes: int
@@ -21,6 +23,7 @@ class DeviceArray(NamedTuple):
 
 
 def is_on_device(value: object) -> bool:
+    """Whether a value offers `__cuda_array_interface__`."""
     try:
         return not isinstance(value, np.ndarray) and hasattr(value, "__cuda_array_interface__")
     except RuntimeError as error:
@@ -57,6 +60,7 @@ def device_array(value: Any, info: TensorInfo, role: str) -> DeviceArray:
 
 
 def check_apart(written: Sequence[DeviceArray], arrays: Sequence[DeviceArray]) -> None:
+    """Raise `InputError` if an array that a run writes overlaps any other."""
     for a in written:
         for b in arrays:
             start, stop = max(a.address, b.address), min(a.address + a.nbytes, b.address + b.nbytes)

@@ -12,6 +12,7 @@ from mlfc.runtime.gpu.device import DeviceInfo, DriverError
 
 LIBRARY = "libcuda.so.1"
 LEGACY_STREAM = 1
+"""The handle of CUDA's default stream."""
 
 _P = c_void_p
 # Under the names that cuda.h's macros select. All are in drivers from CUDA 11.4 on.
@@ -134,10 +135,12 @@ _open = functools.cache(CudaDriver)
 
 
 def driver() -> CudaDriver:
+    """The NVIDIA driver's library, opened and initialised."""
     return _open(LIBRARY)
 
 
 def devices() -> list[DeviceInfo]:
+    """Every device that the NVIDIA driver finds, in its order."""
     cuda = driver()
     version = cuda.number("cuDriverGetVersion")
 

@@ -19,6 +19,8 @@ def refuse_fork(owner: int) -> None:
 
 
 class DeviceInfo(NamedTuple):
+    """What a driver reports of a device, and the target that suits it."""
+
     name: str
     driver: str
     clock_khz: int

@@ -18,6 +18,8 @@ from mlfc.runtime.graph import member
 
 
 class GpuExecutor:
+    """A GPU module, loaded on each context that it is run in."""
+
     def __init__(self, module: Module, code: DeviceCode) -> None:
         if code.kind not in ("cuda", "opencl"):
             raise ArchiveError(f"{module.name!r} is for the device {code.kind!r}; upgrade mlfc")
@@ -28,7 +30,7 @@ class GpuExecutor:
         if code.kind == "cuda":
             # Another context takes them later, when the archive's file may have been written over.
             self._weights = {offset: data.copy() for offset, data in self._weights.items()}
-        # What follows a check may rely on it, so the host waits for each verdict.
+        # What follows a check may rely on it, so the host waits for each status.
         self._stretches: list[list[Launch]] = [[]]
         for launch in self._plan.launches:
             self._stretches[-1].append(launch)
@@ -104,7 +106,7 @@ class GpuExecutor:
                     session.write(offset, address, size)
 
     def replay(self, times: int) -> None:
-        """Repeat the launches of a run from host memory that succeeded, with no copy or verdict."""
+        """Repeat the launches of a run from host memory that succeeded, with no copy or status."""
         with self._session([]) as session:
             if self._plan.launches:
                 session.launch(len(self._stretches) + times, self._plan.launches * times, {})

@@ -132,6 +132,7 @@ _open = functools.cache(OpenCLDriver)
 
 
 def devices() -> list[DeviceInfo]:
+    """The devices of every OpenCL platform."""
     cl = _open(LIBRARY)
 
     def warp_size(device: int) -> int | None:
@@ -166,6 +167,8 @@ def devices() -> list[DeviceInfo]:
 
 
 class OpenCLSession:
+    """A module's built program, its queue and its block of memory, on one device."""
+
     def __init__(self, source: bytes, kernels: Sequence[DeviceKernel], size: int) -> None:
         self._cl = cl = _open(LIBRARY)
         self._kernels = kernels

@@ -14,6 +14,7 @@ Weights = dict[int, NDArray[np.uint8]]
 
 
 def read_plan(module: Module, code: DeviceCode) -> tuple[Plan, Weights]:
+    """A module's launches, checked against its block, and its weights by their offsets there."""
     if code.plan:
         constants = np.frombuffer(member(module, constants_member(module.name)), np.uint8)
         plan, weights = code.plan, {0: constants}

@@ -68,6 +68,7 @@ class Measurement(NamedTuple):
 
 
 def random_array(name: str, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """Test data that depends only on its name, shape and type, and so is alike on any machine."""
     generator = np.random.default_rng(zlib.crc32(name.encode()))
     if dtype.kind == "f":
         return np.asarray(generator.random(shape, np.float32) * 2 - 1, dtype)
@@ -76,6 +77,7 @@ def random_array(name: str, shape: Sequence[int], dtype: np.dtype[Any]) -> Array
 
 
 def check_answer(actual: Sequence[Array], expected: Sequence[Array]) -> None:
+    """Raise `TrialError` unless integers are equal, and floats near on the scale of the largest."""
     for got, wanted in zip(actual, expected, strict=True):
         if wanted.dtype.kind == "f":
             room = _TOLERANCE * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)

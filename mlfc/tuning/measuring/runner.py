@@ -29,6 +29,8 @@ _BOARD_TIMEOUT = 120.0
 
 
 class Runner(Protocol):
+    """Where candidates are measured: this machine, a board or a farm."""
+
     def run(self, job: Job) -> Future[Measurement]:
         """Start to measure. An exception in the future becomes a failed result."""
 

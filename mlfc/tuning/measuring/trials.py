@@ -89,9 +89,11 @@ def finished(futures: Sequence[Future[_Result]], deadline: float) -> Iterator[Fu
 
 
 def failed(record: Record, error: BaseException, prefix: str = "") -> Record:
+    """The record of a trial that ended in an error."""
     return replace(record, error=prefix + reason(error), time=time.time())
 
 
 def reason(error: BaseException) -> str:
+    """One short line on an error, with its class where the message would not do alone."""
     plain = isinstance(error, Error | TimeoutError | ChildProcessError) and str(error)
     return (plain or f"{type(error).__name__}: {error}").strip().splitlines()[0][:_MAX_REASON]

@@ -11,6 +11,7 @@ from mlfc.tuning.search.scheduler import TaskState
 
 
 def cost_text(cost: float, counted: bool) -> str:
+    """A cost with its unit: instructions if it was `counted`, and otherwise ms or us."""
     if counted:
         return f"{cost:,.0f} instructions"
     return f"{cost * 1e3:.2f} ms" if cost >= 1e-3 else f"{cost * 1e6:.1f} us"

@@ -26,6 +26,8 @@ _REAL_GAIN = 0.985
 
 @dataclass(eq=False)
 class TaskState:
+    """How far the tuning of one task has come."""
+
     context: TuneContext
     records: list[Record] = field(default_factory=list)
     """Its trials, with those of earlier runs."""
