@@ -104,8 +104,3 @@ def fitting(parameter: Tensor, x: Tensor) -> Tensor:
     if len(shape) > x.rank or any(a == 1 != b for a, b in zip(x.shape, shape, strict=True)):
         raise ModelError(f"{parameter.shape} does not broadcast to {x.shape}")
     return parameter
-
-
-def expect(condition: bool, problem: str) -> None:
-    if not condition:
-        raise ModelError(problem)

@@ -298,6 +298,12 @@ def procedure(*results: tuple[Sequence[int], DType]) -> Iterator[tuple[Writer, l
     builder.add(stage)
 
 
+def expect(condition: bool, problem: str) -> None:
+    """Refuse the model, saying `problem`, unless a condition that is known when compiling holds."""
+    if not condition:
+        raise ModelError(problem)
+
+
 def require(condition: Tensor, fault: str) -> None:
     """Make the model fail, saying `fault`, unless `condition` is true everywhere."""
     builder, known = _current.get(), condition.value

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from mlfc.frontend.common.arguments import axis_in, expect, one_of, sizes
+from mlfc.frontend.common.arguments import axis_in, one_of, sizes
 from mlfc.frontend.onnx.protos import element_type
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors.operations import reshape, scalar, transpose, with_item
-from mlfc.relay_ir.tensors.tensor import Index, Shape, Tensor, compute
+from mlfc.relay_ir.tensors.tensor import Index, Shape, Tensor, compute, expect
 from mlfc.tir.dtype import INT64
 from mlfc.tir.expr import Expr, cast, const, op
 

@@ -2,11 +2,11 @@
 
 import math
 
-from mlfc.frontend.common.arguments import expect, one_of
+from mlfc.frontend.common.arguments import one_of
 from mlfc.frontend.onnx.protos import element_type
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors.operations import cast, maximum, minimum, where
-from mlfc.relay_ir.tensors.tensor import Tensor, elementwise, primitive
+from mlfc.relay_ir.tensors.tensor import Tensor, elementwise, expect, primitive
 from mlfc.tir.dtype import BOOL, FLOAT8_E8M0, FLOAT32, FLOAT64, INT32, DType
 from mlfc.tir.expr import op
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from mlfc.errors import UnsupportedError
-from mlfc.frontend.common.arguments import expect, fitting, one_of
+from mlfc.frontend.common.arguments import fitting, one_of
 from mlfc.frontend.onnx.ops.activation import sigmoid
 from mlfc.frontend.onnx.ops.indexing import gather, position
-from mlfc.frontend.onnx.ops.normalization import softmax
-from mlfc.frontend.onnx.ops.pooling import lp_norm
 from mlfc.frontend.onnx.ops.reduction import arg_extreme
 from mlfc.frontend.onnx.registry import onnx_op
+from mlfc.relay_ir.tensors.nn.pooling import lp_norm
+from mlfc.relay_ir.tensors.nn.softmax import softmax
 from mlfc.relay_ir.tensors.operations import (
     cast,
     concatenate,
@@ -28,6 +28,7 @@ from mlfc.relay_ir.tensors.tensor import (
     Tensor,
     compute,
     constant,
+    expect,
     primitive,
     reduce,
     require,
@@ -52,7 +53,7 @@ def as_rows(x: Tensor) -> Tensor:
 def transformed(scores: Tensor, name: str) -> Tensor:
     if one_of(name, "post_transform", *TRANSFORMS) == "NONE":
         return scores
-    return softmax(scores, opset=13) if name == "SOFTMAX" else sigmoid(scores)
+    return softmax(scores, [scores.rank - 1]) if name == "SOFTMAX" else sigmoid(scores)
 
 
 def integer_labels(labels: Sequence[int]) -> Sequence[int]:
@@ -110,7 +111,7 @@ def normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
     if one_of(norm, "norm", "MAX", "L1", "L2") == "MAX":
         size = reduce_axes("max", x, last)
     else:
-        size = lp_norm(x, int(norm[1]), lambda powers: reduce_axes("add", powers, last))
+        size = lp_norm(x, last, int(norm[1]))
     return x / where(primitive("eq", size, 0), 1, size)
 
 

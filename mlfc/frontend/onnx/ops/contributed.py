@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from mlfc.frontend.common.arguments import expect, fitting, one_of
+from mlfc.frontend.common.arguments import fitting, one_of
 from mlfc.frontend.onnx.ops import activation as activations
 from mlfc.frontend.onnx.ops.convolution import conv
 from mlfc.frontend.onnx.ops.elementwise import clip
@@ -17,7 +17,7 @@ from mlfc.frontend.onnx.ops.quantization import MICROSOFT, dynamic_quantize_line
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.frontend.onnx.schemas import is_half
 from mlfc.relay_ir.tensors.operations import cast, move_axis, reduce_axes, reshape
-from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, constant, primitive
+from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, constant, expect, primitive
 from mlfc.tir import expr
 from mlfc.tir.dtype import FLOAT32, INT32, INT64, UINT8
 from mlfc.tir.expr import Expr, op

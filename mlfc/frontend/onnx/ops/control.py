@@ -10,7 +10,6 @@ from mlfc.frontend.common.arguments import (
     UnknownConditionError,
     UnknownValueError,
     axis_in,
-    expect,
     ints,
     sizes,
 )
@@ -43,6 +42,7 @@ from mlfc.relay_ir.tensors.tensor import (
     Tensor,
     constant,
     current_builder,
+    expect,
     full,
     same_size,
 )

@@ -4,9 +4,9 @@ import math
 import operator
 from collections.abc import Callable
 
-from mlfc.frontend.common.arguments import axis_in, expect, ints
+from mlfc.frontend.common.arguments import axis_in, ints
 from mlfc.frontend.onnx.registry import onnx_op
-from mlfc.relay_ir.tensors.tensor import Tensor, procedure
+from mlfc.relay_ir.tensors.tensor import Tensor, expect, procedure
 from mlfc.tir.expr import Expr, op
 from mlfc.tir.stmt import LoopKind
 

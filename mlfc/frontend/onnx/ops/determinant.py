@@ -1,8 +1,7 @@
 """The determinant, by Gaussian elimination with partial pivoting."""
 
-from mlfc.frontend.common.arguments import expect
 from mlfc.frontend.onnx.registry import onnx_op
-from mlfc.relay_ir.tensors.tensor import Tensor, procedure, same_size
+from mlfc.relay_ir.tensors.tensor import Tensor, expect, procedure, same_size
 from mlfc.tir.expr import const, op
 from mlfc.tir.stmt import LoopKind
 

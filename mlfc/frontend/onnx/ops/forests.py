@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mlfc.errors import ModelError
-from mlfc.frontend.common.arguments import expect, fitting, one_of
+from mlfc.frontend.common.arguments import fitting, one_of
 from mlfc.frontend.onnx.ops.classical import (
     ML,
     TRANSFORMS,
@@ -21,7 +21,7 @@ from mlfc.frontend.onnx.ops.classical import (
 )
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors.operations import cast, concatenate, expand, where
-from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, constant, primitive, reduce
+from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, constant, expect, primitive, reduce
 from mlfc.tir import expr
 from mlfc.tir.dtype import FLOAT32, INDEX, INT32, Array
 from mlfc.tir.expr import Expr, op

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from mlfc.frontend.common.arguments import expect, fitting, one_of
+from mlfc.frontend.common.arguments import fitting, one_of
 from mlfc.frontend.onnx.ops.contributed import biased, contributed
 from mlfc.frontend.onnx.ops.linear import matmul
-from mlfc.frontend.onnx.ops.normalization import softmax
 from mlfc.frontend.onnx.ops.operands import of_shape
 from mlfc.frontend.onnx.ops.sequence import item, stack
+from mlfc.relay_ir.tensors.nn.softmax import softmax
 from mlfc.relay_ir.tensors.operations import cast, concatenate, move_axis, reshape, take
-from mlfc.relay_ir.tensors.tensor import Tensor, compute
+from mlfc.relay_ir.tensors.tensor import Tensor, compute, expect
 from mlfc.tir import expr
 from mlfc.tir.dtype import INT64
 from mlfc.tir.expr import op
@@ -51,7 +51,7 @@ def _attend(
     if causal:
         past = keys - queries
         scores = compute(raw.shape, lambda i: op("select", i[3] <= i[2] + past, raw[i], lowest))
-    y = move_axis(matmul(softmax(scores, opset=13), v), 1, 2)
+    y = move_axis(matmul(softmax(scores, [scores.rank - 1]), v), 1, 2)
     return reshape(y, (*y.shape[:2], y.shape[2] * y.shape[3]))
 
 

@@ -9,7 +9,6 @@ from mlfc.frontend.common.arguments import (
     UnknownValueError,
     axes_in,
     axis_in,
-    expect,
     ints,
     one_of,
     sizes,
@@ -27,6 +26,7 @@ from mlfc.relay_ir.tensors.tensor import (
     compute,
     current_builder,
     elementwise,
+    expect,
     require,
     same_size,
 )

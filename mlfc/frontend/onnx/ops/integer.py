@@ -7,13 +7,14 @@ is taken off its result.
 from collections.abc import Callable, Sequence
 
 from mlfc.frontend.common.arguments import fitting
-from mlfc.frontend.onnx.ops.convolution import convolve, window_size
 from mlfc.frontend.onnx.ops.indexing import pad
 from mlfc.frontend.onnx.ops.linear import as_matrices, matmul
 from mlfc.frontend.onnx.ops.quantization import spread
+from mlfc.frontend.onnx.ops.windows import window_over, window_size
 from mlfc.frontend.onnx.registry import onnx_op
-from mlfc.frontend.onnx.window import make_window
 from mlfc.relay_ir.quantization.widening import narrowest_type
+from mlfc.relay_ir.tensors.nn.convolution import convolve
+from mlfc.relay_ir.tensors.nn.window import make_window
 from mlfc.relay_ir.tensors.operations import along, cast, reduce_axes, reshape
 from mlfc.relay_ir.tensors.tensor import Tensor, compute, constant, full
 from mlfc.tir.dtype import INT32
@@ -91,10 +92,10 @@ def conv_integer(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     size, filters = window_size(w, kernel_shape), w.shape[0]
-    slides = make_window(x.shape[2:], size, strides, dilations, pads, auto_pad).slides
+    slides = window_over(x, size, strides, dilations, pads, auto_pad).slides
     # With the zero point as padding, its share of every sum is the same.
     x = pad(x, [0, 0, *(s.before for s in slides), 0, 0, *(s.after for s in slides)], x_zero)
-    window = make_window(x.shape[2:], size, strides, dilations, None, "VALID")
+    window = make_window(x.shape[2:], size, strides, dilations)
     x, x_zero = _widened(x, x_zero and reshape(x_zero, ()))
     w, w_zero = _widened(w, w_zero and spread(w_zero, w, 0))
 

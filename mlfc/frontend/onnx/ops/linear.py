@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from mlfc.errors import ModelError
-from mlfc.frontend.common.arguments import expect, fitting
+from mlfc.frontend.common.arguments import fitting
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors import operations
 from mlfc.relay_ir.tensors.dim import capacity
 from mlfc.relay_ir.tensors.operations import cast, move_axis, reshape
-from mlfc.relay_ir.tensors.tensor import Index, Tensor, broadcast_shapes, compute, reduce
+from mlfc.relay_ir.tensors.tensor import Index, Tensor, broadcast_shapes, compute, expect, reduce
 from mlfc.tir.dtype import FLOAT64
 from mlfc.tir.expr import Expr
 

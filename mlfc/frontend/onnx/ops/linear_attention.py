@@ -2,11 +2,11 @@
 
 import math
 
-from mlfc.frontend.common.arguments import expect, one_of
+from mlfc.frontend.common.arguments import one_of
 from mlfc.frontend.onnx.ops.operands import of_shape
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors.operations import concatenate, exp, reshape, strided
-from mlfc.relay_ir.tensors.tensor import Tensor, compute, full, procedure
+from mlfc.relay_ir.tensors.tensor import Tensor, compute, expect, full, procedure
 from mlfc.tir.expr import Expr, op
 from mlfc.tir.stmt import LoopKind
 

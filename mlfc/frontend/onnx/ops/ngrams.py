@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from mlfc.frontend.common.arguments import expect, one_of
+from mlfc.frontend.common.arguments import one_of
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors.dim import capacity
-from mlfc.relay_ir.tensors.tensor import Tensor, constant, procedure
+from mlfc.relay_ir.tensors.tensor import Tensor, constant, expect, procedure
 from mlfc.tir.dtype import FLOAT32, INDEX, INT64
 from mlfc.tir.expr import TRUE, Expr, cast, const, op
 from mlfc.tir.procedure import Writer

@@ -1,63 +1,54 @@
 """Softmax and the normalisations."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from onnx import TensorProto
 
-from mlfc.frontend.common.arguments import axes_in, axis_in, expect, fitting, one_of
-from mlfc.frontend.onnx.ops.pooling import lp_norm
+from mlfc.frontend.common.arguments import axes_in, axis_in, fitting, one_of
 from mlfc.frontend.onnx.ops.reduction import arg_extreme
 from mlfc.frontend.onnx.registry import onnx_op
-from mlfc.frontend.onnx.window import make_window
+from mlfc.relay_ir.tensors.nn.normalization import (
+    batch_normalize,
+    local_response_normalize,
+    lp_normalize,
+    mean_variance_normalize,
+    moments,
+    rms_normalize,
+    standardize,
+    standardize_groups,
+)
+from mlfc.relay_ir.tensors.nn.softmax import log_softmax, softmax
 from mlfc.relay_ir.tensors.operations import (
     along,
     cast,
-    exp,
-    mean,
-    reduce_axes,
     reshape,
-    sqrt,
-    where,
-    with_item,
 )
-from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, primitive, reduce
+from mlfc.relay_ir.tensors.tensor import Tensor, compute, expect, primitive
 from mlfc.tir import expr
-from mlfc.tir.dtype import FLOAT32, FLOAT64, INT64
-from mlfc.tir.expr import Expr
+from mlfc.tir.dtype import FLOAT32, FLOAT64, INT64, DType
 
 
-def _softmax_axes(x: Tensor, axis: int | None, opset: int) -> range:
-    """Before opset 13, softmax spans every axis from `axis` on."""
+def softmax_axes(x: Tensor, axis: int | None, opset: int) -> range:
+    """The axes that a softmax spans: before opset 13, every one from `axis` on."""
     first = axis_in((-1 if opset >= 13 else 1) if axis is None else axis, x.rank)
     return range(first, first + 1 if opset >= 13 else x.rank)
 
 
-def _below_peak(x: Tensor, axis: int | None, opset: int) -> tuple[Tensor, Sequence[int]]:
-    axes = _softmax_axes(x, axis, opset)
-    return x - reduce_axes("max", x, axes), axes
+def _along_axis(
+    function: Callable[[Tensor, range], Tensor], x: Tensor, *, axis: int | None = None, opset: int
+) -> Tensor:
+    return function(x, softmax_axes(x, axis, opset))
 
 
-@onnx_op("Softmax")
-def softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
-    shifted, axes = _below_peak(x, axis, opset)
-    weights = exp(shifted)
-    return weights * (1 / reduce_axes("add", weights, axes))
-
-
-@onnx_op("LogSoftmax")
-def log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
-    shifted, axes = _below_peak(x, axis, opset)
-    # The peak adds exactly 1, which would swallow the terms on which its own result depends.
-    is_peak = primitive("eq", shifted, 0)
-    others = reduce_axes("add", where(is_peak, 0, exp(shifted)), axes)
-    ties = reduce_axes("add", cast(is_peak, x.dtype), axes) - 1
-    return shifted - primitive("log1p", others + ties)
+onnx_op("Softmax")(partial(_along_axis, softmax))
+onnx_op("LogSoftmax")(partial(_along_axis, log_softmax))
 
 
 @onnx_op("Hardmax")
 def hardmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
-    axes = _softmax_axes(x, axis, opset)
+    axes = softmax_axes(x, axis, opset)
     if 0 in x.shape:
         return x
     extent = math.prod(x.shape[n] for n in axes)
@@ -67,18 +58,9 @@ def hardmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     return reshape(cast(is_first_peak, x.dtype), x.shape)
 
 
-def _stashed(x: Tensor, stash_type: int) -> Tensor:
-    """`x` in the type in which to take its statistics. That may be wider than what is asked."""
-    return cast(x, FLOAT64) if stash_type == TensorProto.DOUBLE else x
-
-
-def standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` with zero mean and unit variance, its mean, and its inverse standard deviation."""
-    centre = mean(x, axes)
-    # Each use has its own subtraction, which is cheaper to repeat than to store.
-    deviation = x - centre
-    scale = 1 / sqrt(mean(deviation * deviation, axes) + epsilon)
-    return (x - centre) * scale, centre, scale
+def _precision(x: Tensor, stash_type: int) -> DType:
+    """The type in which to take the statistics of `x`. That may be wider than what is asked."""
+    return FLOAT64 if stash_type == TensorProto.DOUBLE else x.dtype
 
 
 @onnx_op("LayerNormalization")
@@ -103,9 +85,10 @@ def layer_normalization(
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    x = _stashed(x, stash_type)
-    inverse = 1 / sqrt(mean(x * x, range(axis_in(axis, x.rank), x.rank)) + epsilon)
-    return cast(x * inverse, scale.dtype) * fitting(scale, x)
+    """`x` over its root mean square from `axis` on, times `scale` and in its type."""
+    axes = range(axis_in(axis, x.rank), x.rank)
+    y = rms_normalize(cast(x, _precision(x, stash_type)), axes, epsilon)
+    return cast(y, scale.dtype) * fitting(scale, x)
 
 
 def per_channel(x: Tensor, *vectors: Tensor) -> list[Tensor]:
@@ -147,15 +130,12 @@ def batch_normalization(
         expect({p.shape for p in parameters} == {x.shape[1:]}, "its parameters are not per element")
     statistics = []
     if training_mode or outputs > 1:
-        axes = [0, *range(2, x.rank)] if spatial else [0]
-        centre = mean(x, axes)
-        deviation = x - centre
-        variance = mean(deviation * deviation, axes)
+        centre, variance = moments(x, [0, *range(2, x.rank)] if spatial else [0])
         for old, new in zip(parameters[2:], (centre, variance), strict=True):
             new = cast(reshape(new, old.shape), old.dtype)
             statistics.append(old * momentum + new * (1 - momentum))
         statistics.append(reshape(centre, parameters[2].shape))
-    return (x - centre) * (scale / sqrt(variance + epsilon)) + bias, *statistics
+    return batch_normalize(x, scale, bias, centre, variance, epsilon), *statistics
 
 
 @onnx_op("GroupNormalization")
@@ -170,13 +150,8 @@ def group_normalization(
     opset: int,
 ) -> Tensor:
     """Before opset 21, the scale and the bias are per group."""
-    expect(
-        x.rank > 1 and num_groups > 0 and x.shape[1] % num_groups == 0,
-        f"{x.shape} does not have {num_groups} groups of channels",
-    )
-    groups = reshape(x, with_item(x.shape, 1, num_groups, x.shape[1] // num_groups))
-    y = standardize(_stashed(groups, stash_type), range(2, groups.rank), epsilon)[0]
-    y = reshape(cast(y, x.dtype), x.shape if opset >= 21 else y.shape)
+    y = standardize_groups(x, num_groups, epsilon, _precision(x, stash_type))
+    y = reshape(y, x.shape) if opset >= 21 else y
     scale, bias = per_channel(y, scale, bias)
     return reshape(y * scale + bias, x.shape)
 
@@ -185,33 +160,16 @@ def group_normalization(
 def mean_variance_normalization(
     x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Tensor:
-    axes = axes_in(axes, x.rank) or range(x.rank)
-    deviation = x - mean(x, axes)
-    return deviation / (sqrt(mean(deviation * deviation, axes)) + epsilon)
+    return mean_variance_normalize(x, axes_in(axes, x.rank) or range(x.rank), epsilon)
 
 
 @onnx_op("LpNormalization")
 def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    axes = [axis_in(axis, x.rank)]
-    # Dividing by the peak first keeps the sum from overflowing or vanishing.
-    peak = reduce_axes("max", primitive("abs", x), axes)
-    x /= where((peak > 0) & (peak < math.inf), peak, 1)
-    norm = lp_norm(x, one_of(p, "p", 1, 2), lambda powers: reduce_axes("add", powers, axes))
-    return x / where(primitive("eq", norm, 0), 1, norm)
+    return lp_normalize(x, [axis_in(axis, x.rank)], one_of(p, "p", 1, 2))
 
 
 @onnx_op("LRN")
 def local_response_normalization(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
-    expect(x.rank > 1, "its input has no channel axis")
-    window = make_window(x.shape[1:2], [size], None, None, None, "SAME_UPPER")
-
-    def square(i: Index, r: Index) -> Expr:
-        neighbour = x[with_item(i, 1, *window.source(i[1:2], r))]
-        return neighbour * neighbour
-
-    squares = reduce("add", x.shape, [size], square, lambda i, r: window.inside(i[1:2], r))
-    base = squares * (alpha / size) + bias
-    # Nearly every model has the default, and square roots vectorise.
-    return x / (sqrt(base) * sqrt(sqrt(base)) if beta == 0.75 else primitive("pow", base, beta))
+    return local_response_normalize(x, size, alpha, beta, bias)

@@ -1,9 +1,8 @@
 """Checks the shapes of operands, whether their sizes are fixed or vary from run to run."""
 
-from mlfc.frontend.common.arguments import expect
 from mlfc.relay_ir.tensors.dim import is_dynamic
 from mlfc.relay_ir.tensors.dynamic import resized
-from mlfc.relay_ir.tensors.tensor import Shape, Tensor, compute, require, same_size
+from mlfc.relay_ir.tensors.tensor import Shape, Tensor, compute, expect, require, same_size
 from mlfc.tir.expr import as_expr
 
 

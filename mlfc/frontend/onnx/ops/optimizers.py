@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from mlfc.frontend.common.arguments import expect, one_of
+from mlfc.frontend.common.arguments import one_of
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors.operations import cast, reshape, sqrt, where
-from mlfc.relay_ir.tensors.tensor import Tensor, primitive
+from mlfc.relay_ir.tensors.tensor import Tensor, expect, primitive
 
 _DOMAIN = "ai.onnx.preview.training"
 

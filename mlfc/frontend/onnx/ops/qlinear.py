@@ -8,17 +8,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from mlfc.errors import ModelError
-from mlfc.frontend.common.arguments import axes_in, expect, fitting
+from mlfc.frontend.common.arguments import axes_in, fitting
 from mlfc.frontend.onnx.ops.activation import leaky_relu, sigmoid
 from mlfc.frontend.onnx.ops.convolution import conv
 from mlfc.frontend.onnx.ops.indexing import concat
 from mlfc.frontend.onnx.ops.integer import by_row
 from mlfc.frontend.onnx.ops.linear import gemm, matmul
-from mlfc.frontend.onnx.ops.normalization import softmax
+from mlfc.frontend.onnx.ops.normalization import softmax_axes
 from mlfc.frontend.onnx.ops.pooling import average_pool, global_average_pool
 from mlfc.frontend.onnx.ops.quantization import MICROSOFT, dequantize_linear, quantize_linear
 from mlfc.frontend.onnx.ops.reduction import without_axes
 from mlfc.frontend.onnx.registry import onnx_op
+from mlfc.relay_ir.tensors.nn.softmax import softmax
 from mlfc.relay_ir.tensors.operations import (
     cast,
     dequantize,
@@ -28,7 +29,7 @@ from mlfc.relay_ir.tensors.operations import (
     reshape,
     where,
 )
-from mlfc.relay_ir.tensors.tensor import Tensor, constant, primitive
+from mlfc.relay_ir.tensors.tensor import Tensor, constant, expect, primitive
 from mlfc.tir.dtype import INT32
 
 
@@ -177,7 +178,8 @@ def qlinear_softmax(
     opset: int,
 ) -> Tensor:  # fmt: skip
     """`opset` is an attribute here: that of the Softmax which this node replaced."""
-    return _like(x, softmax(_real(x, x_scale, x_zero), axis=axis, opset=opset), y_scale, y_zero)
+    real = _real(x, x_scale, x_zero)
+    return _like(x, softmax(real, softmax_axes(real, axis, opset)), y_scale, y_zero)
 
 
 @onnx_op("QLinearAveragePool", domain=MICROSOFT)

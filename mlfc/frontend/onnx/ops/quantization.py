@@ -1,6 +1,6 @@
 """Conversions between floats and quantised integers."""
 
-from mlfc.frontend.common.arguments import axis_in, expect
+from mlfc.frontend.common.arguments import axis_in
 from mlfc.frontend.onnx.ops.casts import saturated
 from mlfc.frontend.onnx.protos import element_type
 from mlfc.frontend.onnx.registry import onnx_op
@@ -16,7 +16,7 @@ from mlfc.relay_ir.tensors.operations import (
     where,
     with_item,
 )
-from mlfc.relay_ir.tensors.tensor import Tensor, compute, constant
+from mlfc.relay_ir.tensors.tensor import Tensor, compute, constant, expect
 from mlfc.tir.dtype import FLOAT32, INT32, UINT8
 from mlfc.tir.indexing import ceil_div
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlfc.frontend.common.arguments import expect, one_of, sizes
+from mlfc.frontend.common.arguments import one_of, sizes
 from mlfc.frontend.onnx.ops.indexing import position
 from mlfc.frontend.onnx.ops.operands import of_shape
 from mlfc.frontend.onnx.ops.sequence import item
 from mlfc.frontend.onnx.registry import onnx_op
-from mlfc.frontend.onnx.taps import (
+from mlfc.relay_ir.tensors.dim import capacity, greatest
+from mlfc.relay_ir.tensors.nn.taps import (
     Taps,
     cubic_taps,
     in_floats,
@@ -21,7 +22,6 @@ from mlfc.frontend.onnx.taps import (
     nearest_taps,
     short_sum,
 )
-from mlfc.relay_ir.tensors.dim import capacity, greatest
 from mlfc.relay_ir.tensors.operations import (
     cast,
     concatenate,
@@ -38,6 +38,7 @@ from mlfc.relay_ir.tensors.tensor import (
     Tensor,
     compute,
     constant,
+    expect,
     full,
     primitive,
     reduce,

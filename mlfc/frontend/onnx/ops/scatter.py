@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from mlfc.frontend.common.arguments import axis_in, expect, one_of, sizes
+from mlfc.frontend.common.arguments import axis_in, one_of, sizes
 from mlfc.frontend.onnx.ops.indexing import checked_indices, position
 from mlfc.frontend.onnx.ops.operands import expect_at_most, of_shape
 from mlfc.frontend.onnx.registry import onnx_op
@@ -16,6 +16,7 @@ from mlfc.relay_ir.tensors.tensor import (
     Tensor,
     compute,
     constant,
+    expect,
     full,
     primitive,
     procedure,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from mlfc.frontend.common.arguments import axis_in, expect, ints, one_of, sizes
+from mlfc.frontend.common.arguments import axis_in, ints, one_of, sizes
 from mlfc.frontend.onnx.ops.indexing import position
 from mlfc.frontend.onnx.ops.operands import expect_at_most
 from mlfc.frontend.onnx.registry import onnx_op
@@ -15,6 +15,7 @@ from mlfc.relay_ir.tensors.tensor import (
     compute,
     constant,
     current_builder,
+    expect,
     procedure,
     same_size,
 )

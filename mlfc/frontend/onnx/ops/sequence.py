@@ -2,7 +2,7 @@
 
 import onnx
 
-from mlfc.frontend.common.arguments import UnknownConditionError, axis_in, expect, ints, sizes
+from mlfc.frontend.common.arguments import UnknownConditionError, axis_in, ints, sizes
 from mlfc.frontend.onnx.ops.indexing import checked_indices, position, split_along
 from mlfc.frontend.onnx.ops.operands import expect_at_most
 from mlfc.frontend.onnx.protos import element_type
@@ -11,7 +11,7 @@ from mlfc.frontend.onnx.values import Absent, TensorSequence, Value, sequence_of
 from mlfc.relay_ir.tensors.dim import Dim, capacity, greatest, is_dynamic, least
 from mlfc.relay_ir.tensors.dynamic import either, either_size, resized
 from mlfc.relay_ir.tensors.operations import concatenate, reshape, scalar, strided, with_item
-from mlfc.relay_ir.tensors.tensor import Tensor, constant
+from mlfc.relay_ir.tensors.tensor import Tensor, constant, expect
 from mlfc.support.limits import check_node_count
 from mlfc.tir.dtype import BOOL, INT64
 from mlfc.tir.expr import as_expr, op

@@ -6,23 +6,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlfc.errors import UnsupportedError
-from mlfc.frontend.common.arguments import (
-    Ints,
-    axes_in,
-    axis_in,
-    expect,
-    ints,
-    known,
-    one_of,
-    sizes,
-)
+from mlfc.frontend.common.arguments import Ints, axes_in, axis_in, ints, known, one_of, sizes
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.frontend.onnx.values import Value
 from mlfc.relay_ir.tensors import operations
 from mlfc.relay_ir.tensors.dim import Dim, greatest, is_dynamic
 from mlfc.relay_ir.tensors.operations import scalar
 from mlfc.relay_ir.tensors.sizes import sizes_in
-from mlfc.relay_ir.tensors.tensor import Shape, Tensor, compute, constant, full, primitive, require
+from mlfc.relay_ir.tensors.tensor import (
+    Shape,
+    Tensor,
+    compute,
+    constant,
+    expect,
+    full,
+    primitive,
+    require,
+)
 from mlfc.tir.dtype import BOOL, FLOAT32, FLOAT64, INT64, Array, DType
 from mlfc.tir.expr import cast
 

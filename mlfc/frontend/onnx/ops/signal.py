@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from mlfc.frontend.common.arguments import axis_in, expect, known
+from mlfc.frontend.common.arguments import axis_in, known
 from mlfc.frontend.onnx.protos import element_type
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors.operations import (
@@ -16,7 +16,7 @@ from mlfc.relay_ir.tensors.operations import (
     take,
     with_item,
 )
-from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, constant, reduce
+from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, constant, expect, reduce
 from mlfc.support.limits import check_folded
 from mlfc.tir.dtype import Array
 from mlfc.tir.expr import Expr

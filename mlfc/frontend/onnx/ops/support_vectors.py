@@ -6,11 +6,11 @@ from itertools import accumulate, combinations, pairwise
 import numpy as np
 
 from mlfc.errors import UnsupportedError
-from mlfc.frontend.common.arguments import expect, one_of
+from mlfc.frontend.common.arguments import one_of
 from mlfc.frontend.onnx.ops.classical import ML, as_rows, classified, integer_labels, transformed
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors.operations import cast, concatenate, exp, matmul, where
-from mlfc.relay_ir.tensors.tensor import Index, Tensor, constant, full, primitive, reduce
+from mlfc.relay_ir.tensors.tensor import Index, Tensor, constant, expect, full, primitive, reduce
 from mlfc.tir.dtype import FLOAT32, Array
 from mlfc.tir.expr import Expr
 

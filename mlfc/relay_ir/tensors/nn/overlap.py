@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from mlfc.frontend.onnx.window import Slide, Window
+from mlfc.relay_ir.tensors.nn.window import Slide, Window
 from mlfc.relay_ir.tensors.operations import padded_to
 from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, reduce
 from mlfc.tir.expr import Expr, op

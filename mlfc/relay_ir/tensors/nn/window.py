@@ -2,12 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
-from mlfc.frontend.common.arguments import expect, one_of
 from mlfc.relay_ir.tensors.dim import capacity, greatest, least
+from mlfc.relay_ir.tensors.tensor import expect
 from mlfc.tir.expr import Expr
 from mlfc.tir.indexing import ceil_div
 from mlfc.tir.visit import conjunction
+
+
+class Same(Enum):
+    """Padding that gives each stride a position. The two differ in how they split an odd total."""
+
+    MORE_AFTER = auto()
+    MORE_BEFORE = auto()
+
+
+Padding = Same | Sequence[tuple[int, int]] | None
+"""A rule, or the widths before and after each axis, or no padding."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,8 @@ class Slide:
 
 @dataclass(frozen=True)
 class Window:
+    """A slide along each spatial axis of an image."""
+
     slides: tuple[Slide, ...]
 
     @property
@@ -60,22 +74,23 @@ class Window:
 def make_window(
     image: Sequence[int],
     size: Sequence[int],
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-    pads: Sequence[int] | None,
-    auto_pad: str,
-    ceil_mode: int = 0,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    padding: Padding = None,
+    *,
+    overhang: bool = False,
 ) -> Window:
+    """The window over those extents. With `overhang`, its last position may pass the padding."""
     slides = []
-    for slide in _as_given(image, size, strides, dilations, pads, auto_pad):
+    for slide in _as_given(image, size, strides, dilations, padding):
         extent, stride, reach = slide.extent, slide.stride, slide.reach
-        if auto_pad.startswith("SAME"):
+        if isinstance(padding, Same):
             total = (ceil_div(extent, stride) - 1) * stride + reach - extent
-            slide = _padded(slide, total, auto_pad)
+            slide = _padded(slide, total, padding)
         travel = slide.before + extent + slide.after - reach
-        count = (ceil_div(travel, stride) if ceil_mode else travel // stride) + 1
+        count = (ceil_div(travel, stride) if overhang else travel // stride) + 1
         # A last position that rounding up adds counts only if it starts before the end padding.
-        if ceil_mode:
+        if overhang:
             count = least(count, greatest(count - 1, ceil_div(slide.before + extent, stride)))
         expect(capacity(count) > 0, f"a window of {reach} does not fit in {extent}")
         slides.append(replace(slide, count=greatest(count, 0)))
@@ -85,24 +100,27 @@ def make_window(
 def make_transposed_window(
     counts: Sequence[int],
     size: Sequence[int],
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-    pads: Sequence[int] | None,
-    auto_pad: str,
-    output_padding: Sequence[int] | None,
-    output_shape: Sequence[int] | None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    padding: Padding = None,
+    output_padding: Sequence[int] | None = None,
+    output_shape: Sequence[int] | None = None,
 ) -> Window:
-    """The window that takes `counts` positions, over an image whose extents follow from that."""
+    """The window that takes `counts` positions, over an image whose extents follow from that.
+
+    `output_padding` lengthens each axis at its end. `output_shape` gives the extents outright, and
+    the padding is then what they leave, with more before unless it is `Same.MORE_AFTER`.
+    """
     rank, slides = len(counts), []
     extras = output_padding or [0] * rank
     expect(len(extras) == rank and min(extras, default=0) >= 0, f"output_padding is {extras}")
     expect(len(output_shape or counts) == rank, f"output_shape is {output_shape}")
-    for axis, slide in enumerate(_as_given(counts, size, strides, dilations, pads, auto_pad)):
+    for axis, slide in enumerate(_as_given(counts, size, strides, dilations, padding)):
         covered = (counts[axis] - 1) * slide.stride + slide.reach + extras[axis]
         extent = covered - slide.before - slide.after
-        if output_shape or auto_pad.startswith("SAME"):
+        if output_shape or isinstance(padding, Same):
             extent = output_shape[axis] if output_shape else counts[axis] * slide.stride
-            slide = _padded(slide, covered - extent, auto_pad)
+            slide = _padded(slide, covered - extent, padding)
         expect(capacity(extent) > 0, f"its result would have an extent of {extent}")
         slides.append(replace(slide, extent=greatest(extent, 0), count=counts[axis]))
     return Window(tuple(slides))
@@ -113,24 +131,22 @@ def _as_given(
     size: Sequence[int],
     strides: Sequence[int] | None,
     dilations: Sequence[int] | None,
-    pads: Sequence[int] | None,
-    auto_pad: str,
+    padding: Padding,
 ) -> list[Slide]:
-    """The slides that the attributes spell out, with no count yet."""
+    """The slides, with no count yet, and no padding unless its widths are given."""
     rank = len(image)
-    auto_pad = one_of(
-        auto_pad or "NOTSET", "auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"
-    )
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
-    pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
-    lengths = {len(size), len(strides), len(dilations), len(pads) / 2}
+    pads = [(0, 0)] * rank if not padding or isinstance(padding, Same) else padding
+    lengths = {len(size), len(strides), len(dilations), len(pads)}
     expect(rank > 0 and lengths == {rank}, f"its window does not suit {rank} spatial axes")
-    expect(min(*size, *strides, *dilations) > 0 <= min(pads), "its window is not positive")
-    axes = zip(image, size, strides, dilations, pads[:rank], pads[rank:], strict=True)
+    expect(
+        min(*size, *strides, *dilations) > 0 <= min(map(min, pads)), "its window is not positive"
+    )
+    axes = zip(image, size, strides, dilations, *zip(*pads, strict=True), strict=True)
     return [Slide(*fields) for fields in axes]
 
 
-def _padded(slide: Slide, total: int, auto_pad: str) -> Slide:
+def _padded(slide: Slide, total: int, padding: Padding) -> Slide:
     total = greatest(total, 0)
-    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    before = total // 2 if padding is Same.MORE_AFTER else total - total // 2
     return replace(slide, before=before, after=total - before)

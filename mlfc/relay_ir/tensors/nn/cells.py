@@ -1,0 +1,180 @@
+"""What a recurrent layer does in one step of time."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from mlfc.relay_ir.tensors.operations import (
+    take,
+)
+from mlfc.relay_ir.tensors.tensor import GraphBuilder, Index, Tensor, compute
+from mlfc.tir.expr import Buffer, Expr, Load, const, op
+from mlfc.tir.indexing import ceil_div, round_up
+from mlfc.tir.procedure import Writer
+from mlfc.tir.stmt import LoopKind
+from mlfc.tir.visit import rewrite_loads
+
+_MAX_TILE = 64
+"""The sums that advance together: enough to hide their latency, and few enough for registers."""
+
+Activation = Callable[[Tensor], Tensor]
+"""An elementwise function."""
+_Matrix = Callable[[Expr, Expr], Expr]
+"""It takes the number of a sequence among those that advance together, and a column."""
+
+
+def _on_scalar(function: Callable[[Tensor], Tensor], value: Expr) -> Expr:
+    """An elementwise function of tensors, as one expression."""
+    with GraphBuilder().active() as builder:
+        x = builder.input("x", (), value.dtype)
+        y = function(x)
+
+    def expand(load: Load) -> Expr:
+        if load.buffer is x.buffer:
+            return value
+        return rewrite_loads(builder.producers[load.buffer].value, expand)
+
+    return rewrite_loads(y[()], expand)
+
+
+def _packed(weights: Tensor, bias: Tensor, sharers: int) -> Tensor:
+    """Transposed and cut into tiles of columns, each with its bias as a last row."""
+    columns, depth = weights.shape
+    tiles = ceil_div(columns, _MAX_TILE // sharers)
+    width = round_up(ceil_div(columns, tiles), 8)
+
+    def element(i: Index) -> Expr:
+        row, column = i[1], i[0] * width + i[2]
+        value = op("guard", row < depth, weights[column, row], bias[column])
+        return op("guard", column < columns, value, 0)
+
+    return compute((tiles, depth + 1, width), element)
+
+
+def _product(code: Writer, matrix: _Matrix, packed: Tensor, sharers: int) -> Buffer:
+    tiles, rows, width = packed.shape
+    result = code.array([sharers, tiles * width], packed.dtype, "product")
+    with code.loop(tiles) as tile:
+        sums = {const(n): code.array([width], packed.dtype, "sums") for n in range(sharers)}
+        for own in sums.values():
+            code.fill(own, [width], lambda i: packed[tile, rows - 1, i[0]])
+        with code.loop(rows - 1) as k, code.loop(width, kind=LoopKind.VECTORIZED) as j:
+            for n, own in sums.items():
+                code.store(own[j], op("fma", matrix(n, k), packed[tile, k, j], own[j]))
+        with code.loop(width, kind=LoopKind.VECTORIZED) as j:
+            for n, own in sums.items():
+                code.store(result[n, tile * width + j], own[j])
+    return result
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The weights of one direction of a layer, for `sharers` sequences that advance together."""
+
+    weights: Tensor
+    bias: Tensor
+    peepholes: Tensor | None
+    activations: Sequence[Activation]
+    clip: float | None
+    sharers: int
+
+    @property
+    def size(self) -> int:
+        return self.weights.shape[1]
+
+    def packed(self, gates: range) -> Tensor:
+        rows = range(gates.start * self.size, gates.stop * self.size)
+        return _packed(take(self.weights, 0, rows), take(self.bias, 0, rows), self.sharers)
+
+    def feed_back(self, code: Writer, state: Buffer, weights: Tensor) -> Buffer:
+        return _product(code, lambda n, k: state[0, n, k], weights, self.sharers)
+
+    def units(self, code: Writer, gates: int = 1) -> AbstractContextManager[Index]:
+        """Loops over the sequences, and over the units of that many gates."""
+        return code.loops([self.sharers, gates * self.size], LoopKind.VECTORIZED)
+
+    def activate(self, which: int, value: Expr) -> Expr:
+        if self.clip is not None:
+            value = op("min", op("max", value, -self.clip), self.clip)
+        return _on_scalar(self.activations[which], value)
+
+
+Step = Callable[[Writer, _Matrix, Buffer], None]
+"""Advances the state, whose first part is the output, given one step of the projected input."""
+
+
+def _rnn_step(cell: Cell) -> Step:
+    weights = cell.packed(range(1))
+
+    def step(code: Writer, given: _Matrix, state: Buffer) -> None:
+        fed_back = cell.feed_back(code, state, weights)
+        with cell.units(code) as (n, j):
+            code.store(state[0, n, j], cell.activate(0, given(n, j) + fed_back[n, j]))
+
+    return step
+
+
+def _gru_step(cell: Cell, *, reset_after: bool = False) -> Step:
+    size, weights = cell.size, cell.packed(range(3 if reset_after else 2))
+    after_reset = None if reset_after else cell.packed(range(2, 3))
+
+    def step(code: Writer, given: _Matrix, state: Buffer) -> None:
+        gates = cell.feed_back(code, state, weights)
+        with cell.units(code, 2) as (n, j):
+            code.store(gates[n, j], cell.activate(0, given(n, j) + gates[n, j]))
+        reset = after_reset and _product(
+            code, lambda n, k: gates[n, size + k] * state[0, n, k], after_reset, cell.sharers
+        )
+        with cell.units(code) as (n, j):
+            memory = reset[n, j] if reset else gates[n, size + j] * gates[n, 2 * size + j]
+            new, update = cell.activate(1, given(n, 2 * size + j) + memory), gates[n, j]
+            code.store(state[0, n, j], (1 - update) * new + update * state[0, n, j])
+
+    return step
+
+
+def _lstm_step(cell: Cell, *, coupled: bool = False) -> Step:
+    size, weights = cell.size, cell.packed(range(4))
+
+    def step(code: Writer, given: _Matrix, state: Buffer) -> None:
+        fed_back = cell.feed_back(code, state, weights)
+        with cell.units(code) as (n, j):
+            i, o, f, c = (given(n, x * size + j) + fed_back[n, x * size + j] for x in range(4))
+            memory = state[1, n, j]
+            if cell.peepholes is not None:
+                i, o, f = (
+                    gate + cell.peepholes[x * size + j] * memory for x, gate in enumerate((i, o, f))
+                )
+            admit = cell.activate(0, i)
+            keep = 1 - admit if coupled else cell.activate(0, f)
+            code.store(memory, keep * memory + admit * cell.activate(1, c))
+            # `memory` now reads the new cell. onnxruntime clips only the gates, and not it.
+            output = cell.activate(0, o) * _on_scalar(cell.activations[2], memory)
+            code.store(state[0, n, j], output)
+
+    return step
+
+
+class CellKind(NamedTuple):
+    """A step, with the number of gates in its weights and the number of parts in its state."""
+
+    step: Callable[[Cell], Step]
+    gates: int
+    states: int
+
+
+RNN = CellKind(_rnn_step, 1, 1)
+"""It has one gate and one activation."""
+GRU = CellKind(_gru_step, 3, 1)
+"""Its gates are update, reset and new. One activation serves the first two, and one the last."""
+RESET_AFTER_GRU = CellKind(partial(_gru_step, reset_after=True), 3, 1)
+"""Its reset gate scales the state's product with the weights, instead of the state."""
+LSTM = CellKind(_lstm_step, 4, 2)
+"""Its gates are input, output, forget and new, and its state is the output and the memory.
+
+One activation serves the first three gates, one the last, and one the memory.
+"""
+COUPLED_LSTM = CellKind(partial(_lstm_step, coupled=True), 4, 2)
+"""It forgets as much as its input gate admits, and so ignores its forget gate."""
