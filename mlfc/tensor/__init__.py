@@ -104,7 +104,10 @@ def position(value: Element, extent: int) -> Element:
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:
-    """Of elements, only the chosen one is read, so the other may be outside its tensor."""
+    """`a` where the condition holds, and else `b`.
+
+    Of elements, only the chosen one is read, so the other may be outside its tensor.
+    """
     name = "select" if isinstance(condition, Tensor) else "guard"
     return apply(partial(rules.choose, name), condition, a, b)
 

@@ -59,7 +59,7 @@ def calculate(name: str, *operands: Operand) -> Expr:
 
 
 def choose(name: str, condition: Operand, a: Operand, b: Operand) -> Expr:
-    """`select` or `guard`."""
+    """`a` or `b` in one type, as the primitive `select` or `guard` picks by the condition."""
     return op(name, truth(condition), *_in_one_type((a, b), INT64))
 
 

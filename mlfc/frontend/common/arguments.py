@@ -37,7 +37,10 @@ class UnboundedSizeError(UnknownValueError):
 
 
 def known(x: Tensor, what: str) -> Array:
-    """For axes, sizes and modes, never for data: `mlfc.backend` compiles for each value."""
+    """The elements of a tensor, which must not depend on a run.
+
+    For axes, sizes and modes, never for data: `mlfc.backend` compiles for each value.
+    """
     value = x.value
     if value is None:
         raise UnknownValueError(what, x)
@@ -45,6 +48,7 @@ def known(x: Tensor, what: str) -> Array:
 
 
 def ints(x: Ints, what: str) -> list[int]:
+    """The elements as a flat list. Those of a tensor must be known when compiling."""
     return [int(n) for n in (known(x, what).reshape(-1) if isinstance(x, Tensor) else x)]
 
 
@@ -78,12 +82,14 @@ def sizes(
 
 
 def axis_in(axis: int, rank: int) -> int:
+    """The axis counted from the front, where a negative one counts from the end."""
     if not -rank <= axis < rank:
         raise ModelError(f"a tensor of rank {rank} has no axis {axis}")
     return axis % rank
 
 
 def axes_in(axes: Iterable[int], rank: int) -> list[int]:
+    """Each axis counted from the front. None may repeat."""
     result = [axis_in(axis, rank) for axis in axes]
     if len(set(result)) < len(result):
         raise ModelError(f"the axes {result} repeat")
@@ -91,6 +97,7 @@ def axes_in(axes: Iterable[int], rank: int) -> list[int]:
 
 
 def one_of(value: _Choice, what: str, *choices: _Choice) -> _Choice:
+    """The value, which is refused as unsupported unless it is among the choices."""
     if value not in choices:
         raise UnsupportedError(
             f"{what} is {value!r}; export the model with {' or '.join(map(repr, choices))}"

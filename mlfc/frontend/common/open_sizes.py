@@ -66,5 +66,6 @@ def limit_of(value: Expr, most: float) -> int | None:
 
 
 def note_bound(shape: Sequence[int], bound: Sequence[int]) -> None:
+    """Tell the active import that a shape must stay within `bound`, to solve for its open sizes."""
     if (sizes := _current.get()) is not None:
         sizes._held += [(n, b) for n, b in zip(shape, bound, strict=False) if isinstance(n, Dim)]

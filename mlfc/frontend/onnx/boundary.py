@@ -21,6 +21,8 @@ Parts = Mapping[str, list[str] | None]
 
 
 class StructuredOutputError(UnsupportedError):
+    """Some outputs are sequences or optionals. `parts` says how to make tensors of them."""
+
     def __init__(self, outputs: Mapping[str, Value]) -> None:
         name, value = next(iter(outputs.items()))
         super().__init__(
@@ -33,6 +35,7 @@ class StructuredOutputError(UnsupportedError):
 
 
 def tensor_outputs(outputs: Mapping[str, Value]) -> dict[str, Tensor]:
+    """The same outputs, which must all be tensors."""
     if others := {name: x for name, x in outputs.items() if not isinstance(x, Tensor)}:
         raise StructuredOutputError(others)
     return {name: x for name, x in outputs.items() if isinstance(x, Tensor)}
@@ -49,7 +52,7 @@ def _copy(file: ModelFile) -> ModelFile:
 
 
 def flatten_inputs(feeds: Mapping[str, Any]) -> dict[str, Array]:
-    """A sequence is a list, and an empty optional is None."""
+    """The feeds as arrays by name: one for each item of a list, and none for None."""
     arrays: dict[str, Array] = {}
     for name, value in feeds.items():
         if isinstance(value, list):
@@ -97,6 +100,7 @@ def with_flat_inputs(file: ModelFile, feeds: Mapping[str, Any]) -> ModelFile:
 
 
 def with_flat_outputs(file: ModelFile, parts: Parts) -> ModelFile:
+    """A copy of the model that gives the tensors of each sequence, and no empty optional."""
     flat = _copy(file)
     graph = flat.model.graph
     del graph.output[:]

@@ -19,6 +19,7 @@ Declared = tuple[int | str | None, ...]
 
 
 def input_type(info: onnx.ValueInfoProto) -> DType:
+    """The element type of an input, which must be a tensor."""
     if not info.type.HasField("tensor_type"):
         raise UnsupportedError(
             f"the input {info.name!r} is not a tensor; export the model with tensor inputs only"
@@ -39,6 +40,7 @@ def _declared(info: onnx.ValueInfoProto) -> Declared | None:
 
 
 def check_names(option: str, given: object, known: Iterable[str], kind: str) -> None:
+    """Refuse an option that is not a dict, or that has a name which is not among `known`."""
     if not isinstance(given, Mapping):
         raise OptionError(f"{option} is a {type(given).__name__}; give a dict by name")
     known = list(dict.fromkeys(known))
@@ -74,6 +76,7 @@ def ranges_of(dims: object) -> dict[str, tuple[int, int]]:
 
 
 def checked_bounds(bounds: object, graph: onnx.GraphProto) -> dict[str, tuple[int, ...]]:
+    """The user's bounds as tuples. Each must name a tensor that some node computes."""
     if not isinstance(bounds, Mapping):
         raise OptionError(f"bounds is a {type(bounds).__name__}; give a dict by name")
     for name in bounds.keys() - set(_defined_names(graph)):
@@ -95,6 +98,7 @@ def resolve_shapes(
     fixed: Mapping[str, Array],
     varying: Mapping[str, int],
 ) -> dict[str, tuple[int, ...]]:
+    """Each input's shape, from the model and the user's options. A size may be a `Dim`."""
     declared = {info.name: _declared(info) for info in inputs}
     names = (dim for shape in declared.values() for dim in shape or () if isinstance(dim, str))
     check_names("shapes", shapes, declared, "inputs")

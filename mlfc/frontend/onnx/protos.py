@@ -14,6 +14,7 @@ from mlfc.tir.dtype import Array, DType
 
 
 def element_type(code: int) -> DType:
+    """The type that a `TensorProto.DataType` stands for. One that mlfc lacks is refused."""
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"{code} is not an element type")
     name = TensorProto.DataType.Name(code).lower()
@@ -31,10 +32,12 @@ def element_type(code: int) -> DType:
 
 
 def type_code(dtype: DType) -> int:
+    """The `TensorProto.DataType` of an element type."""
     return helper.np_dtype_to_tensor_dtype(dtype.numpy)
 
 
 def array_of(tensor: TensorProto | SparseTensorProto, folder: DataFolder | None) -> Array:
+    """The dense elements of a tensor, read from `folder` if its data is external."""
     if isinstance(tensor, SparseTensorProto):
         return _dense(tensor, folder)
     dtype = element_type(tensor.data_type)
@@ -98,11 +101,13 @@ def _dense(sparse: SparseTensorProto, folder: DataFolder | None) -> Array:
 
 
 def initializers(graph: onnx.GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
+    """The graph's dense and sparse weights, by name."""
     dense = {tensor.name: tensor for tensor in graph.initializer}
     return {**dense, **{tensor.values.name: tensor for tensor in graph.sparse_initializer}}
 
 
 def attribute_value(attribute: AttributeProto, folder: DataFolder | None) -> Any:
+    """The attribute in Python, with tensors as arrays and strings decoded."""
     match attribute.type:
         case AttributeProto.TENSOR:
             return array_of(attribute.t, folder)

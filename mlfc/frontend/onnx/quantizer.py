@@ -81,6 +81,7 @@ def float_regions(model: Model) -> list[str]:
 
 
 def to_qdq(model: Model, samples: Sequence[Mapping[str, Any]], skipped: Sequence[str]) -> Model:
+    """The model in int8, calibrated on the samples. The nodes named in `skipped` stay in float."""
     with using_onnxruntime("quantise the model"), tempfile.TemporaryDirectory() as folder, _quiet():
         with fork_waits():
             from onnxruntime import quantization  # type: ignore[import-untyped]

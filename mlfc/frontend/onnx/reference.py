@@ -16,6 +16,7 @@ from mlfc.frontend.onnx.structure import functions_of, needed_nodes, output_name
 from mlfc.support.forking import fork_waits
 
 Model = onnx.ModelProto
+"""ONNX's type of a model, for the folders that may not import `onnx`."""
 
 
 @contextmanager
@@ -52,6 +53,7 @@ def self_contained(source: ModelSource) -> Model:
 
 
 def with_outputs(model: Model, names: Iterable[str]) -> Model:
+    """A copy of the model whose outputs are just the named tensors."""
     copy = Model()
     copy.CopyFrom(model)
     copy.graph.ClearField("output")
@@ -60,7 +62,10 @@ def with_outputs(model: Model, names: Iterable[str]) -> Model:
 
 
 def open_session(model: Model, optimized_path: str = "") -> Any:
-    """With a path, it saves the model there as simplified within standard ONNX."""
+    """An onnxruntime session of the model on the CPU.
+
+    With a path, it saves the model there as simplified within standard ONNX.
+    """
     saving = f", or find room for a copy in {optimized_path}" if optimized_path else ""
     with using_onnxruntime(f"load the model{saving}") as ort:
         options, levels = ort.SessionOptions(), ort.GraphOptimizationLevel
@@ -75,7 +80,7 @@ def open_session(model: Model, optimized_path: str = "") -> Any:
 
 
 def reference_runner(model: Model) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-    """Computes each node as it is written, with no optimisation of the graph."""
+    """A function from inputs to outputs, which runs each node as written, with no optimisation."""
     session, names = open_session(model), output_names(model.graph)
 
     def run(inputs: Mapping[str, Any]) -> dict[str, Any]:

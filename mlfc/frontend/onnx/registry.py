@@ -32,6 +32,8 @@ Results = Sequence[Result]
 
 
 def onnx_op(*names: str, domain: str = "") -> Callable[[_Function], _Function]:
+    """A decorator that makes a function the definition of the named operators."""
+
     def register(definition: _Function) -> _Function:
         for name in names:
             _DEFINITIONS[domain, name] = definition
@@ -41,6 +43,7 @@ def onnx_op(*names: str, domain: str = "") -> Callable[[_Function], _Function]:
 
 
 def definition_of(domain: str, name: str) -> Definition | None:
+    """The function that is registered for an operator, if any."""
     return _DEFINITIONS.get((domain, name))
 
 
@@ -53,6 +56,7 @@ def apply_definition(
     outputs: int,
     results: Results = (),
 ) -> Sequence[Value]:
+    """A node's outputs, from calling its definition with the special parameters that it takes."""
     signature = inspect.signature(definition)
     takes_any = any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
     for name in attributes:

@@ -18,10 +18,12 @@ _EARLY = {"LayerNormalization": 17, "ThresholdedRelu": 10}
 
 
 def domain_of(entry: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
+    """The entry's domain, with both spellings of ONNX's own as the empty string."""
     return "" if entry.domain == "ai.onnx" else entry.domain
 
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    """The imported version of each domain. An opset that is newer than `onnx` is refused."""
     opsets = {domain_of(entry): entry.version for entry in owner.opset_import}
     if opsets.get("", 0) > (newest := onnx.defs.onnx_opset_version()):
         raise UnsupportedError(
@@ -32,7 +34,7 @@ def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 
 def schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> OpSchema | None:
-    """None for an operator that is not ONNX's."""
+    """ONNX's description of the node's operator in its opset, or None if it is not ONNX's."""
     name, domain = node.op_type, domain_of(node)
     if domain not in opsets:
         raise ModelError(f"the model imports no opset for {domain or 'ONNX'}; export it again")
@@ -89,6 +91,7 @@ def check_against_schema(
 
 
 def is_half(value: Value | None) -> bool:
+    """Whether the value is a tensor of float16 or bfloat16."""
     return isinstance(value, Tensor) and value.dtype.is_float and value.dtype.bits == 16
 
 
@@ -104,6 +107,7 @@ def computes_in_halves(inputs: Sequence[Value | None], schema: OpSchema) -> bool
 def output_types(
     node: onnx.NodeProto, inputs: Sequence[Value | None], schema: OpSchema
 ) -> dict[str, DType]:
+    """The element type of each of the node's outputs that ONNX can infer, by name."""
     types = {name: type_of(x) for name, x in zip(node.input, inputs, strict=False) if x is not None}
     for described in types.values():
         described.tensor_type.ClearField("shape")
@@ -116,6 +120,7 @@ def output_types(
 
 
 def has_function_body(node: onnx.NodeProto) -> bool:
+    """Whether ONNX defines the node's operator by other operators, in some opset."""
     name, domain = node.op_type, domain_of(node)
     return onnx.defs.has(name, domain) and bool(_body_versions(onnx.defs.get_schema(name, domain)))
 

@@ -19,17 +19,22 @@ _NAMES_SHOWN = 5
 
 
 def functions_of(model: onnx.ModelProto) -> Functions:
+    """The model's own functions, by domain, name and overload."""
     return {(domain_of(x), x.name, x.overload): x for x in model.functions}
 
 
 def called_function(node: onnx.NodeProto, functions: Functions) -> onnx.FunctionProto | None:
-    """A definition in Python comes first, so that a user can replace a function with a kernel."""
+    """The model's own function that the node calls, if any.
+
+    A definition in Python comes first, so that a user can replace a function with a kernel.
+    """
     domain = domain_of(node)
     is_defined = definition_of(domain, node.op_type) is not None
     return None if is_defined else functions.get((domain, node.op_type, node.overload))
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    """The graphs among the node's attributes, without those nested in them."""
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
@@ -46,6 +51,7 @@ def outer_names(graph: onnx.GraphProto) -> list[str]:
 
 
 def output_names(graph: onnx.GraphProto) -> list[str]:
+    """The names of the tensors that the graph gives, in order."""
     return [info.name for info in graph.output]
 
 

@@ -14,6 +14,8 @@ from mlfc.tir.dtype import DType
 
 @dataclass(frozen=True)
 class TensorSequence:
+    """A list of tensors of one type, which holds every item that a run could have."""
+
     dtype: DType
     items: tuple[Tensor, ...]
     varying_length: int | None = None
@@ -25,6 +27,7 @@ class TensorSequence:
 
 
 def sequence_of(dtype: DType, items: Sequence[Tensor], length: int) -> TensorSequence:
+    """The first `length` of the items, where that length may be a `Dim`."""
     kept = tuple(items[: capacity(length)])
     return TensorSequence(dtype, kept, length if is_dynamic(length) else None)
 
@@ -37,9 +40,11 @@ class Absent:
 
 
 Value = Tensor | TensorSequence | Absent
+"""What a node takes or gives."""
 
 
 def type_of(value: Value) -> onnx.TypeProto:
+    """The value's type as ONNX describes it, with sizes that vary left unknown."""
     if isinstance(value, Absent):
         return helper.make_optional_type_proto(value.content)
     if isinstance(value, TensorSequence):

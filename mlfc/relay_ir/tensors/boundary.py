@@ -17,7 +17,10 @@ from mlfc.tir.text import Names
 
 
 class Boundary:
-    """`ranges` gives the least and greatest value of each dimension that the caller chooses."""
+    """Makes the inputs and outputs of one graph, and the `Dim`s that their shapes share.
+
+    `ranges` gives the least and greatest value of each dimension that the caller chooses.
+    """
 
     def __init__(self, builder: GraphBuilder, ranges: Mapping[str, tuple[int, int]]) -> None:
         self._builder, self._ranges = builder, ranges

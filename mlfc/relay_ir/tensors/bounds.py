@@ -24,7 +24,10 @@ _MONOTONIC: dict[str, Callable[..., float]] = {
 
 
 def value_bounds(value: Expr) -> Bounds:
-    """It ignores overflow, NaN and empty reductions, so a run must still check the value."""
+    """The least and the greatest that a value can be, by the stages that compute it.
+
+    It ignores overflow, NaN and empty reductions, so a run must still check the value.
+    """
     builder = current_builder()
 
     @cache

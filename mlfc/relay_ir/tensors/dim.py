@@ -181,18 +181,22 @@ def bounded(value: Expr, low: int, high: int) -> int:
 
 
 def least(a: int, b: int) -> int:
+    """`min` for sizes, either of which may be a `Dim`."""
     return size_of(op("min", as_expr(a), as_expr(b))) if is_dynamic(a, b) else min(a, b)
 
 
 def greatest(a: int, b: int) -> int:
+    """`max` for sizes, either of which may be a `Dim`."""
     return size_of(op("max", as_expr(a), as_expr(b))) if is_dynamic(a, b) else max(a, b)
 
 
 def is_dynamic(*sizes: object) -> bool:
+    """Whether any of the sizes is known only when the model runs."""
     return any(isinstance(size, Dim) for size in sizes)
 
 
 def capacity(size: int) -> int:
+    """The most that a size can be, which is the room that a buffer needs for it."""
     if not isinstance(size, Dim):
         return int(size)
     if math.isinf(size.high):

@@ -25,7 +25,7 @@ _COPY_LANES = 16
 
 
 def from_dense(flat: Tensor, shape: Shape) -> Tensor:
-    """A caller's array has only the elements of `shape`, so nothing beyond them may be read."""
+    """The tensor that a caller's flat array holds. Nothing beyond its elements is read."""
 
     def element(i: Sequence[Expr]) -> Expr:
         value = flat[ravel(i, shape)]
@@ -76,6 +76,7 @@ def either(condition: Expr, a: Tensor, b: Tensor) -> Tensor:
 
 
 def either_size(condition: Expr, a: int, b: int) -> int:
+    """`a` in the runs in which the condition holds, and `b` in the others."""
     return size_of(op("select", condition, as_expr(a), as_expr(b)))
 
 

@@ -34,6 +34,8 @@ _LEVELS, _TURNS = 5, 256
 
 
 class Iteration(NamedTuple):
+    """What a loop's body gives: whether to go on, the next state, and its rows."""
+
     going: Expr
     state: Sequence[Tensor]
     rows: Sequence[Tensor]

@@ -30,6 +30,7 @@ MAX_OPERANDS = 7
 """The most tensors that one kernel reads. TVM's C runtime passes nine, a result and scratch too."""
 
 DIVISION_BY_ZERO = "an integer is divided by zero"
+"""What a run says when that check fails."""
 
 _Item = TypeVar("_Item")
 
@@ -40,31 +41,40 @@ def with_item(items: Sequence[_Item], at: int, *new: _Item) -> tuple[_Item, ...]
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
+    """`x` converted element by element, or `x` itself if it has that type."""
     return x if x.dtype == dtype else elementwise(lambda value: expr.cast(value, dtype), x)
 
 
 def where(condition: Tensor, a: TensorLike, b: TensorLike) -> Tensor:
+    """`a` where the condition holds and `b` elsewhere, with all three broadcast."""
     return primitive("select", condition, a, b)
 
 
 def maximum(a: TensorLike, b: TensorLike) -> Tensor:
+    """The greater of each pair of elements, after broadcasting."""
     return primitive("max", a, b)
 
 
 def minimum(a: TensorLike, b: TensorLike) -> Tensor:
+    """The lesser of each pair of elements, after broadcasting."""
     return primitive("min", a, b)
 
 
 def exp(x: Tensor) -> Tensor:
+    """The natural exponential of each element."""
     return primitive("exp", x)
 
 
 def sqrt(x: Tensor) -> Tensor:
+    """The square root of each element."""
     return primitive("sqrt", x)
 
 
 def dequantize(x: Tensor, scale: Tensor, zero_point: TensorLike) -> Tensor:
-    """`zero_point` is int32. One stage, in the form that `fuse_quantization` looks for."""
+    """`(x - zero_point) * scale`, in the scale's type.
+
+    `zero_point` is int32. One stage, in the form that `fuse_quantization` looks for.
+    """
 
     def element(value: Expr, step: Expr, zero: Expr) -> Expr:
         return expr.cast(expr.cast(value, INT32) - zero, step.dtype) * step
@@ -73,7 +83,10 @@ def dequantize(x: Tensor, scale: Tensor, zero_point: TensorLike) -> Tensor:
 
 
 def quantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    """To the zero point's type. One stage, in the form that `fuse_quantization` looks for."""
+    """`round(x / scale) + zero_point`, saturated.
+
+    To the zero point's type. One stage, in the form that `fuse_quantization` looks for.
+    """
 
     def element(value: Expr, step: Expr, zero: Expr) -> Expr:
         steps = op("round", expr.cast(value, FLOAT32) / expr.cast(step, FLOAT32))
@@ -83,6 +96,7 @@ def quantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """The same elements in row-major order. Where only a run can compare the sizes, it does."""
     if is_dynamic(math.prod(shape), x.size):
         same_size(math.prod(shape), x.size)
     elif math.prod(shape) != x.size:
@@ -110,6 +124,7 @@ def _regrouped(index: Index, shape: Sequence[int], source: Shape) -> Index:
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    """The view whose axis `n` is the axis `order[n]` of `x`."""
     if sorted(order) != list(range(x.rank)):
         raise ModelError(f"{list(order)} is not an order of the {x.rank} axes")
     shape = [x.shape[axis] for axis in order]
@@ -117,12 +132,14 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    """The view with one axis moved and the others in order. Either place may be negative."""
     order = list(range(x.rank))
     order.insert(destination % x.rank, order.pop(source))
     return transpose(x, order)
 
 
 def expand(x: Tensor, shape: Shape) -> Tensor:
+    """`x` repeated to fill the broadcast of its own shape with `shape`."""
     return compute(broadcast_shapes(x.shape, shape), x.broadcast_at)
 
 
@@ -132,6 +149,7 @@ def along(x: Tensor, axis: int, rank: int) -> Tensor:
 
 
 def take(x: Tensor, axis: int, picked: range) -> Tensor:
+    """The view of those positions along an axis."""
     return strided(x, axis, picked.start, len(picked), picked.step if len(picked) > 1 else 1)
 
 
@@ -152,6 +170,7 @@ def padded_to(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """The parts end to end along an axis, in stages that each read at most `MAX_OPERANDS`."""
     others = [with_item(part.shape, axis) for part in parts]
     differ = len(set(others)) > 1 and not any(is_dynamic(*shape) for shape in others)
     if differ or len({(part.rank, part.dtype) for part in parts}) > 1:
@@ -177,7 +196,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def reduce_axes(reducer: str, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """The reduced axes stay, with extent 1."""
+    """`x` combined by the reducer over those axes, which stay with extent 1."""
     axes = sorted(axes)
     shape = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
     return reduce(
@@ -189,6 +208,7 @@ def reduce_axes(reducer: str, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The average over those axes, which stay with extent 1."""
     return reduce_axes("add", x, axes) / math.prod(x.shape[axis] for axis in axes)
 
 
@@ -207,6 +227,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def scalar(x: Tensor) -> Expr:
+    """The one element of `x`, whatever its rank."""
     if x.buffer.size != 1:
         raise ModelError(f"a scalar is needed, not a tensor of shape {x.shape}")
     same_size(x.size, 1)

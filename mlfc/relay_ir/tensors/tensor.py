@@ -30,14 +30,16 @@ from mlfc.tir.stmt import branch
 from mlfc.tir.visit import conjunction
 
 Shape = tuple[int, ...]
+"""The size of each axis. A size may be a `Dim`."""
 Index = tuple[Expr, ...]
+"""A position in a tensor, with an expression for each axis."""
 
 _current: ContextVar[GraphBuilder] = ContextVar("builder")
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """The operators work element by element, and broadcast as NumPy's do."""
+    """A value of the graph being built. Its operators are elementwise and broadcast as in NumPy."""
 
     buffer: Buffer
     dynamic_shape: Shape | None = None
@@ -122,9 +124,12 @@ class Tensor:
 
 
 TensorLike = Tensor | int | float
+"""An operand that may also be a Python number."""
 
 
 class GraphBuilder:
+    """Collects the inputs, constants and stages that are made while it is active into a `Graph`."""
+
     def __init__(self) -> None:
         self.constants = Constants({})
         self.origin = Origin("", "")
@@ -209,6 +214,7 @@ class GraphBuilder:
 
 
 def current_builder() -> GraphBuilder:
+    """The builder of the innermost `GraphBuilder.active` block."""
     return _current.get()
 
 
@@ -237,7 +243,10 @@ def _stays_inside(expr: Expr, stage: Stage, known: Expr = TRUE) -> bool:
 
 
 def constant(value: ArrayLike, dtype: DType | None = None) -> Tensor:
-    """Where `value` is a dynamic size or a list with one, it is a constant only within a run."""
+    """A tensor that holds the given array.
+
+    Where `value` is a dynamic size or a list with one, it is a constant only within a run.
+    """
     if isinstance(value, Dim):
         return full((), value, dtype or INT64)
     if isinstance(value, tuple | list) and is_dynamic(*value):
@@ -254,6 +263,7 @@ def constant(value: ArrayLike, dtype: DType | None = None) -> Tensor:
 
 
 def compute(shape: Sequence[int], element: Callable[[Index], Expr]) -> Tensor:
+    """The tensor whose element `i` is `element(i)`, as a new stage."""
     builder, axes = _current.get(), make_axes(map(capacity, shape))
     values = (element(positions(axes)),)
     return builder.add_shaped(Map(builder.new_outputs(shape, values), axes, values), shape)[0]
@@ -266,6 +276,7 @@ def reduce_tuple(
     terms: Callable[[Index, Index], Sequence[Expr]],
     where: Callable[[Index, Index], Expr] = lambda i, r: TRUE,
 ) -> tuple[Tensor, ...]:
+    """Like `reduce`, for a reducer such as `argmax` that combines several values at once."""
     builder, axes = _current.get(), make_axes(map(capacity, shape))
     inner = make_axes(map(capacity, over), "r")
     at = positions(axes), positions(inner)
@@ -339,6 +350,7 @@ def _broadcast_size(a: int, b: int) -> int:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    """The shape that NumPy's rule gives. Where only a run can compare two sizes, it does."""
     if any(is_dynamic(*shape) for shape in shapes):
         columns = zip_longest(*map(reversed, shapes), fillvalue=1)
         sizes = [
@@ -361,6 +373,7 @@ def elementwise(function: Callable[..., Expr], *operands: TensorLike) -> Tensor:
 
 
 def primitive(name: str, *operands: TensorLike) -> Tensor:
+    """The named scalar primitive applied element by element, to operands of one type."""
     values = operands[1:] if name == "select" else operands
     dtypes = sorted({str(x.dtype) for x in values if isinstance(x, Tensor)})
     if len(dtypes) > 1:
@@ -369,4 +382,5 @@ def primitive(name: str, *operands: TensorLike) -> Tensor:
 
 
 def full(shape: Sequence[int], value: Operand, dtype: DType) -> Tensor:
+    """A tensor with `value` in every element, as a stage and so with no array stored."""
     return compute(shape, lambda _: as_expr(value, dtype))

@@ -18,11 +18,13 @@ _TAIL = (
 
 @onnx_op("Relu")
 def relu(x: Tensor) -> Tensor:
+    """`x`, with zero in place of what is negative."""
     return maximum(x, 0)
 
 
 @onnx_op("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    """`x`, with a slope of `alpha` below zero."""
     return where(x < 0, x * alpha, x)
 
 
@@ -33,22 +35,28 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
 
 @onnx_op("Sigmoid")
 def sigmoid(x: Tensor) -> Tensor:
+    """The logistic function, which rises from 0 to 1."""
     return 1 / (1 + exp(-x))
 
 
 @onnx_op("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    """The line `alpha * x + beta`, clamped between 0 and 1."""
     return minimum(maximum(x * alpha + beta, 0), 1)
 
 
 @onnx_op("HardSwish")
 def hard_swish(x: Tensor) -> Tensor:
+    """`x` times a ramp that rises from 0 at -3 to 1 at 3."""
     return x * hard_sigmoid(x, alpha=1 / 6)
 
 
 @onnx_op("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    """Avoids `1 + erf` and `1 + tanh`, which in float32 cancel to noise below about -3."""
+    """`x` times the normal distribution function of `x`, or its tanh approximation.
+
+    Avoids `1 + erf` and `1 + tanh`, which in float32 cancel to noise below about -3.
+    """
     if one_of(approximate, "approximate", "none", "tanh") == "tanh":
         return x * sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
     if x.dtype == FLOAT64:
@@ -67,6 +75,7 @@ def _normal_distribution(x: Expr) -> Expr:
 
 @onnx_op("ThresholdedRelu")
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    """`x` where it exceeds `alpha`, and zero elsewhere."""
     return where(x > alpha, x, 0)
 
 
@@ -77,6 +86,7 @@ def _exp_minus_one(x: Tensor) -> Tensor:
 
 @onnx_op("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    """`x`, but `alpha * (exp(x) - 1)` below zero."""
     return where(x < 0, _exp_minus_one(x) * alpha, x)
 
 
@@ -94,11 +104,13 @@ def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @onnx_op("Softplus")
 def softplus(x: Tensor) -> Tensor:
+    """`log(1 + exp(x))`, in a form that cannot overflow."""
     return maximum(x, 0) + primitive("log1p", exp(-primitive("abs", x)))
 
 
 @onnx_op("Softsign")
 def softsign(x: Tensor) -> Tensor:
+    """A rational curve that rises from -1 to 1."""
     return x / (1 + primitive("abs", x))
 
 
@@ -112,6 +124,7 @@ def mish(x: Tensor) -> Tensor:
 
 @onnx_op("Swish")
 def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    """`x` gated by its own sigmoid, which is SiLU when `alpha` is 1."""
     return x * sigmoid(x * alpha)
 
 

@@ -38,7 +38,9 @@ from mlfc.tir.dtype import FLOAT32, INT32, INT64, Array
 from mlfc.tir.expr import Expr, op
 
 ML = "ai.onnx.ml"
+"""The domain of the operators for classical machine learning."""
 TRANSFORMS = "NONE", "SOFTMAX", "LOGISTIC"
+"""The values of `post_transform` that are supported."""
 
 
 def _real(x: Tensor) -> Tensor:
@@ -46,17 +48,20 @@ def _real(x: Tensor) -> Tensor:
 
 
 def as_rows(x: Tensor) -> Tensor:
+    """The features as a matrix of floats. A vector is one row."""
     expect(x.rank in (1, 2), f"{x.shape} is not a batch of rows")
     return _real(reshape(x, (1, x.size)) if x.rank == 1 else x)
 
 
 def transformed(scores: Tensor, name: str) -> Tensor:
+    """The scores after the `post_transform` of that name."""
     if one_of(name, "post_transform", *TRANSFORMS) == "NONE":
         return scores
     return softmax(scores, [scores.rank - 1]) if name == "SOFTMAX" else sigmoid(scores)
 
 
 def integer_labels(labels: Sequence[int]) -> Sequence[int]:
+    """The labels. There are none where the model's are strings, which is refused."""
     if not labels:
         raise UnsupportedError(
             "its labels are strings; train the model on classes that are numbers"
@@ -65,6 +70,7 @@ def integer_labels(labels: Sequence[int]) -> Sequence[int]:
 
 
 def classified(scores: Tensor, labels: Sequence[int], transform: str) -> tuple[Tensor, Tensor]:
+    """The label with the highest score in each row, and the transformed scores."""
     expect(scores.shape[1] == len(labels), f"it has {scores.shape[1]} scores for each {labels}")
     best, table = arg_extreme("argmax", scores, axis=1, keepdims=0), constant(labels, INT64)
     label = compute(best.shape, lambda i: table[position(best[i], len(labels))])

@@ -65,6 +65,7 @@ def contributed(*names: str, domain: str = MICROSOFT) -> Callable[[_Function], _
 
 
 def biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    """`x` plus the bias, if there is one. It must broadcast to `x`."""
     return x if bias is None else x + fitting(bias, x)
 
 

@@ -33,7 +33,7 @@ def conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    """A convolution whose window is spelled as ONNX's attributes."""
+    """`x` convolved over the window that the attributes spell out, plus the bias."""
     window = window_over(x, window_size(w, kernel_shape), strides, dilations, pads, auto_pad)
     return add_bias(convolve(x, w, window, group), bias)
 

@@ -90,6 +90,7 @@ def power(x: Tensor, y: Tensor) -> Tensor:
 def clip(
     x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None, *, opset: int
 ) -> Tensor:
+    """`x` held between the bounds. Before opset 11, a missing one is float32's finite limit."""
     least, greatest = FLOAT32.finite_limits if opset < 11 else (None, None)
     for name, given, default in (("max", min, least), ("min", max, greatest)):
         if (bound := default if given is None else given) is not None:

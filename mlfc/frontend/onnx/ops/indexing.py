@@ -56,6 +56,7 @@ def position(index: Expr, extent: int) -> Expr:
 
 @onnx_op("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    """`x` with one axis replaced by those of `indices`. A negative index counts from the end."""
     axis = axis_in(axis, x.rank)
     extent, end = x.shape[axis], axis + indices.rank
     checked_indices(indices, extent)
@@ -183,6 +184,7 @@ def split_up(
 
 
 def split_along(x: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
+    """Consecutive parts of an axis, whose lengths must add up to its extent."""
     extent, total = x.shape[axis], sum(lengths)
     problem = f"{extent} is not {list(lengths)}"
     for low, high in [(extent, total), (total, extent), *((0, n) for n in lengths)]:
@@ -197,6 +199,7 @@ def split_along(x: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
 
 @onnx_op("Concat")
 def concat(*parts: Tensor, axis: int) -> Tensor:
+    """The parts joined along an axis, which may count from the end."""
     return concatenate(parts, axis_in(axis, parts[0].rank))
 
 
@@ -209,6 +212,7 @@ def pad(
     *,
     mode: str = "constant",
 ) -> Tensor:
+    """`x` widened, or cut by a negative pad. `pads` lists each axis's start, and then each end."""
     one_of(mode, "mode", "constant", "reflect", "edge", "wrap")
     widths = sizes(pads, "pads", signed=True)
     along = axes_in(range(x.rank) if axes is None else ints(axes, "axes"), x.rank)

@@ -56,6 +56,8 @@ def _centred_product(
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
+    """The int32 product of `a - a_zero` and `b - b_zero`."""
+
     def multiply(left: Tensor, right: Tensor) -> Tensor:
         left, left_zero = _widened(left, a_zero and by_row(a_zero))
         right, right_zero = _widened(right, b_zero)

@@ -24,6 +24,7 @@ _Labels = tuple[str, ...]
 
 @onnx_op("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """The product as NumPy has it, so either operand may be a vector."""
     return as_matrices(operations.matmul, a, b)
 
 
@@ -48,6 +49,7 @@ def gemm(
     transB: int = 0,
     opset: int,
 ) -> Tensor:
+    """`alpha * (a @ b) + beta * c`, with either matrix transposed first."""
     expect(b.rank == 2 and (a.rank == 2 or opset >= 29), f"{a.shape} or {b.shape} is not a matrix")
     product = matmul(
         move_axis(a, -1, -2) if transA and a.rank > 1 else a, move_axis(b, 1, 0) if transB else b

@@ -20,11 +20,7 @@ from mlfc.relay_ir.tensors.nn.normalization import (
     standardize_groups,
 )
 from mlfc.relay_ir.tensors.nn.softmax import log_softmax, softmax
-from mlfc.relay_ir.tensors.operations import (
-    along,
-    cast,
-    reshape,
-)
+from mlfc.relay_ir.tensors.operations import along, cast, reshape
 from mlfc.relay_ir.tensors.tensor import Tensor, compute, expect, primitive
 from mlfc.tir import expr
 from mlfc.tir.dtype import FLOAT32, FLOAT64, INT64, DType
@@ -73,6 +69,7 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` standardised from `axis` on, scaled and shifted; its mean; its inverse deviation."""
     one_of(stash_type, "stash_type", 1)
     y, centre, inverse = standardize(x, range(axis_in(axis, x.rank), x.rank), epsilon)
     y *= fitting(scale, x)
@@ -92,7 +89,7 @@ def rms_normalization(
 
 
 def per_channel(x: Tensor, *vectors: Tensor) -> list[Tensor]:
-    """A batch of scalars counts as having one channel."""
+    """The vectors, shaped to broadcast over the channels of `x`. A batch of scalars has one."""
     expect(x.rank > 0, "its input has no channel axis")
     channels = x.shape[1] if x.rank > 1 else 1
     for vector in vectors:

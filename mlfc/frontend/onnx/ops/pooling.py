@@ -43,6 +43,7 @@ def average_pool(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
+    """The mean under each position of the window that ONNX's attributes spell out."""
     window = window_over(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     return pooling.average_pool(x, window, count_padding=bool(count_include_pad))
 
@@ -70,6 +71,7 @@ def _spatial_axes(x: Tensor) -> range:
 
 @onnx_op("GlobalAveragePool")
 def global_average_pool(x: Tensor) -> Tensor:
+    """The mean of each channel. The spatial axes stay, with extent 1."""
     return mean(x, _spatial_axes(x))
 
 

@@ -21,6 +21,7 @@ from mlfc.tir.dtype import FLOAT32, INT32, UINT8
 from mlfc.tir.indexing import ceil_div
 
 MICROSOFT = "com.microsoft"
+"""The domain of onnxruntime's own operators."""
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -49,6 +50,7 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
+    """`(x - zero_point) * scale`, with parameters for the tensor, along an axis or by block."""
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
     scale = cast(spread(scale, x, axis, block_size), FLOAT32)
     exact = FLOAT32 if x.dtype.is_float else INT32
@@ -70,6 +72,7 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
+    """`x / scale + zero_point`, rounded to the zero point's type, which by default is uint8."""
     if zero_point is None:
         zero_point = constant(0, element_type(output_dtype) if output_dtype else UINT8)
     else:
@@ -87,6 +90,7 @@ def quantize_linear(
 
 @onnx_op("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` as uint8 over its own range, widened to hold zero; the scale; the zero point."""
     least, greatest = (reshape(reduce_axes(end, x, range(x.rank)), ()) for end in ("min", "max"))
     least, greatest = minimum(least, 0), maximum(greatest, 0)
     scale = where(least < greatest, (greatest - least) / 255, 1)

@@ -17,18 +17,8 @@ from mlfc.relay_ir.tensors.nn.cells import (
     CellKind,
 )
 from mlfc.relay_ir.tensors.nn.recurrent import Direction, Weights, recur
-from mlfc.relay_ir.tensors.operations import (
-    move_axis,
-    reshape,
-    where,
-)
-from mlfc.relay_ir.tensors.tensor import (
-    Tensor,
-    expect,
-    full,
-    primitive,
-    require,
-)
+from mlfc.relay_ir.tensors.operations import move_axis, reshape, where
+from mlfc.relay_ir.tensors.tensor import Tensor, expect, full, primitive, require
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "relu": (activation.relu, ()),

@@ -50,6 +50,7 @@ _REDUCTIONS: dict[str, Reduction] = {
 
 
 def without_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`x` with those axes dropped, each of which has extent 1."""
     return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
 
 
@@ -70,6 +71,7 @@ def _reduce(
 def arg_extreme(
     reducer: str, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
+    """The int64 position along an axis that the reducer `argmax` or `argmin` picks."""
     axis = axis_in(axis, x.rank)
     expect_at_most(1, x.shape[axis], "the axis is empty")
     # The reducer keeps the least position, so positions are negated to find the last.

@@ -19,15 +19,18 @@ from mlfc.tir.indexing import ceil_div
 
 
 def stack(parts: list[Tensor], axis: int) -> Tensor:
+    """Tensors of one shape, joined along a new axis."""
     axis = axis_in(axis, parts[0].rank + 1)
     return concatenate([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts], axis)
 
 
 def item(x: Tensor, axis: int, at: int) -> Tensor:
+    """The slice at one position of an axis, without that axis."""
     return reshape(strided(x, axis, at, 1), with_item(x.shape, axis))
 
 
 def fixed_items(sequence: TensorSequence) -> tuple[Tensor, ...]:
+    """The tensors of a sequence whose length must be known when compiling."""
     if is_dynamic(sequence.length):
         raise UnknownConditionError("sequence's length", constant(sequence.length, INT64))
     return sequence.items

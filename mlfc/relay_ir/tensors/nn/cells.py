@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from mlfc.relay_ir.tensors.operations import (
-    take,
-)
+from mlfc.relay_ir.tensors.operations import take
 from mlfc.relay_ir.tensors.tensor import GraphBuilder, Index, Tensor, compute
 from mlfc.tir.expr import Buffer, Expr, Load, const, op
 from mlfc.tir.indexing import ceil_div, round_up

@@ -6,25 +6,14 @@ from functools import partial
 from mlfc.relay_ir.tensors.nn.overlap import in_whole_steps, overlap_add
 from mlfc.relay_ir.tensors.nn.taps import joined, linear_taps, short_sum
 from mlfc.relay_ir.tensors.nn.window import Window, make_window
-from mlfc.relay_ir.tensors.operations import (
-    along,
-    move_axis,
-    reshape,
-    transpose,
-)
-from mlfc.relay_ir.tensors.tensor import (
-    Index,
-    Tensor,
-    compute,
-    expect,
-    reduce,
-)
+from mlfc.relay_ir.tensors.operations import along, move_axis, reshape, transpose
+from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, expect, reduce
 from mlfc.tir.expr import Expr, cast
 from mlfc.tir.indexing import unravel
 
 
 def convolve(x: Tensor, w: Tensor, window: Window, group: int = 1) -> Tensor:
-    """`w` has the axes (filter, channel of a group, *tap). Padding counts as zero."""
+    """`x` filtered by `w`, whose axes are (filter, channel of a group, *tap). Padding is zero."""
     filters, depth = w.shape[:2]
     expect(
         group > 0 and x.shape[1] == depth * group and filters % group == 0,
@@ -44,7 +33,7 @@ def convolve(x: Tensor, w: Tensor, window: Window, group: int = 1) -> Tensor:
 
 
 def convolve_transposed(x: Tensor, w: Tensor, window: Window, group: int = 1) -> Tensor:
-    """`w` has the axes (channel, filter of a group, *tap), and the window is a transposed one."""
+    """The adjoint of `convolve` over a window. `w` has the axes (channel, its filter, *tap)."""
     (batch, channels), filters = x.shape[:2], w.shape[1]
     expect(
         group > 0 and w.shape[0] == channels and channels % group == 0,

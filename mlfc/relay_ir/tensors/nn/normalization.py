@@ -14,13 +14,7 @@ from mlfc.relay_ir.tensors.operations import (
     where,
     with_item,
 )
-from mlfc.relay_ir.tensors.tensor import (
-    Index,
-    Tensor,
-    expect,
-    primitive,
-    reduce,
-)
+from mlfc.relay_ir.tensors.tensor import Index, Tensor, expect, primitive, reduce
 from mlfc.tir.dtype import DType
 from mlfc.tir.expr import Expr
 

@@ -3,10 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from mlfc.relay_ir.tensors.nn.window import Window
-from mlfc.relay_ir.tensors.operations import (
-    reduce_axes,
-    sqrt,
-)
+from mlfc.relay_ir.tensors.operations import reduce_axes, sqrt
 from mlfc.relay_ir.tensors.tensor import (
     Index,
     Tensor,

@@ -21,7 +21,10 @@ _MAX_UNROLLED = 4
 
 @dataclass(frozen=True)
 class Taps:
-    """Both tensors have the shape of the coordinates, and then an axis of taps."""
+    """The places along an axis that each of some coordinates draws on, and their weights.
+
+    Both tensors have the shape of the coordinates, and then an axis of taps.
+    """
 
     places: Tensor
     """Whole numbers in a float type, and integers once `within` has put them inside an axis."""
@@ -51,6 +54,7 @@ class Taps:
 
 
 def in_floats(x: Tensor) -> Tensor:
+    """`x`, or for integers the same values in float32, or float64 from 32 bits on."""
     return x if x.dtype.is_float else cast(x, FLOAT32 if x.dtype.bits < 32 else FLOAT64)
 
 
@@ -62,11 +66,13 @@ def _around(x: Tensor, radius: int) -> tuple[Tensor, Tensor]:
 
 
 def nearest_taps(x: Tensor) -> Taps:
+    """One tap of weight 1, at the nearest whole number. A tie goes to the even one."""
     places = primitive("round", reshape(x, (*x.shape, 1)))
     return Taps(places, full(places.shape, 1, x.dtype))
 
 
 def linear_taps(x: Tensor, stretch: float = 1.0) -> Taps:
+    """A triangular filter that falls to zero at a distance of `stretch`."""
     places, distance = _around(x, math.ceil(stretch))
     return Taps(places, maximum(1 - distance / stretch, 0))
 
