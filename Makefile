@@ -5,11 +5,14 @@ ZOO ?= build/zoo
 TINY ?= ../shared/tiny
 # Passed on to pytest, or to the benchmark.
 ARGS ?=
+# Picks the sample of ONNX's node cases: the commit's hash, or without git a checksum of the source.
+MLFC_TEST_SEED ?= $(shell git rev-parse --verify --short HEAD 2>/dev/null || \
+	find mlfc -name '*.py' | LC_ALL=C sort | xargs cat | cksum | cut -d ' ' -f 1)
 
 BIN := $(VENV)/bin
 ZOO_VENV := build/zoo-venv
 LOWEST := build/lowest-venv
-PYTEST := $(BIN)/python -m pytest -n auto -ra
+PYTEST = MLFC_TEST_SEED=$(MLFC_TEST_SEED) $(BIN)/python -m pytest -n auto -ra
 LOWEST_TESTS := tests/test_dependencies.py tests/cli tests/test_quantize.py tests/test_wheel.py \
 	tests/frontend/onnx/test_importer.py tests/frontend/onnx/test_weights.py \
 	tests/runtime/gpu/test_host.py \

@@ -4,6 +4,8 @@ import os
 import random
 
 FULL = os.environ.get("MLFC_TEST_FULL") == "1"
+SEED = os.environ.get("MLFC_TEST_SEED") or 0
+"""For samples that move from commit to commit. The Makefile sets it, and shows it."""
 
 
 def seeds(quick, full):
@@ -11,9 +13,9 @@ def seeds(quick, full):
     return range(full if FULL else quick)
 
 
-def sample(items, quick):
-    """`quick` of the items, in their order, and the same ones in every run and every worker."""
+def sample(items, quick, seed=0):
+    """`quick` of the items, in their order. A seed gives the same ones in every run and worker."""
     items = list(items)
     if FULL or len(items) <= quick:
         return items
-    return [items[i] for i in sorted(random.Random(0).sample(range(len(items)), quick))]
+    return [items[i] for i in sorted(random.Random(seed).sample(range(len(items)), quick))]

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 from tests.node_suite.cases import CRASH, PASS, WRONG, Outcome, case_names, run_case
-from tests.node_suite.expected import FAULTY, TARGETS, record, verdict
+from tests.node_suite.expected import TARGETS, record, verdict
 
 
 def outcomes(names, target):
@@ -39,7 +39,7 @@ def main():
     for name, outcome in outcomes(names, args.target):
         verdicts[name] = verdict(name, outcome)
         if outcome.status != PASS or not args.quiet:
-            detail = f" ({outcome.detail})" if outcome.detail and verdicts[name] != FAULTY else ""
+            detail = f" ({outcome.detail})" if outcome.detail else ""
             print(f"{verdicts[name]:12}{name}{detail}", flush=True)
     if args.update:
         record(args.target, verdicts)

@@ -15,8 +15,9 @@ from onnx import numpy_helper
 
 import mlfc
 import mlfc.backend
+from tests.node_suite.faulty import fault_of
 
-PASS, REFUSED, WRONG, CRASH = "pass", "refused", "WRONG", "CRASH"
+PASS, FAULTY, REFUSED, WRONG, CRASH = "pass", "faulty", "refused", "WRONG", "CRASH"
 
 
 class Outcome(NamedTuple):
@@ -90,8 +91,11 @@ def run_case(name, target="llvm"):
         return Outcome(REFUSED, " ".join(str(error).split()))
     except Exception:
         return Outcome(CRASH, traceback.format_exc(limit=-4))
+    expected = [_plain(outputs) for _, outputs in data_sets]
+    if fault := fault_of(name):
+        expected = [[fault.right(*_plain(x)).astype(y.dtype)] for x, (y,) in data_sets]
     try:
-        _compare(results, [_plain(outputs) for _, outputs in data_sets], rtol, atol)
+        _compare(results, expected, rtol, atol)
     except AssertionError as error:
         return Outcome(WRONG, str(error))
-    return Outcome(PASS, ", ".join(prepared.specialised))
+    return Outcome(FAULTY) if fault else Outcome(PASS, ", ".join(prepared.specialised))

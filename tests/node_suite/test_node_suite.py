@@ -3,9 +3,9 @@
 import pytest
 
 from mlfc.testing import device_enabled
-from tests.node_suite.cases import CRASH, PASS, WRONG, case_names, run_case
-from tests.node_suite.expected import FAULTY, TARGETS, recorded, verdict
-from tests.sampling import sample
+from tests.node_suite.cases import CRASH, WRONG, case_names, run_case
+from tests.node_suite.expected import TARGETS, recorded, verdict
+from tests.sampling import SEED, sample
 
 EXPECTED = {target: recorded(target) for target in TARGETS}
 QUICK = {"llvm": 120, "c": 20, "opencl": 30}
@@ -17,7 +17,7 @@ MARKS = {"opencl": [pytest.mark.uses_gpu, pytest.mark.slow]}
     [
         pytest.param(target, name, marks=MARKS.get(target, ()))
         for target in TARGETS
-        for name in sample(case_names(), QUICK[target])
+        for name in sample(case_names(), QUICK[target], SEED)
     ],
 )
 def test_a_node_case(target, name):
@@ -26,6 +26,5 @@ def test_a_node_case(target, name):
     outcome = run_case(name, target)
     found, expected = verdict(name, outcome), EXPECTED[target].get(name)
     assert found not in (WRONG, CRASH), outcome.detail
-    # Another release of onnx has other cases, and another CPU may happen to meet a faulty value.
-    if expected is not None:
-        assert found == expected or {found, expected} == {PASS, FAULTY}, outcome.detail
+    # Another release of onnx has other cases.
+    assert expected in (found, None), outcome.detail
