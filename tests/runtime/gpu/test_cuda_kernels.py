@@ -1,6 +1,5 @@
 """CUDA kernels compute what is defined, and suit the toolkit's own assembler and header."""
 
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from mlfc.tir.lowering.lower import lower
 from tests.backends import garbage, with_packings
 from tests.codegen.gpu.test_gpu_source import SOME_TYPES, all_primitives
 from tests.codegen.test_primitives import assert_same
+from tests.external import packaged, tool
 from tests.gpu_kernels import for_device, parameters
 from tests.sampling import FULL
 from tests.tuning.sketches.test_gpu_sketches import KERNELS, assert_close, sample, tasks_of
@@ -64,22 +64,18 @@ def test_candidates_of_every_sketch(cuda_target):
         assert_close(outputs, expected)
 
 
-@pytest.fixture
-def nvcc():
-    """Debian has no recent toolkit, so CI may do without."""
-    return shutil.which("nvcc") or pytest.skip("nvcc is not installed")
-
-
-def test_the_ptx_needs_no_more_than_the_version_that_it_states(nvcc, tmp_path):
-    """The assembler is the one inside a driver, and it refuses what that version lacks."""
+def test_the_ptx_needs_no_more_than_the_version_that_it_states(tmp_path):
+    """The assembler is the one inside the oldest driver that is supported, that of CUDA 12.0."""
+    ptxas = packaged("nvidia-cuda-nvcc-cu12", "ptxas")
     functions = [lower(all_primitives(dtype)[0], f"of_{dtype}") for dtype in SOME_TYPES]
     _, ptx = backend.compile_cuda(for_device(functions, "cuda")[1], "sm_75")
     assert b"\n.version 8.0\n" in ptx
     (tmp_path / "kernels.ptx").write_bytes(ptx)
-    subprocess.run([nvcc, "-cubin", "-arch=sm_90", "kernels.ptx"], check=True, cwd=tmp_path)
+    subprocess.run([ptxas, "-arch=sm_90", "kernels.ptx"], check=True, cwd=tmp_path)
 
 
-def test_the_double_has_the_prototypes_of_cuda_h(nvcc, tmp_path):
+def test_the_double_has_the_prototypes_of_cuda_h():
+    headers = packaged("nvidia-cuda-runtime", "cuda.h").parent
     source = Path(__file__).with_name("fake_cuda.cpp")
-    command = [nvcc, "-std=c++17", "-DFAKE_CUDA_HEADER", "-c", source]
-    subprocess.run(command, check=True, cwd=tmp_path)
+    flags = ["-std=c++17", "-fsyntax-only", "-DFAKE_CUDA_HEADER", f"-I{headers}"]
+    subprocess.run([tool("g++"), *flags, source], check=True)
