@@ -7,11 +7,21 @@ import pytest
 
 import mlfc
 from mlfc.boards import run_on_board
+from mlfc.target import missing_features, parse_target
+from tests.c_programs import driver
 from tests.external import tool
 from tests.models import TARGETS, Net, reference, run
 from tests.sampling import seeds
 
 BOARDS = {"cortex-m4": "c -mcpu=cortex-m4", "cortex-m55": "c -mcpu=cortex-m55"}
+CPUS = {
+    "cortex-a53": "@dot2.4",
+    "cortex-a76": "aarch64.neon.sdot",
+    "skylake-avx512": "pmaddubs.w.512",
+    "cascadelake": "vpdpbusd.512",
+    "alderlake": "vpdpbusd.256",
+}
+"""Those whose dot products the host may lack, each with what its LLVM text calls."""
 
 
 def random_layer(seed):
@@ -54,6 +64,41 @@ def test_on_the_host(any_candidate, seed):
     expected = reference(model, feeds)
     for target in [TARGETS[seed % len(TARGETS)], "c", *BOARDS.values()]:
         np.testing.assert_equal(run(model, feeds, target=target, threads=2), expected, target)
+
+
+def run_on_cpu(folder, model, feeds, cpu):
+    """The outputs and the LLVM text. QEMU stands in for a CPU that this machine cannot."""
+    texts = []
+    options = {"dump": lambda kind, _, text: kind == "ll" and texts.append(text())}
+    if cpu.startswith("cortex"):
+        options |= {"target": f"llvm -mtriple=aarch64-linux-gnu -mcpu={cpu}", "threads": 1}
+        compiler = "aarch64-linux-gnu-gcc"
+        program = driver(folder, model, "static", "-static", compiler=compiler, **options)
+        return program.run(feeds, tool("qemu-aarch64"), "-cpu", cpu), "".join(texts)
+    target = f"llvm -mtriple=x86_64-linux-gnu -mcpu={cpu}"
+    if missing := missing_features(parse_target(target).features):
+        pytest.skip(f"{cpu} is not tested: this CPU lacks {missing[0]}, and so does QEMU")
+    return run(model, feeds, target=target, **options), "".join(texts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cpu", CPUS)
+@pytest.mark.parametrize("seed", seeds(4, 100))
+def test_on_other_cpus(any_candidate, tmp_path, seed, cpu):
+    model, feeds = random_layer(2000 + seed)
+    np.testing.assert_equal(run_on_cpu(tmp_path, model, feeds, cpu)[0], reference(model, feeds))
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+def test_each_cpu_runs_its_instruction(tmp_path, cpu):
+    rng, net = np.random.default_rng(0), Net()
+    x = rng.integers(-128, 128, (5, 70), np.int8)
+    weights = rng.integers(-64, 65, (70, 37), np.int8)
+    x[0], x[1], weights[:, 0], weights[:, 1] = -128, 127, -64, 64
+    y = net.MatMulInteger(net.input(x), weights)
+    outputs, text = run_on_cpu(tmp_path, net.model(), net.feeds, cpu)
+    np.testing.assert_array_equal(outputs[y], x.astype(np.int32) @ weights, strict=True)
+    assert CPUS[cpu] in text
 
 
 @pytest.mark.skipif("llvm -mcpu=haswell" not in TARGETS, reason="needs a CPU with AVX2")
