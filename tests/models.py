@@ -91,13 +91,19 @@ def run(model, feeds, *, threads=1, **options):
     return mlfc.load(mlfc.build(model, threads=threads, **options), threads=threads).run(feeds)
 
 
-def assert_same(actual, expected, tolerance=1e-4):
-    """Floats may differ by `tolerance` times the largest finite one. Other types must be equal."""
+def assert_same(actual, expected, tolerance=1e-4, relative=()):
+    """Floats may differ by `tolerance` times the largest finite one. Other types must be equal.
+
+    In the outputs that `relative` names, each must also be within `tolerance` times itself.
+    """
     assert list(actual) == list(expected)
     for name, wanted in expected.items():
         if wanted.dtype.kind == "f":
             room = tolerance * np.abs(wanted[np.isfinite(wanted)]).max(initial=0.1)
             np.testing.assert_allclose(actual[name], wanted, 0, room, err_msg=name, strict=True)
+            if name in relative:
+                subnormal = np.finfo(wanted.dtype).tiny
+                np.testing.assert_allclose(actual[name], wanted, tolerance, subnormal, err_msg=name)
         else:
             np.testing.assert_array_equal(actual[name], wanted, err_msg=name, strict=True)
 
@@ -114,8 +120,27 @@ def convolved(x, weights, pads=1):
     return total[:, :, top : total.shape[2] - top, left : total.shape[3] - left]
 
 
+_ELEMENTWISE = {
+    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Neg", "Abs", "Sign", "Reciprocal", "Sqrt", "Exp"),
+    *("Log", "Erf", "Floor", "Ceil", "Round", "Min", "Max", "Clip", "Where", "Cast", "CastLike"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh"),
+    *("Atanh", "Relu", "LeakyRelu", "PRelu", "ThresholdedRelu", "Shrink", "Softsign", "Identity"),
+    *("HardSigmoid", "HardSwish"),
+}
+"""onnxruntime loses the small results of Sigmoid, Gelu, Elu and their kin, so those are held to
+their formulas instead, in `test_small_results_keep_their_precision`."""
+
+
+def elementwise_results(model):
+    """Those of one such operator on exact operands. An earlier node's error could be magnified."""
+    graph = model.graph
+    computed = {name for node in graph.node for name in node.output if name}
+    nodes = (x for x in graph.node if x.op_type in _ELEMENTWISE and computed.isdisjoint(x.input))
+    return {node.output[0] for node in nodes}
+
+
 def check(model, feeds, *, tolerance=1e-4, **options):
     """Build with `options`, run, and assert that onnxruntime agrees. Returns the outputs."""
     actual = run(model, feeds, **options)
-    assert_same(actual, reference(model, feeds), tolerance)
+    assert_same(actual, reference(model, feeds), tolerance, elementwise_results(model))
     return actual

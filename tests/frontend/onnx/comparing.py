@@ -5,7 +5,7 @@ from onnx import helper
 
 from mlfc.frontend import import_model
 from mlfc.relay_ir.constants import Constants
-from tests.models import Net, assert_same, reference, run
+from tests.models import Net, assert_same, elementwise_results, reference, run
 
 
 def single_node(op, *operands, opset=19, fed=1, domain=None, **attributes):
@@ -34,10 +34,11 @@ class Cases(list):
 
 
 def assert_compiled_and_folded(model, feeds):
-    expected = reference(model, feeds)
-    assert_same(run(model, feeds), expected)
+    expected, relative = reference(model, feeds), elementwise_results(model)
+    assert_same(run(model, feeds), expected, relative=relative)
     folded = import_model(model, {}, {}, feeds)
     values = Constants(folded.constants)
     for node in folded.nodes:
         values.consider(node.stage)
-    assert_same({port.name: values[port.buffer] for port in folded.outputs}, expected)
+    outputs = {port.name: values[port.buffer] for port in folded.outputs}
+    assert_same(outputs, expected, relative=relative)

@@ -132,6 +132,9 @@ def test_agrees_with_onnxruntime(model, feeds):
     ("op", "options", "exact"),
     [
         ("Elu", {}, lambda x: x if x > 0 else math.expm1(x)),
+        ("Selu", {"alpha": 2.0, "gamma": 0.5}, lambda x: x / 2 if x > 0 else math.expm1(x)),
+        ("Celu", {"alpha": 3.0}, lambda x: x if x > 0 else 3 * math.expm1(x / 3)),
+        ("Sigmoid", {}, lambda x: 1 / (1 + math.exp(-x))),
         ("Softplus", {}, lambda x: math.log1p(math.exp(x))),
         ("Mish", {}, lambda x: x * math.tanh(math.log1p(math.exp(x)))),
         ("Gelu", {}, lambda x: x / 2 * math.erfc(-x / math.sqrt(2))),

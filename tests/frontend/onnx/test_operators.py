@@ -9,10 +9,9 @@ import onnx
 import pytest
 from onnx import TensorProto, numpy_helper
 
-from mlfc.frontend import import_model
 from mlfc.frontend.onnx import registry
-from mlfc.relay_ir.constants import Constants
-from tests.models import Net, assert_same, i64, normal, reference, run
+from tests.frontend.onnx.comparing import assert_compiled_and_folded
+from tests.models import Net, assert_same, i64, normal, run
 from tests.node_suite.cases import case_names, load_case
 from tests.sampling import FULL
 
@@ -174,14 +173,7 @@ def _model(op, opset, operands, fed, attributes):
 
 @pytest.mark.parametrize(("op", "opset", "operands", "fed", "attributes"), CASES)
 def test_compiled_and_folded(op, opset, operands, fed, attributes):
-    model, feeds = _model(op, opset, operands, fed, attributes)
-    expected = reference(model, feeds)
-    assert_same(run(model, feeds), expected)
-    folded = import_model(model, {}, {}, feeds)
-    values = Constants(folded.constants)
-    for node in folded.nodes:
-        values.consider(node.stage)
-    assert_same({port.name: values[port.buffer] for port in folded.outputs}, expected)
+    assert_compiled_and_folded(*_model(op, opset, operands, fed, attributes))
 
 
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="needs a newer onnx")
