@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from mlfc.build import build
 from mlfc.errors import InputError, OptionError
-from mlfc.frontend import ModelSource
+from mlfc.frontend import read_model
 from mlfc.frontend.common.arguments import UnknownConditionError, UnknownValueError
 from mlfc.frontend.onnx import boundary
 from mlfc.frontend.onnx.protos import initializers
-from mlfc.frontend.onnx.reader import read_model
+from mlfc.frontend.onnx.reader import ModelSource
 from mlfc.runtime import Model, load
 from mlfc.tir.dtype import Array
 

@@ -1,38 +1,37 @@
-"""The whole pipeline, from an ONNX model to a library."""
+"""The whole pipeline, from a model to a library.
+
+Each step imports the part of the compiler that it needs. That takes seconds, and a model that is in
+the cache needs none of it.
+"""
+
+from __future__ import annotations
 
 import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
-from numpy.typing import ArrayLike
-
-from mlfc.codegen.lowering import to_program
-from mlfc.codegen.memory.fitting import fit_in_ram
-from mlfc.codegen.options import settle_options
-from mlfc.codegen.package import package
-from mlfc.codegen.protocol import Dump
-from mlfc.codegen.registry import backend_for
-from mlfc.frontend import ModelSource, import_model, read_model
+from mlfc.codegen.options import Options, settle_options
+from mlfc.frontend import Binding, import_model, read_model
+from mlfc.frontend.common.model_entry import ModelEntry
 from mlfc.library import Library
-from mlfc.relay_ir.quantization import fuse_quantization
-from mlfc.tuning.tasks.database import Database
-from mlfc.tuning.tasks.records import record_scheduler
+from mlfc.mlf import Module
+from mlfc.support.cache import Cache, open_cache
+from mlfc.support.forking import fork_waits
+from mlfc.tuning.tasks.database import Database, as_database, contents
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from mlfc.codegen.lowering import Scheduler
+    from mlfc.codegen.protocol import Dump
+    from mlfc.frontend.onnx.reader import ModelSource
+    from mlfc.relay_ir.graph import FusedGraph
+    from mlfc.tuning.tasks.records import RecordScheduler
 
 
-@contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Compiling makes millions of small objects. Searching them for cycles can take 20%."""
-    young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, 1_000_000), *older)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, *older)
-
-
-@_collecting_rarely()
 def build(
     model: ModelSource,
     *,
@@ -56,18 +55,92 @@ def build(
 
     docs/python.md describes the arguments.
     """
-    options = settle_options(target, name, threads, executor, interface, workspace, io_in_workspace)
+    options = settle_options(
+        target,
+        name=name,
+        threads=threads,
+        executor=executor,
+        interface=interface,
+        workspace=workspace,
+        io_in_workspace=io_in_workspace,
+        max_ram=max_ram,
+        rounding=rounding,
+    )
+    binding = Binding(shapes, dims, constants, bounds)
+    database = None if records is None else as_database(records, create=False)
+    cache = None if dump else open_cache()
+    entry = ModelEntry(cache, model, options, binding, database and contents(database))
+    if hit := entry.get():
+        module, sources = hit
+    else:
+        file = read_model(model)
+        sources = file.sources
+        with entry.recording(file.locations), _collecting_rarely():
+            kernels = to_kernels(file, binding, options, dump)
+            del file  # It holds a copy of the weights.
+            scheduler = _record_scheduler(database, options)
+            module = to_module(kernels, scheduler, options, dump, cache)
+            scheduler.report()
+        entry.put(module)
+    return Library(module, sources.union(database.sources if database else ()))
+
+
+def to_kernels(
+    model: ModelSource, binding: Binding, options: Options, dump: Dump | None = None
+) -> FusedGraph:
+    """From a model to calls of kernels, which are what the tuner tunes."""
+    with fork_waits():
+        from mlfc.relay_ir.fusion.fuse import fuse
+        from mlfc.relay_ir.passes import optimize
+        from mlfc.relay_ir.passes.legalize_types import legalize_types
+        from mlfc.relay_ir.quantization import fuse_quantization
+        from mlfc.relay_ir.verify import checkpoint
+
+    after, machine = partial(checkpoint, dump and partial(dump, "relay")), options.target.machine
+    graph = after("import_model", import_model(model, binding))
+    graph = after("legalize_types", legalize_types(graph))
+    graph = after("fuse_quantization", fuse_quantization(graph, options.rounding))
+    graph = optimize(graph, machine, options.goal, after)
+    return after("fuse", fuse(graph, machine, options.goal))
+
+
+def to_module(
+    kernels: FusedGraph,
+    scheduler: Scheduler,
+    options: Options,
+    dump: Dump | None = None,
+    cache: Cache | None = None,
+) -> Module:
+    """From calls of kernels to the module that an archive holds."""
+    with fork_waits():
+        from mlfc.codegen.lowering import lower_kernels
+        from mlfc.codegen.memory.fitting import arrange_memory
+        from mlfc.codegen.package import package
+        from mlfc.codegen.program import program_text
+        from mlfc.codegen.registry import backend_for
+
     backend = backend_for(options, dump)
-    scheduler = record_scheduler(records, options.target, options.threads)
-    scheduled = partial(to_program, scheduler=scheduler, options=options, dump=dump)
-    show_graph = dump and partial(dump, "relay")
-    file = read_model(model)
-    sources = file.sources.union(scheduler.files)
-    graph = fuse_quantization(import_model(file, shapes, dims, constants, bounds), rounding)
-    del file  # It holds a copy of the weights.
-    program = fit_in_ram(graph, scheduled, options, max_ram, show_graph)
-    scheduler.report()
+    program = lower_kernels(kernels, scheduler, backend, options, dump, cache)
+    program = arrange_memory(program, options)
     module = package(program, backend, options)
-    if show_graph:
-        show_graph("as archived", bytes(module.files[f"src/{module.name}.relay"]).decode)
-    return Library(module, sources)
+    if dump:
+        dump("relay", "after arrange_memory", partial(program_text, program))
+        dump("relay", "as archived", bytes(module.files[f"src/{module.name}.relay"]).decode)
+    return module
+
+
+def _record_scheduler(database: Database | None, options: Options) -> RecordScheduler:
+    with fork_waits():
+        from mlfc.tuning.tasks.records import RecordScheduler
+    return RecordScheduler(database, options.target, options.threads)
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Compiling makes millions of small objects. Searching them for cycles can take 20%."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, 1_000_000), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)

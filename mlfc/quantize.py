@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mlfc.errors import InputError, OptionError, UnsupportedError
-from mlfc.frontend import ModelSource, read_model
+from mlfc.frontend import read_model
 from mlfc.frontend.onnx.inputs import input_type
 from mlfc.frontend.onnx.quantizer import (
     counterparts,
@@ -21,6 +21,7 @@ from mlfc.frontend.onnx.quantizer import (
     simplified,
     to_qdq,
 )
+from mlfc.frontend.onnx.reader import ModelSource
 from mlfc.frontend.onnx.reference import (
     Model,
     is_quantized,

@@ -8,23 +8,21 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from mlfc.codegen.lowering import to_program
-from mlfc.codegen.memory.fitting import fit_in_ram, kernels_for
+from mlfc.build import to_kernels, to_module
+from mlfc.codegen.memory.fitting import RamLimitError
 from mlfc.codegen.options import Options, settle_options
 from mlfc.errors import OptionError
-from mlfc.frontend import ModelSource, import_model, read_model
+from mlfc.frontend import Binding, read_model
+from mlfc.frontend.onnx.reader import ModelSource
 from mlfc.mlf import Module
-from mlfc.relay_ir.graph import Graph
-from mlfc.relay_ir.quantization import fuse_quantization
+from mlfc.relay_ir.graph import FusedGraph
 from mlfc.support.files import refuse_overwriting
-from mlfc.target import parse_target
-from mlfc.tuning.measuring.builder import Builder, LocalBuilder, build_kernel, to_module
+from mlfc.tuning.measuring.builder import Builder, LocalBuilder, build_kernel, portable
 from mlfc.tuning.measuring.measure import Job, Measurement
 from mlfc.tuning.measuring.runner import BoardRunner, LocalRunner, Runner, board_for, why_cannot_run
 from mlfc.tuning.measuring.trials import finished, outcome, reason
@@ -67,15 +65,13 @@ class TuneResult:
 
 @dataclass(frozen=True)
 class _Model:
-    graph: Graph
+    kernels: FusedGraph
     options: Options
-    max_ram: int | None
 
     def compile(self, verdicts: Sequence[Record]) -> Module:
         options, database = self.options, Database(replace(x, verdict=True) for x in verdicts)
         scheduler = RecordScheduler(database, options.target, options.threads)
-        scheduled = partial(to_program, scheduler=scheduler, options=options)
-        return to_module(fit_in_ram(self.graph, scheduled, options, self.max_ram, None), options)
+        return portable(to_module(self.kernels, scheduler, options))
 
 
 def extract_tasks(
@@ -90,8 +86,8 @@ def extract_tasks(
     rounding: str = "onnx",
 ) -> list[Workload]:
     """Each distinct kernel of the model once, with the number of its calls."""
-    graph = fuse_quantization(import_model(model, shapes, dims, constants, bounds), rounding)
-    return extract_workloads(kernels_for(graph, parse_target(target), max_ram))
+    options = settle_options(target, max_ram=max_ram, rounding=rounding)
+    return extract_workloads(to_kernels(model, Binding(shapes, dims, constants, bounds), options))
 
 
 def tune(
@@ -129,13 +125,15 @@ def tune(
     _check_positive("timeout", timeout)
     _check_parts(space, scheduler, strategy=strategy, builder=builder, runner=runner)
     start, budget = time.monotonic(), seconds or (math.inf if trials else _DEFAULT_SECONDS)
-    options = settle_options(target, "default", threads, "aot", "c", "static", io_in_workspace)
+    options = settle_options(
+        target, threads=threads, io_in_workspace=io_in_workspace, max_ram=max_ram, rounding=rounding
+    )
     file = read_model(model)
     for path in records.sources if isinstance(records, Database) else [records]:
         refuse_overwriting(path, file.sources)
-    graph = fuse_quantization(import_model(file, shapes, dims, constants, bounds), rounding)
+    kernels = to_kernels(file, Binding(shapes, dims, constants, bounds), options)
     del file  # It holds a copy of the weights.
-    subject, kernels = _Model(graph, options, max_ram), kernels_for(graph, options.target, max_ram)
+    subject = _Model(kernels, options)
     strategy = strategy or GuidedSearch()
     # Between two calls of a kernel, a run of the model reads all the other weights.
     cold = min(sum(x.nbytes for x in kernels.constants), _MAX_FLUSH_BYTES) if flush else 0
@@ -215,7 +213,7 @@ def _untuned(
     subject: _Model, contexts: Sequence[TuneContext], deadline: float
 ) -> tuple[Module | None, float]:
     """The model to confirm against, and its compile time. A short budget cannot afford one."""
-    if contexts and subject.max_ram is None:
+    if contexts and subject.options.max_ram is None:
         typical = sorted(contexts, key=lambda x: x.workload.work)[len(contexts) // 2]
         start = time.monotonic()
         build_kernel(typical.workload.kernel, {}, typical.default.trace, subject.options)
@@ -259,7 +257,7 @@ def _select(contexts: list[TuneContext], tasks: Collection[int] | None) -> list[
 def _runner_here(subject: _Model, timeout: float | None) -> LocalRunner | BoardRunner:
     target = subject.options.target
     if board := board_for(target):
-        return BoardRunner(board, subject.max_ram, timeout)
+        return BoardRunner(board, subject.options.max_ram, timeout)
     if problem := why_cannot_run(target):
         raise OptionError(f"this machine {problem}. --cluster and --device-key reach another")
     return LocalRunner(timeout)
@@ -278,7 +276,7 @@ def _within_ram(
     for context in sorted((x for x in verdicts if not verdicts[x].default), key=gain):
         try:
             return kept, subject.compile(list(kept.values()))
-        except OptionError:
+        except RamLimitError:
             kept[context] = default_verdict(context)
     return kept, subject.compile(list(kept.values()))
 

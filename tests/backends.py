@@ -35,7 +35,7 @@ def _llvm(module, target, threads):
     text = backend.print(module)
     llvm.parse_assembly(text, llvm.create_context()).verify()
     builder = llvm.JITLibraryBuilder().add_current_process()
-    builder.add_object_img(compile_object(text, target))
+    builder.add_object_img(compile_object([text], target))
     builder.add_object_img(thread_pool_object(target.triple))
     for symbol in (*(x.name for x in module.functions), "mlfc_pool_start", "mlfc_pool_stop"):
         builder.export_symbol(symbol)
@@ -62,7 +62,7 @@ def _c(module, target, threads):
     module = run_passes(module, [*generic_passes(), *backend.passes()])
     with tempfile.TemporaryDirectory() as folder:
         flags = [*STRICT_C, "-O1", "-shared", "-fPIC", "-o", f"{folder}/test.so"]
-        source = backend.print(module.functions, {}).encode()
+        source = backend.source({}, module.functions, {}).encode()
         subprocess.run([tool("gcc"), *flags, "-xc", "-", "-lm"], input=source, check=True)
         library = ctypes.CDLL(f"{folder}/test.so")
     names = (function.name for function in module.functions)

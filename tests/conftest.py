@@ -1,14 +1,20 @@
 """Fixtures and settings common to the whole suite."""
 
+import os
 from pathlib import Path
 
 import hypothesis
 import pytest
 
+from mlfc.tir import verify
 from tests.external import unavailable
 from tests.sampling import FULL
 
 pytest_plugins = ["pytester"]
+
+verify.every_step = True
+# Tests replace parts of the compiler, which no key would notice. Those of the cache turn it on.
+os.environ["MLFC_CACHE"] = "off"
 
 # Derandomised, so that a failure is the commit's fault; no deadlines, since examples compile code.
 hypothesis.settings.register_profile(

@@ -5,15 +5,15 @@ import importlib
 
 import numpy as np
 
-from mlfc.codegen.gpu.source import device_passes, device_source
+from mlfc.codegen.gpu.source import device_passes, device_source, kernel_source
 from mlfc.mlf.device import BUFFER_ALIGNMENT
 from mlfc.target import parse_target
 from mlfc.testing import device_enabled
 from mlfc.tir.lowering.lower import lower
-from mlfc.tir.lowering.threads import STATUS, can_fail
+from mlfc.tir.lowering.threads import can_fail
 from mlfc.tir.passes import generic_passes
 from mlfc.tir.passes.manager import run_passes
-from mlfc.tir.stmt import LoopModule
+from mlfc.tir.stmt import STATUS, LoopModule
 from tests.backends import garbage, with_packings
 from tests.external import unavailable
 
@@ -29,7 +29,9 @@ def for_device(functions, target):
     """The functions after all their passes, and their source."""
     target = parse_target(target)
     module = run_passes(LoopModule(tuple(functions)), [*generic_passes(), *device_passes(target)])
-    return module.functions, device_source(module.functions, target)
+    return module.functions, device_source(
+        [kernel_source(x, target) for x in module.functions], target
+    )
 
 
 def parameters(given, compiled):

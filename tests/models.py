@@ -1,12 +1,16 @@
 """Makes small ONNX models, and compares what mlfc computes with what onnxruntime does."""
 
 import platform
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
 from onnx import ValueInfoProto, helper, numpy_helper
 
 import mlfc
+from mlfc.build import to_kernels
+from mlfc.codegen.options import Options
+from mlfc.frontend import Binding
 from mlfc.target import missing_features, parse_target
 
 
@@ -144,3 +148,9 @@ def check(model, feeds, *, tolerance=1e-4, **options):
     actual = run(model, feeds, **options)
     assert_same(actual, reference(model, feeds), tolerance, elementwise_results(model))
     return actual
+
+
+def kernels_of(model, target="llvm", *, for_speed=False, rounding="onnx", **binding):
+    """The fused graph. Only `for_speed` has the methods that spend memory, such as Winograd's."""
+    options = Options(parse_target(target), "default", 1, rounding=rounding)
+    return to_kernels(model, Binding(**binding), replace(options, max_ram=None if for_speed else 1))

@@ -1,46 +1,124 @@
-"""Imports run one way."""
+"""Imports run one way, as the folder map of docs/architecture.md says."""
 
 import ast
 import graphlib
+import importlib
+import re
 from pathlib import Path
+
+import pytest
 
 import mlfc
 
 ROOT = Path(mlfc.__file__).parent
-MODULES = {
+FILES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in ROOT.rglob("*.py")
 }
+TREES = {module: ast.parse(path.read_text()) for module, path in FILES.items()}
+
+_BELOW_TUNING = "target processes tir relay_ir mlf codegen runtime boards"
+_BELOW_REPORTS = f"{_BELOW_TUNING} tensor frontend tuning library"
+MAY_IMPORT = {
+    "support": "",
+    "target": "",
+    "mlf": "",
+    "tir": "",
+    "processes": "target",
+    "relay_ir": "tir target",
+    "tensor": "relay_ir tir",
+    "frontend": "relay_ir tir tensor",
+    "codegen": "relay_ir tir mlf target processes",
+    "library": "mlf",
+    "runtime": "mlf target library",
+    "boards": "mlf runtime",
+    "tuning": _BELOW_TUNING,
+    "profiling": _BELOW_REPORTS,
+    "reports": f"{_BELOW_REPORTS} profiling",
+    "cli": f"{_BELOW_REPORTS} profiling reports build tune quantize",
+}
+"""Any but `tir` may also import `errors` and `support`."""
+SUBFOLDERS = {
+    "tir": "analysis instructions scheduling lowering passes",
+    "relay_ir": "tensors passes quantization fusion",
+    "frontend": "common onnx",
+    "codegen": "memory executors c llvm gpu",
+    "tuning": "sketches tasks measuring search",
+}
+"""Each may import its parent's own files, and those before it."""
+PUBLIC = {
+    "mlfc": "ArchiveError Error InputError Library Model ModelError OptionError UnsupportedError "
+    "build export load quantize register_op tune",
+    "mlfc.backend": "prepare run_model supports_device",
+    "mlfc.mlf": "read_archive read_params read_summaries",
+    "mlfc.target": "parse_target",
+    "mlfc.tensor": "Tensor TensorType call_packed cast compute constant equal erf exp floor log "
+    "matmul maximum minimum position reduce reshape sqrt tanh transpose where",
+    "mlfc.testing": "device_enabled enabled_devices",
+    "mlfc.tune": "extract_tasks",
+    "mlfc.tuning": "BoardRunner Builder ClusterRunner Database GradientBased GuidedSearch "
+    "JSONDatabase Job LocalBuilder LocalRunner Measurement PopenPoolExecutor Record ReplayTrace "
+    "RoundRobin Runner ScheduleFunction SearchStrategy TaskScheduler TuneContext Workload",
+}
+"""What releases have shown, by where it is imported from."""
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports_of(tree):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
+            assert not node.level, "an import is relative"
             names = (f"{node.module}.{alias.name}" for alias in node.names)
-            yield from (name if name in MODULES else node.module for name in names)
+            yield from (name if name in FILES else node.module for name in names)
 
 
-def package_of(module):
-    return ".".join(module.split(".")[: 2 if module.startswith("mlfc.") else 1])
+IMPORTS = {module: set(imports_of(tree)) for module, tree in TREES.items()}
+EDGES = [(x, y) for x in sorted(IMPORTS) for y in sorted(IMPORTS[x]) if y in FILES]
 
 
-IMPORTS = {module: set(imports_of(path)) for module, path in MODULES.items()}
-PACKAGES = {package_of(module): set() for module in MODULES}
-for module, imported in IMPORTS.items():
-    PACKAGES[package_of(module)] |= set(map(package_of, imported)) - {package_of(module)}
+def place(module):
+    """Its folder and its subfolder, or the files that stand for them."""
+    return (*module.split("."), "", "")[1:3]
 
 
-def test_tir_imports_no_sibling():
-    assert not PACKAGES["mlfc.tir"] & PACKAGES.keys()
+def is_allowed(module, imported):
+    (folder, own), (other, theirs) = place(module), place(imported)
+    if folder == other:
+        order = SUBFOLDERS.get(folder, "").split()
+        return not {own, theirs} <= set(order) or order.index(theirs) <= order.index(own)
+    if folder not in MAY_IMPORT or (folder, other) == ("cli", ""):
+        return other != "cli" or folder == "__main__"
+    if folder == "tuning" and own in ("sketches", "tasks"):
+        return other in ("errors", "support", "tir", "relay_ir", "target")
+    return other in MAY_IMPORT[folder].split() + ["errors", "support"] * (folder != "tir")
 
 
-def test_only_the_frontend_imports_onnx():
-    assert [name for name, imported in PACKAGES.items() if "onnx" in imported] == ["mlfc.frontend"]
+def test_each_folder_imports_only_what_it_may():
+    assert [edge for edge in EDGES if not is_allowed(*edge)] == []
+
+
+def test_the_root_holds_only_what_is_public_and_the_folders_of_the_map():
+    public = "__main__ backend build errors quantize testing tune"
+    assert {place(x)[0] for x in FILES} == {"", *public.split(), *MAY_IMPORT}
+
+
+def test_only_its_frontend_imports_onnx():
+    users = (x for x, names in IMPORTS.items() if any(re.match(r"onnx\b", y) for y in names))
+    assert set(map(place, users)) == {("frontend", "onnx")}
+
+
+def test_only_the_registry_imports_every_back_end():
+    back_ends = {("codegen", x) for x in ("c", "llvm", "gpu")}
+    users = [x for x, names in IMPORTS.items() if back_ends <= set(map(place, names))]
+    assert users == ["mlfc.codegen.registry"]
 
 
 def test_no_cycle():
-    graphlib.TopologicalSorter(IMPORTS).prepare()
-    graphlib.TopologicalSorter(PACKAGES).prepare()
+    assert len([*graphlib.TopologicalSorter(IMPORTS).static_order()]) >= len(IMPORTS)
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_public_names_stay_where_they_were(module):
+    found = importlib.import_module(module)
+    assert [x for x in PUBLIC[module].split() if not callable(getattr(found, x, None))] == []

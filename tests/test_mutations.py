@@ -16,7 +16,7 @@ from mlfc.cli.files import read_arrays
 from mlfc.cli.inspect import inspect_archive
 from mlfc.cli.shapes import parse_dims, parse_shapes
 from mlfc.cli.sizes import parse_size
-from mlfc.frontend.onnx.reader import read_model
+from mlfc.frontend import read_model
 from mlfc.mlf import read_archive, read_params, write_params
 from mlfc.target import parse_target
 from mlfc.tuning.tasks.database import JSONDatabase, Record

@@ -98,11 +98,12 @@ def compile_archive(case: Case, threads: int, archive: Path) -> float:
 
 def direct_arithmetic(case: Case) -> Counter[bool]:
     """The multiply-adds of matmuls and convolutions as written, by whether they are integers'."""
-    from mlfc.frontend import import_model
+    from mlfc.frontend import Binding, import_model
+    from mlfc.relay_ir.passes.legalize_types import legalize_types
     from mlfc.relay_ir.quantization import fuse_quantization
     from mlfc.tir.analysis.patterns import as_contraction, iteration_count
 
-    graph = fuse_quantization(import_model(case.path, case.shapes, None, None), "onnx")
+    graph = fuse_quantization(legalize_types(import_model(case.path, Binding(case.shapes))), "onnx")
     counts: Counter[bool] = Counter()
     for stage in filter(as_contraction, (node.stage for node in graph.nodes)):
         counts[not stage.value.dtype.is_float] += iteration_count(stage)

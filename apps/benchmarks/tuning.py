@@ -18,10 +18,10 @@ import numpy as np
 
 import mlfc
 from apps.benchmarks.__main__ import FLOAT_MODELS, positive
+from mlfc.build import to_kernels, to_module
 from mlfc.codegen.options import Options
-from mlfc.frontend import import_model
+from mlfc.frontend import Binding
 from mlfc.mlf import Module
-from mlfc.relay_ir.passes import optimize
 from mlfc.target import parse_target
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tune import extract_tasks, tune
@@ -39,7 +39,6 @@ from mlfc.tuning import (
     RoundRobin,
     TuneContext,
 )
-from mlfc.tuning.measuring.builder import to_module, to_program
 from mlfc.tuning.measuring.trials import run_trials
 from mlfc.tuning.sketches.default import sketch_for
 from mlfc.tuning.sketches.sketch import Candidate, Choices, SketchInput
@@ -141,7 +140,8 @@ def poor(options: argparse.Namespace) -> None:
     build = Options(parse_target("llvm"), "default", options.threads)
     # No block fits such a cache, so no chain forms. Its links' tiles would always be ranked.
     machine = replace(build.target.machine, l2_bytes=1)
-    graph = optimize(import_model(path, shapes, None, None), machine=machine)
+    unchained = replace(build, target=replace(build.target, machine=machine))
+    graph = to_kernels(path, Binding(shapes), unchained)
     settings = {"threads": build.threads, "flush_bytes": FLUSH_BYTES, "baseline": poor_schedule}
     strategy = GuidedSearch()
     contexts = [
@@ -157,8 +157,8 @@ def poor(options: argparse.Namespace) -> None:
     normal = mlfc.build(path, shapes=shapes, threads=build.threads).module
     for label, schedules in (("poor default", [x.default for x in contexts]), ("tuned", verdicts)):
         traces = {x.workload.kernel: y.trace for x, y in zip(contexts, schedules, strict=True)}
-        program = to_program(graph, lambda x, traces=traces: Schedule.replay(x, traces[x]), build)
-        ours, theirs = compare(to_module(program, build), normal, options.timing)
+        module = to_module(graph, lambda x, traces=traces: Schedule.replay(x, traces[x]), build)
+        ours, theirs = compare(module, normal, options.timing)
         print(f"{label}: {ours * 1e3:.2f} ms, {ours / theirs:.3f} of the normal untuned build's")
 
 

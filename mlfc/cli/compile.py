@@ -13,6 +13,7 @@ from mlfc.cli import flags, tvmc
 from mlfc.cli.dumps import Dumps
 from mlfc.cli.files import check_destinations, model_files
 from mlfc.cli.terminal import working
+from mlfc.tuning.tasks.database import record_files
 
 
 def compile_model(
@@ -57,15 +58,14 @@ def compile_model(
     mlfc compile model.onnx -o model.tar --input-shapes x:1x3x224x224
     mlfc compile model_int8.onnx -o model.tar --target "c -mcpu=cortex-m4"
     """
-    # Imported here so that the other commands do not pay for the compiler.
-    from mlfc.tuning.tasks.database import record_files
-
     dumps = Dumps(dump_code or (), output)
     options = flags.model_options(target, input_shapes, dim, constants, bounds, max_ram, rounding)
     settings = tvmc.Settings(options["target"], interface, workspace, io_in_workspace)
     options |= asdict(tvmc.translate(context.obj, settings))
     records = record_files(tuning_records) if tuning_records else []
-    sources = *model_files(model), *records, constants, flags.target_file(target)
+    # Finding external data takes a parse. `export` spares it too, but dumps are written sooner.
+    files = model_files(model) if dumps.paths else [model]
+    sources = *files, *records, constants, flags.target_file(target)
     check_destinations([output, *dumps.paths.values()], *sources)
 
     start = time.perf_counter()

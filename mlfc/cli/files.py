@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlfc.errors import InputError, OptionError
+from mlfc.frontend import read_model
 from mlfc.support.arrays import UNNAMED, Arrays
 from mlfc.support.files import HEAD_BYTES, mistaken_for, refuse_overwriting, replacing, writing
 
@@ -38,9 +39,6 @@ def check_destinations(paths: Iterable[Path | None], *sources: Path | None) -> N
 
 def model_files(path: Path) -> Iterable[Path]:
     """The model and its external data. A pipe can be read only once, and has no data beside it."""
-    # Imported here so that the other commands do not pay for onnx.
-    from mlfc.frontend import read_model
-
     return read_model(path).sources if os.path.isfile(path) else [path]
 
 

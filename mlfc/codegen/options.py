@@ -1,19 +1,22 @@
 """The settled options of one build."""
 
 from dataclasses import dataclass
+from numbers import Integral
 
 from mlfc.errors import OptionError
 from mlfc.mlf import ALIGNMENT, module_name
 from mlfc.mlf.device import DEVICE_TYPES
 from mlfc.mlf.names import symbol_prefix
-from mlfc.target import Target, parse_target, thread_count
+from mlfc.target import Goal, Target, parse_target, thread_count
 from mlfc.target.triples import is_bare_metal
 
-_C_ALIGNMENT = 16
+_LEAST_ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
 class Options:
+    """All that a build is told, apart from the model, its shapes and its records."""
+
     target: Target
     name: str
     """As symbols and file names have it."""
@@ -22,6 +25,13 @@ class Options:
     interface: str = "c"
     workspace: str = "static"
     io_in_workspace: bool = False
+    max_ram: int | None = None
+    """A bound on the bytes of the workspace, the inputs and the outputs together."""
+    rounding: str = "onnx"
+
+    @property
+    def goal(self) -> Goal:
+        return Goal.SPEED if self.max_ram is None else Goal.LEAST_RAM
 
     @property
     def prefix(self) -> str:
@@ -49,7 +59,7 @@ class Options:
     @property
     def lenient(self) -> bool:
         """Whether they also serve C's consumers that pass bare data, and link no runtime."""
-        return self.target.kind == "c" and self.target.option("checks") is None
+        return self.target.traits.bare_tensors and self.target.option("checks") is None
 
     @property
     def workspace_alignment(self) -> int:
@@ -60,18 +70,24 @@ class Options:
         return self._alignment(self.target.constants_alignment)
 
     def _alignment(self, asked: int | None) -> int:
-        return ALIGNMENT if self.target.kind != "c" else max(asked or _C_ALIGNMENT, 8)
+        usual = self.target.traits.alignment
+        return ALIGNMENT if usual is None else max(asked or usual, _LEAST_ALIGNMENT)
 
 
 def settle_options(
     target: str,
-    name: str,
-    threads: int | None,
-    executor: str,
-    interface: str,
-    workspace: str,
-    io_in_workspace: bool,
+    *,
+    name: str = "default",
+    threads: int | None = None,
+    executor: str = "aot",
+    interface: str = "c",
+    workspace: str = "static",
+    io_in_workspace: bool = False,
+    max_ram: int | None = None,
+    rounding: str = "onnx",
 ) -> Options:
+    """Check the arguments of `mlfc.build`, each alone and against the others."""
+    _check_choice("rounding", rounding, "onnx", "tflite-micro")
     _check_choice("executor", executor, "aot", "graph", "none")
     _check_choice("interface", interface, "c", "packed")
     _check_choice("workspace", workspace, "static", "caller")
@@ -95,9 +111,19 @@ def settle_options(
             "interface; leave out interface, workspace and io_in_workspace, and choose one of those"
         )
     count = _threads(parsed, parsed.num_cores if threads is None else threads)
-    return Options(
-        parsed, module_name(name), count, executor, interface, workspace, bool(io_in_workspace)
-    )
+    limit = None if max_ram is None else _ram_limit(max_ram, parsed, executor)
+    form = executor, interface, workspace, bool(io_in_workspace)
+    return Options(parsed, module_name(name), count, *form, limit, rounding)
+
+
+def _ram_limit(max_ram: object, target: Target, executor: str) -> int:
+    if isinstance(max_ram, bool) or not isinstance(max_ram, Integral) or int(max_ram) <= 0:
+        raise OptionError(f"max_ram is {max_ram!r}; give a positive whole number of bytes")
+    if target.machine.gpu:
+        raise OptionError("max_ram does not apply to a GPU's memory; leave it out")
+    if executor != "aot":
+        raise OptionError("max_ram needs the AOT executor; choose that, or leave max_ram out")
+    return int(max_ram)
 
 
 def _threads(target: Target, asked: int | None) -> int:
@@ -107,7 +133,7 @@ def _threads(target: Target, asked: int | None) -> int:
             f"the thread pool needs POSIX threads, which {target.triple} does not have; compile "
             "for one thread, or name the operating system in -mtriple"
         )
-    return count if target.kind == "llvm" and not bare_metal else 1
+    return count if target.traits.threads and not bare_metal else 1
 
 
 def _check_choice(option: str, value: object, *choices: object) -> None:

@@ -3,10 +3,6 @@
 from dataclasses import replace
 from importlib import resources
 
-from mlfc.codegen.executors.aot import aot_executable
-from mlfc.codegen.executors.bare import operator_executable
-from mlfc.codegen.executors.graph import graph_executable
-from mlfc.codegen.gpu.backend import GPUBackend
 from mlfc.codegen.options import Options
 from mlfc.codegen.ports import size_infos, tensor_infos
 from mlfc.codegen.products import products_of
@@ -16,12 +12,11 @@ from mlfc.errors import UnsupportedError
 from mlfc.mlf import Blob, Module, relay_signature, render_header, write_params
 from mlfc.mlf.params import params_member
 
-_EXECUTORS = {"aot": aot_executable, "graph": graph_executable, "none": operator_executable}
 
-
-def package(program: Program, backend: Backend | GPUBackend, options: Options) -> Module:
+def package(program: Program, backend: Backend, options: Options) -> Module:
+    """The program's code under its executor, with the header, the metadata and the runtime."""
     sizes = size_infos((*program.inputs, *program.outputs))
-    if sizes and isinstance(backend, GPUBackend):
+    if sizes and not options.target.traits.run_time_sizes:
         raise UnsupportedError(
             f"the size {sizes[0].name!r} of an input or output varies from run to run, which GPU "
             "targets do not support; compile for 'llvm' or 'c', or if it is an input's, give it "
@@ -32,10 +27,8 @@ def package(program: Program, backend: Backend | GPUBackend, options: Options) -
             f"the size {sizes[0].name!r} varies from run to run, which only the AOT executor with "
             "the C interface can express; use those"
         )
-    if isinstance(backend, GPUBackend):
-        executable = backend.executable(program)
-    else:
-        executable = _EXECUTORS[options.executor](program, backend, options)
+    compiled = {x: code or backend.compile_kernel(x) for x, code in program.kernels.items()}
+    executable = backend.executable(replace(program, kernels=compiled))
     code = executable.code
     kernels = tuple(
         replace(x, products=products_of(program.calls[x.calls[0]], program))

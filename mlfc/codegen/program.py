@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
-from mlfc.relay_ir.graph import FusedGraph, KernelCall, Origin, Port
+from mlfc.relay_ir.graph import KernelCall, Origin, Port
 from mlfc.tir.dtype import Array
-from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.expr import Buffer
-from mlfc.tir.lowering.lower import lower
-from mlfc.tir.passes.manager import Observer, Pass, run_passes
-from mlfc.tir.scheduling.schedule import Schedule
-from mlfc.tir.stage import Kernel, Stage
-from mlfc.tir.stmt import Function, LoopModule
-from mlfc.tir.text import Names, module_text
-
-_MAX_LABEL = 40
-"""Keeps a kernel's name, with the longest module name, within what TVM's C runtime accepts."""
+from mlfc.tir.stmt import Function
+from mlfc.tir.text import Names, declaration
 
 
 class ByteRange(NamedTuple):
@@ -108,89 +99,54 @@ class ProgramCall:
         return self.footprint or Footprint(spans, writes, {})
 
 
+class KernelCode(NamedTuple):
+    """One function, compiled as far as its back end can without the others."""
+
+    text: str
+    helpers: tuple[str, ...] = ()
+    """The definitions that must precede `text`. Functions share them."""
+    binary: bytes | None = None
+    """An object file."""
+
+
 @dataclass(frozen=True)
 class Program:
+    """The calls in the order in which they run, with the functions and constants that they need."""
+
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     constants: Mapping[Buffer, Array]
     """In the order of their first use."""
-    kernels: LoopModule
+    kernels: Mapping[Function, KernelCode | None]
+    """In the order of their first calls. One that the planner made has no code until `package`."""
     calls: tuple[ProgramCall, ...]
     faults: Mapping[int, str]
     views: Mapping[Buffer, View] = field(default_factory=dict)
     """The buffers that are parts of others. Only the AOT executor is given any."""
+
+    @property
+    def code(self) -> dict[Function, KernelCode]:
+        """That of every kernel, once all have been compiled."""
+        compiled = {function: code for function, code in self.kernels.items() if code}
+        assert len(compiled) == len(self.kernels)
+        return compiled
 
     def locate(self, buffer: Buffer) -> View:
         return View(buffer, 0).within(self.views)
 
     def with_calls(self, calls: Sequence[ProgramCall]) -> Program:
         """With those calls, and the functions that they need."""
-        functions = {call.function.name: call.function for call in calls}
-        kernels = replace(self.kernels, functions=tuple(functions.values()))
+        kernels = {call.function: self.kernels.get(call.function) for call in calls}
         return replace(self, kernels=kernels, calls=tuple(calls))
 
 
-def make_program(
-    graph: FusedGraph,
-    scheduler: Callable[[Kernel], Schedule],
-    passes: Sequence[Pass],
-    prefix: str,
-    observe: Observer | None = None,
-) -> Program:
-    """Schedule and lower each distinct kernel once, and lay out the weights as it reads them."""
+def program_text(program: Program) -> str:
+    """The calls, each with its results and its arguments, and then the views."""
     names = Names()
-    schedules: dict[Kernel, Schedule] = {}
-    lowered = []
-    for call in graph.calls:
-        if call.kernel not in schedules:
-            schedules[call.kernel] = scheduler(call.kernel)
-            name = names.fresh(f"{prefix}_fused_{_label(call.origins)}")
-            lowered.append(lower(schedules[call.kernel], name))
-    module = LoopModule(tuple(lowered))
-    if observe:
-        observe("as lowered", partial(module_text, module))
-    module = run_passes(module, passes, observe)
-    functions = dict(zip(schedules, zip(lowered, module.functions, strict=True), strict=True))
-
-    constants = _Constants(graph.constants)
-    calls: list[ProgramCall] = []
-    faults: dict[int, str] = {}
-    for call in graph.calls:
-        signature, function = functions[call.kernel]
-        bound = constants.bind(call, schedules[call.kernel].packings)
-        args = tuple(constants.use(bound[x]) for x in signature.params if x in bound)
-        scratch = function.scratch and replace(function.scratch)
-        if call.fault:
-            faults[len(faults) + 1] = call.fault
-        status = len(faults) if call.fault else 0
-        calls.append(ProgramCall(function, args, call.results, scratch, call.origins, status, call))
-    return Program(graph.inputs, graph.outputs, constants.used, module, tuple(calls), faults)
-
-
-def _label(origins: Sequence[Origin]) -> str:
-    words = dict.fromkeys(re.sub(r"[^a-z0-9]", "", origin.op.lower()) for origin in origins)
-    return "_".join(words)[:_MAX_LABEL].rstrip("_")
-
-
-class _Constants:
-    def __init__(self, arrays: Mapping[Buffer, Array]) -> None:
-        self.used: dict[Buffer, Array] = {}
-        self._arrays = dict(arrays)
-        self._packed: dict[tuple[object, ...], Buffer] = {}
-
-    def bind(self, call: KernelCall, packings: Sequence[Stage]) -> dict[object, Buffer]:
-        """The buffer for each input of the kernel, and for each packed copy of one."""
-        bound: dict[object, Buffer] = dict(zip(call.kernel.inputs, call.args, strict=True))
-        for packing in packings:
-            key = (packing, *(bound[x] for x in packing.inputs))
-            if key not in self._packed:
-                self._packed[key] = packed = replace(packing.output)
-                sources = {x: self._arrays[bound[x]] for x in packing.inputs}
-                (self._arrays[packed],) = evaluate_stage(packing, sources)
-            bound[packing.output] = self._packed[key]
-        return bound
-
-    def use(self, buffer: Buffer) -> Buffer:
-        if buffer in self._arrays:
-            self.used[buffer] = self._arrays[buffer]
-        return buffer
+    lines = [
+        f"{', '.join(declaration(x, names) for x in call.results) or 'check'} = "
+        f"{call.function.name}({', '.join(map(names, call.args))})"
+        for call in program.calls
+    ]
+    views = (f"{names(x)} lies in {names(base)} at {at}" for x, (base, at) in program.views.items())
+    return "\n".join([*lines, *views, ""])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from mlfc.codegen.program import ProgramCall
+from mlfc.codegen.program import KernelCode, Program, ProgramCall
 from mlfc.mlf import Blob, BufferInfo, KernelInfo, Linkage
 from mlfc.mlf.device import DeviceCode
 from mlfc.tir.analysis.patterns import iteration_count
@@ -12,6 +12,7 @@ from mlfc.tir.dtype import POINTER, Array
 from mlfc.tir.expr import Buffer, Expr, call
 from mlfc.tir.passes.manager import Pass
 from mlfc.tir.stmt import Function
+from mlfc.tir.verify import Printable
 
 Dump = Callable[[str, str, Callable[[], str]], None]
 """Is given a kind of code, a title, and a function that prints the code."""
@@ -32,24 +33,12 @@ class EntryFile:
 
 @dataclass(frozen=True)
 class Code:
+    """A module's files of code, and what the runtime needs in order to load them."""
+
     files: Mapping[str, Blob]
     constants_bytes: int
     linkage: Linkage | None = None
     device: DeviceCode | None = None
-
-
-class Backend(Protocol):
-    dump: Dump | None
-
-    def passes(self) -> list[Pass]:
-        """The passes that depend on the target. They follow the generic ones."""
-
-    def addresses(self, constants: Mapping[Buffer, Array]) -> dict[Buffer, Expr]:
-        """Where functions find the constants that `code` links in."""
-
-    def code(
-        self, entry: EntryFile, functions: Sequence[Function], constants: Mapping[Buffer, Array]
-    ) -> Code: ...
 
 
 @dataclass(frozen=True)
@@ -61,6 +50,40 @@ class Executable:
     kernels: tuple[KernelInfo, ...]
     params: Mapping[str, Array] = field(default_factory=dict)
     buffers: tuple[BufferInfo, ...] = ()
+
+
+class Backend(Protocol):
+    """What each kind of target implements. `registry.backend_for` makes one for a build."""
+
+    printable: Printable
+    """What its passes may leave in a function."""
+
+    def passes(self) -> list[Pass]:
+        """The passes that depend on the target. They follow the generic ones."""
+
+    def compile_kernel(self, function: Function) -> KernelCode:
+        """It may run in another process, and what it gives is cached."""
+
+    def executable(self, program: Program) -> Executable:
+        """The whole module, from a program whose kernels are compiled."""
+
+
+class HostPrinter(Protocol):
+    """What the executors need of a back end whose code runs on the host."""
+
+    dump: Dump | None
+
+    def addresses(self, constants: Mapping[Buffer, Array]) -> dict[Buffer, Expr]:
+        """Where functions find the constants that `code` links in."""
+
+    def code(
+        self,
+        entry: EntryFile,
+        kernels: Mapping[Function, KernelCode],
+        callers: Sequence[Function],
+        constants: Mapping[Buffer, Array],
+    ) -> Code:
+        """The entry file, and one that holds the kernels with the executor's `callers` of them."""
 
 
 def kernel_infos(calls: Sequence[ProgramCall], names: Sequence[str]) -> tuple[KernelInfo, ...]:

@@ -8,7 +8,7 @@ from mlfc.codegen.llvm.backend import LLVMBackend
 from mlfc.codegen.options import Options
 from mlfc.codegen.protocol import Backend, Dump
 
-_BACKENDS: dict[str, Callable[[Options, Dump | None], Backend | GPUBackend]] = {
+_BACKENDS: dict[str, Callable[[Options, Dump | None], Backend]] = {
     "llvm": LLVMBackend,
     "c": CBackend,
     "cuda": GPUBackend,
@@ -16,5 +16,6 @@ _BACKENDS: dict[str, Callable[[Options, Dump | None], Backend | GPUBackend]] = {
 }
 
 
-def backend_for(options: Options, dump: Dump | None = None) -> Backend | GPUBackend:
+def backend_for(options: Options, dump: Dump | None = None) -> Backend:
+    """A new back end for one build."""
     return _BACKENDS[options.target.kind](options, dump)

@@ -1,6 +1,31 @@
-"""Reads models into the graph IR, with a folder for each file format."""
+"""Reads models into the graph IR, with a folder for each file format.
 
-from mlfc.frontend.onnx.importer import import_model
-from mlfc.frontend.onnx.reader import ModelSource, read_model
+A reader is imported when it is first needed, since `onnx` takes over a second to import.
+"""
 
-__all__ = ["ModelSource", "import_model", "read_model"]
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from mlfc.frontend.common.binding import Binding
+from mlfc.support.forking import fork_waits
+
+if TYPE_CHECKING:
+    from mlfc.frontend.onnx.reader import ModelFile, ModelSource
+    from mlfc.relay_ir.graph import Graph
+
+__all__ = ["Binding", "import_model", "read_model"]
+
+
+def read_model(source: ModelSource) -> ModelFile:
+    """The parsed model, with the files that it lies in."""
+    with fork_waits():
+        from mlfc.frontend.onnx.reader import read_onnx
+    return read_onnx(source)
+
+
+def import_model(source: ModelSource, binding: Binding | None = None) -> Graph:
+    """The model's graph, with the types that the model gives its tensors."""
+    with fork_waits():
+        from mlfc.frontend.onnx.importer import import_onnx
+    return import_onnx(read_model(source), binding or Binding())

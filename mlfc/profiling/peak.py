@@ -32,7 +32,7 @@ def measure_peak(threads: int, *, integer: bool) -> float:
     backend = LLVMBackend(Options(target, "peak", 1))
     function, products = _chains(target.machine, integer)
     module = run_passes(LoopModule((function,)), [*generic_passes(), *backend.passes()])
-    library = link([compile_object(backend.print(module), target)], {}, [function.name])
+    library = link([compile_object([backend.print(module)], target)], {}, [function.name])
     kernel = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(library[function.name])
 
     def rate() -> float:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,11 +12,24 @@ from mlfc.tir.expr import Buffer
 from mlfc.tir.stage import Kernel, Stage
 
 
+class Role(Enum):
+    """What a frontend tells the passes about a node, where its stages do not show it."""
+
+    OTHER = auto()
+    CONVERSION = auto()
+    """It only quantises or dequantises."""
+    DYNAMIC_QUANTIZATION = auto()
+    """It quantises to a scale that it finds as it runs."""
+    SOFTMAX = auto()
+
+
 class Origin(NamedTuple):
     """The node of the source model that a stage came from."""
 
     op: str
+    """Only a label, for names and messages."""
     name: str
+    role: Role = Role.OTHER
 
 
 class Port(NamedTuple):

@@ -5,13 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from mmap import PAGESIZE
 from typing import NamedTuple
 
-MAGIC = b"\x7fELF\x02\x01"
-"""With 64-bit fields, little-endian."""
+from mlfc.support.elf import LOCAL, WEAK, ZEROS, ElfObject, Symbol
 
 _X86_64, _AARCH64 = 62, 183
-_SYMBOLS, _RELOCATIONS, _ZEROS = 2, 4, 8
 _WRITABLE, _ALLOCATED = 1, 2
-_LOCAL, _WEAK = 0, 2
 
 # A symbol's stub jumps to the address that is stored after it, which is also the symbol's entry in
 # the global offset table: `jmp *2(%rip)`, and `ldr x16, .+8; br x16`.
@@ -23,50 +20,17 @@ class LinkError(RuntimeError):
     """The objects are damaged, or need a symbol that nothing defines."""
 
 
-class _Section(NamedTuple):
-    kind: int
-    flags: int
-    offset: int
-    size: int
-    link: int
-    info: int
-    alignment: int
-
-
-class _Symbol(NamedTuple):
-    name: str
-    binding: int
-    section: int
-    """0 if the object does not define it."""
-    value: int
-
-
-class _Object:
+class _Object(ElfObject):
     def __init__(self, file: bytes) -> None:
-        if not file.startswith(MAGIC):
-            raise LinkError("an object is not 64-bit ELF")
-        self._file = file
-        self.machine, table, count = struct.unpack_from("<18xH20xQ12xH", file)
-        rows = struct.iter_unpack("<4xIQ8xQQIIQ8x", file[table : table + 64 * count])
-        self.sections = [_Section(*row) for row in rows]
-        (symbols,) = (x for x in self.sections if x.kind == _SYMBOLS)
-        names = self.data(self.sections[symbols.link])
-        self.symbols = [
-            _Symbol(names[at : names.index(0, at)].decode(), info >> 4, section, value)
-            for at, info, section, value in struct.iter_unpack("<IBxHQ8x", self.data(symbols))
-        ]
+        super().__init__(file)
         self.places: dict[int, int] = {}
         """Where each section that a run needs lies in the image."""
 
-    def data(self, section: _Section) -> bytes:
-        return self._file[section.offset : section.offset + section.size]
-
-    def relocations(self) -> Iterator[tuple[int, int, _Symbol, int]]:
+    def placed_relocations(self) -> Iterator[tuple[int, int, Symbol, int]]:
         """The place in the image, the type, the symbol and the addend of each."""
-        for section in self.sections:
-            if section.kind == _RELOCATIONS and section.info in self.places:
-                for at, kind, symbol, addend in struct.iter_unpack("<QIIq", self.data(section)):
-                    yield self.places[section.info] + at, kind, self.symbols[symbol], addend
+        for section, (at, kind, symbol, addend) in self.relocations():
+            if section in self.places:
+                yield self.places[section] + at, kind, self.symbols[symbol], addend
 
 
 class Image:
@@ -74,7 +38,7 @@ class Image:
 
     def __init__(self, files: Iterable[bytes]) -> None:
         self._objects = [_Object(file) for file in files]
-        names = (x.name for file in self._objects for x in file.symbols if x.binding != _LOCAL)
+        names = (x.name for file in self._objects for x in file.symbols if x.binding != LOCAL)
         self._stubs = {name: n * _STUB_BYTES for n, name in enumerate(dict.fromkeys(names))}
         self.code_size = self._lay_out(len(self._stubs) * _STUB_BYTES, _ALLOCATED)
         self.size = self._lay_out(self.code_size, _ALLOCATED | _WRITABLE)
@@ -98,9 +62,9 @@ class Image:
             (x, base + file.places[x.section] + x.value)
             for file in self._objects
             for x in file.symbols
-            if x.binding != _LOCAL and x.section
+            if x.binding != LOCAL and x.section
         ]
-        defined.sort(key=lambda pair: pair[0].binding != _WEAK)
+        defined.sort(key=lambda pair: pair[0].binding != WEAK)
         addresses = {symbol.name: address for symbol, address in defined} | dict(imports)
         (machine,) = {file.machine for file in self._objects}
         for name, stub in self._stubs.items():
@@ -110,10 +74,10 @@ class Image:
         relocate = _relocate_x86_64 if machine == _X86_64 else _relocate_aarch64
         for file in self._objects:
             for number, place in file.places.items():
-                if (section := file.sections[number]).kind != _ZEROS:
+                if (section := file.sections[number]).kind != ZEROS:
                     memory[place : place + section.size] = file.data(section)
-            for place, kind, symbol, addend in file.relocations():
-                if symbol.binding == _LOCAL:
+            for place, kind, symbol, addend in file.placed_relocations():
+                if symbol.binding == LOCAL:
                     target = base + file.places[symbol.section] + symbol.value + addend
                     reach = _Reach(target, target, None)
                 else:

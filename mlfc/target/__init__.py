@@ -5,9 +5,10 @@ Only `parse_target` is public.
 
 from mlfc.target.host import available_cores, missing_features, runs_here, thread_count
 from mlfc.target.parse import parse_target, split_target
-from mlfc.target.target import Gpu, Machine, Target
+from mlfc.target.target import Goal, Gpu, Machine, Target
 
 __all__ = [
+    "Goal",
     "Gpu",
     "Machine",
     "Target",

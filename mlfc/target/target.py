@@ -1,6 +1,7 @@
 """A target as the compiler uses it: what code may contain, and what the machine is good at."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from mlfc.target.cpus import BASE_CPUS
 from mlfc.target.triples import arch_of
@@ -41,6 +42,43 @@ class Machine:
         return 4 if self.word_registers else None
 
 
+class Goal(Enum):
+    """What a build favours."""
+
+    SPEED = auto()
+    LEAST_RAM = auto()
+    """No memory is spent on speed."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How the kinds of target differ, for the steps that all of them share."""
+
+    threads: bool = False
+    """Whether kernels share their loops among threads of the host."""
+    alignment: int | None = None
+    """That of the workspace and the constants, unless the target's options give another. With None
+    it is the archive's own."""
+    scarce_ram: bool = False
+    """Whether it pays to follow each kernel's accesses, so that buffers can overlap further."""
+    overlap: bool = False
+    """Whether a kernel's result may lie over its arguments."""
+    run_time_sizes: bool = False
+    """Whether the sizes of inputs and outputs may vary."""
+    bare_tensors: bool = False
+    """Whether a packed function's callers may set only `data`, and link no runtime."""
+
+
+_TRAITS = {
+    "llvm": Traits(threads=True, overlap=True, run_time_sizes=True),
+    "c": Traits(
+        alignment=16, scarce_ram=True, overlap=True, run_time_sizes=True, bare_tensors=True
+    ),
+    "cuda": Traits(),
+    "opencl": Traits(),
+}
+
+
 @dataclass(frozen=True)
 class Target:
     """What to compile for. `parse_target` makes one, and `str` gives its canonical text.
@@ -62,6 +100,10 @@ class Target:
 
     def option(self, name: str) -> str | None:
         return dict(self.options).get(name)
+
+    @property
+    def traits(self) -> Traits:
+        return _TRAITS[self.kind]
 
     @property
     def triple(self) -> str:

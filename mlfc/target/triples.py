@@ -29,6 +29,11 @@ def system_of(triple: str) -> str | None:
     return next(("darwin" if x.startswith("macos") else x for x in names), None)
 
 
+def is_apple(triple: str) -> bool:
+    """Whether its objects are Mach-O. Every other system that mlfc serves has ELF."""
+    return system_of(triple) in ("darwin", "ios", "tvos")
+
+
 def is_bare_metal(triple: str) -> bool:
     """Whether a triple says that there is no operating system."""
     return not system_of(triple) and not _BARE_METAL.isdisjoint(triple.split("-"))

@@ -249,7 +249,7 @@ _interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 _RANK = attrgetter("rank")
 
 
-def _intern(kind: type[_Node], *fields: Hashable, key: Hashable = None) -> _Node:
+def intern(kind: type[_Node], *fields: Hashable, key: Hashable = None) -> _Node:
     identity: tuple[type, Hashable] = kind, fields if key is None else key
     node: _Node | None = _interned.get(identity)
     if node is None:
@@ -260,7 +260,7 @@ def _intern(kind: type[_Node], *fields: Hashable, key: Hashable = None) -> _Node
 @lru_cache(maxsize=1 << 12)
 def _index(value: int) -> Const:
     """The commonest nodes are kept alive, which saves making them again and again."""
-    return _intern(Const, value, INDEX)
+    return intern(Const, value, INDEX)
 
 
 def const(value: Any, dtype: DType = INDEX) -> Expr:
@@ -273,7 +273,7 @@ def const(value: Any, dtype: DType = INDEX) -> Expr:
     with np.errstate(over="ignore"):
         stored = np.array(value, dtype.numpy)
     # The bits are the key, because 0.0 equals -0.0 and NaN does not equal itself.
-    return _intern(Const, stored.item(), dtype, key=(stored.tobytes(), dtype))
+    return intern(Const, stored.item(), dtype, key=(stored.tobytes(), dtype))
 
 
 TRUE, FALSE = const(True, BOOL), const(False, BOOL)
@@ -286,19 +286,19 @@ def as_expr(value: Operand, dtype: DType = INDEX) -> Expr:
 
 def load(buffer: Buffer, indices: Sequence[Operand], mask: Expr | None = None) -> Load:
     assert len(indices) == len(buffer.shape), f"{buffer} is indexed {len(indices)} times"
-    return _intern(Load, buffer, tuple(map(as_expr, indices)), mask)
+    return intern(Load, buffer, tuple(map(as_expr, indices)), mask)
 
 
 def address(buffer: Buffer, offset: Operand = 0) -> Expr:
-    return _intern(Address, buffer, as_expr(offset))
+    return intern(Address, buffer, as_expr(offset))
 
 
 def call(name: str, dtype: DType, *args: Expr) -> Expr:
-    return _intern(Call, name, args, dtype)
+    return intern(Call, name, args, dtype)
 
 
 def string(text: str) -> Expr:
-    return _intern(String, text)
+    return intern(String, text)
 
 
 def broadcast(value: Expr, lanes: int) -> Expr:
@@ -338,7 +338,7 @@ def linear(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
         return const(constant)
     if len(terms) == 1 and terms[0][1] == 1 and not constant:
         return terms[0][0]
-    return _intern(Sum, terms, constant)
+    return intern(Sum, terms, constant)
 
 
 def op(name: str, *operands: Operand, dtype: DType | None = None) -> Expr:
@@ -357,7 +357,7 @@ def _applied(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr:
     folded = _fold_index(name, args) if args[0].dtype == INDEX else None
     if folded is None:
         folded = _fold(name, args, dtype)
-    return _intern(Op, name, args, dtype) if folded is None else folded
+    return intern(Op, name, args, dtype) if folded is None else folded
 
 
 def _fold_index(name: str, args: tuple[Expr, ...]) -> Expr | None:
@@ -388,7 +388,7 @@ def _nonnegative(index: Expr) -> Expr:
         return TRUE if constant >= 0 else FALSE
     if (shared := math.gcd(*[factor for _, factor in terms])) > 1:
         index = linear(((atom, factor // shared) for atom, factor in terms), constant // shared)
-    return _intern(Op, "le", (ZERO, index), BOOL)
+    return intern(Op, "le", (ZERO, index), BOOL)
 
 
 def _divide(name: str, index: Expr, divisor: int) -> Expr:
@@ -410,7 +410,7 @@ def _divide(name: str, index: Expr, divisor: int) -> Expr:
             return whole + inner // divisor % int(first // divisor)
         case "mod", Op("mod", (inner, Const(first))) if first > 0 and first % divisor == 0:
             return inner % divisor
-    atom = _intern(Op, name, (rest, const(divisor)), INDEX)
+    atom = intern(Op, name, (rest, const(divisor)), INDEX)
     return whole + atom if name == "floordiv" else atom
 
 

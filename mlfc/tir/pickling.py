@@ -1,66 +1,72 @@
-"""Carries a kernel to another process, where its expressions must be interned anew."""
+"""Carries kernels and functions to another process, where their expressions are interned anew."""
 
 import io
 import pickle
 from dataclasses import fields
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
-from mlfc.tir import expr
-from mlfc.tir.expr import Address, Call, Const, Expr, Load, Op, String, Sum, Var
-from mlfc.tir.stage import Kernel, Stage
+from mlfc.tir import expr, stmt
+from mlfc.tir.expr import Address, Buffer, Call, Const, Expr, Load, Op, String, Sum, Var
+from mlfc.tir.stage import Stage
+
+_GLOBALS: dict[Var | Buffer, str] = {stmt.SLOT: "SLOT", stmt.STATUS: "STATUS"}
+"""What is known by its identity."""
+
+
+def dumps(value: object) -> bytes:
+    """Pickle anything that holds expressions."""
+    file = io.BytesIO()
+    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+def loads(data: bytes | memoryview) -> Any:
+    """What `dumps` was given, with variables and buffers of its own."""
+    return _Unpickler(io.BytesIO(data)).load()
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.variables: list[Var] = []
-
     def reducer_override(self, node: Any) -> Any:
         match node:
-            case Var():
-                self.variables.append(node)
-                state = {k: v for k, v in vars(node).items() if k not in ("rank", "vars")}
-                return _variable, (type(node), node.name), state
+            case Op() | Call():
+                return expr.intern, (type(node), node.name, node.args, node.dtype)
+            case Sum(terms, constant):
+                return expr.intern, (Sum, terms, constant)
             case Const(value):
                 return expr.const, (value, node.dtype)
-            case Sum(terms, constant):
-                return expr.linear, (terms, constant)
-            case Op(name, args):
-                return partial(expr.op, dtype=node.dtype), (name, *args)
             case Load(buffer, indices):
-                return expr.load, (buffer, indices, node.mask)
+                return expr.intern, (Load, buffer, indices, node.mask)
+            case Var() | Buffer() if node in _GLOBALS:
+                return _global, (_GLOBALS[node],)
+            case Var():
+                state = {k: v for k, v in vars(node).items() if k not in ("rank", "vars")}
+                return _variable, (type(node), node.rank[1:]), state
             case Address(buffer, offset):
                 return expr.address, (buffer, offset)
-            case Call(name, args):
-                return expr.call, (name, node.dtype, *args)
             case String(text):
                 return expr.string, (text,)
             case Expr():
                 raise TypeError(f"cannot pickle a {type(node).__name__}")
             case Stage():
                 # This leaves out what the stage has cached.
-                return partial(
-                    type(node), **{x.name: getattr(node, x.name) for x in fields(node)}
-                ), ()
+                state = {x.name: getattr(node, x.name) for x in fields(node)}
+                return partial(type(node), **state), ()
         return NotImplemented
 
 
-def _variable(kind: type[Var], name: str) -> Var:
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return partial(_variable, now=Var("now").rank) if found is _variable else found
+
+
+def _global(name: str) -> Any:
+    return getattr(stmt, name)
+
+
+def _variable(kind: type[Var], age: tuple[int, ...], now: tuple[int, ...]) -> Var:
+    """A sum orders its variables by age, so these keep their order, and follow all that exist."""
     variable = kind.__new__(kind)
-    Var.__init__(variable, name)
+    variable.rank, variable.vars = (*now, *age), frozenset({variable})
     return variable
-
-
-def pack_kernel(kernel: Kernel) -> bytes:
-    survey, file = _Pickler(io.BytesIO()), io.BytesIO()
-    survey.dump(kernel)
-    # A sum orders its variables by age, so they are made again in the same order.
-    _Pickler(file).dump((sorted(survey.variables, key=lambda x: x.rank), kernel))
-    return file.getvalue()
-
-
-@lru_cache(maxsize=16)
-def unpack_kernel(data: bytes) -> Kernel:
-    kernel: Kernel = pickle.loads(data)[1]
-    return kernel

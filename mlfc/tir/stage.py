@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import Self
 
@@ -12,16 +13,28 @@ from mlfc.tir.dtype import INDEX, DType
 from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Var, const, op
 from mlfc.tir.visit import loads, replace_node, rewrite_loads, substitute
 
-ROW = "row"
-"""In stages that can run one row at a time, the name of the last axis that they all share."""
+
+class AxisRole(Enum):
+    PLAIN = auto()
+    ROW = auto()
+    """In stages that can run one row at a time, the last axis that they all share."""
 
 
 class Axis(Var):
     """A variable that takes each value from zero up to its extent."""
 
-    def __init__(self, name: str, extent: int) -> None:
+    def __init__(self, name: str, extent: int, role: AxisRole = AxisRole.PLAIN) -> None:
         super().__init__(name)
-        self.extent = extent
+        self.extent, self.role = extent, role
+
+    @staticmethod
+    def row(extent: int) -> Axis:
+        """Keys and traces hold its name."""
+        return Axis("row", extent, AxisRole.ROW)
+
+    @property
+    def is_row(self) -> bool:
+        return self.role is AxisRole.ROW
 
 
 def make_axes(shape: Iterable[int], prefix: str = "i") -> tuple[Axis, ...]:
@@ -196,7 +209,7 @@ class Kernel:
     links: tuple[int, ...] = ()
     """For a chain, which is several kernels in one: how many of the stages each has."""
     small: frozenset[Buffer] = frozenset()
-    """The constants that are known to be within `dot.SMALL_WEIGHT` of zero."""
+    """The constants that are known to be within the `max_weight` of the target's dot products."""
 
     @property
     def outputs(self) -> tuple[Buffer, ...]:

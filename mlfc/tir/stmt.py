@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 
+from mlfc.tir.dtype import INT32
 from mlfc.tir.expr import Address, Buffer, Const, Expr, Load, Op, Var, address, load, op
 from mlfc.tir.visit import rewrite_loads, walk
 
 SLOT = Var("slot")
 """In a parallel loop, a number that is unique among the threads running it, counted from zero."""
+STATUS = Buffer("status", (1,), INT32)
+"""Stands in for a function's result, which a launch lacks. A thread that fails sets it."""
 
 
 class LoopKind(Enum):
@@ -108,7 +111,7 @@ class LaunchShape:
     shared_bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Function:
     """A function of buffers that do not overlap. It returns an int32 status, zero at its end."""
 

@@ -1,6 +1,5 @@
 """The text form of expressions, stages and functions."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterator
 
@@ -151,11 +150,6 @@ def kernel_text(kernel: Kernel, name: str, names: Names) -> str:
     )
     lines = [f"kernel {name}({', '.join(params)}):"]
     return "\n  ".join(lines + [stage_text(stage, names) for stage in kernel.stages])
-
-
-def kernel_digest(kernel: Kernel) -> str:
-    """A hash of the kernel's structure, the same in every process."""
-    return hashlib.sha256(kernel_text(kernel, "", Names()).encode()).hexdigest()[:32]
 
 
 def function_text(function: Function) -> str:

@@ -50,7 +50,7 @@ def code(name):
 
     def dump(kind, title, text):
         if kind == "ll":
-            texts[title] = text()
+            texts[title] = texts.get(title, "") + text()
 
     with _nominal_caches(), tempfile.TemporaryDirectory() as folder:
         library = mlfc.build(make()[0], dump=dump, **options)

@@ -10,10 +10,11 @@ from mlfc.relay_ir.graph import Origin
 from mlfc.relay_ir.tensors.operations import matmul, maximum
 from mlfc.relay_ir.tensors.tensor import GraphBuilder, constant
 from mlfc.relay_ir.text import graph_text
-from mlfc.relay_ir.verify import InvalidGraphError, verify
+from mlfc.relay_ir.verify import verify_graph
 from mlfc.tir.dtype import FLOAT32, INT32
 from mlfc.tir.expr import cast
 from mlfc.tir.stage import make_axes
+from mlfc.tir.verify import InvalidIRError
 from tests.random_models import random_model
 
 
@@ -50,7 +51,11 @@ def test_every_pass_is_dumped_and_the_same_each_time():
     model, _ = random_model(3)
     first = dumps()
     titles = [title for kind, title in first if kind == "relay"]
-    assert (titles[0], *titles[-2:]) == ("as imported", "after fuse", "as archived")
+    assert (titles[0], *titles[-2:]) == (
+        "after import_model",
+        "after arrange_memory",
+        "as archived",
+    )
     assert "after assign_layouts" in titles
     assert dumps() == first
 
@@ -67,6 +72,6 @@ def test_every_pass_is_dumped_and_the_same_each_time():
     ],
 )
 def test_the_verifier(damage, message):
-    verify(dense())
-    with pytest.raises(InvalidGraphError, match=message):
-        verify(damage(dense()))
+    verify_graph(dense())
+    with pytest.raises(InvalidIRError, match=message):
+        verify_graph(damage(dense()))

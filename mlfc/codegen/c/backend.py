@@ -3,13 +3,17 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from mlfc.codegen.c import arm
 from mlfc.codegen.c.accessors import c_accessors, packed_header
+from mlfc.codegen.c.instructions import PRIMITIVES
 from mlfc.codegen.c.literals import array_definition
 from mlfc.codegen.c.printer import Printer
 from mlfc.codegen.c.strict import StrictBody
+from mlfc.codegen.executors import host_executable
 from mlfc.codegen.memory import plan_constants
 from mlfc.codegen.options import Options
-from mlfc.codegen.protocol import Code, Dump, EntryFile
+from mlfc.codegen.program import KernelCode, Program
+from mlfc.codegen.protocol import Code, Dump, EntryFile, Executable
 from mlfc.codegen.render import render
 from mlfc.mlf import Blob
 from mlfc.tir.dtype import Array
@@ -17,13 +21,18 @@ from mlfc.tir.expr import Buffer, Expr, address
 from mlfc.tir.passes import target_passes
 from mlfc.tir.passes.manager import Pass
 from mlfc.tir.passes.packed_calls import packed_callees
-from mlfc.tir.stmt import Function
+from mlfc.tir.stmt import Function, LoopKind
+from mlfc.tir.verify import Printable
 
 _STACK_LIMIT = 112
 """Room for a register tile. Anything larger goes in the workspace, where it is accounted for."""
 
 
 class CBackend:
+    """The `Backend` and the `HostPrinter` of the target `c`."""
+
+    printable = Printable({LoopKind.SERIAL}, {*PRIMITIVES, *arm.DSP, *arm.HELIUM, "ramp"})
+
     def __init__(self, options: Options, dump: Dump | None = None) -> None:
         self._options, self.dump = options, dump
 
@@ -34,22 +43,35 @@ class CBackend:
             keys.insert(0, "arm-dsp")
         return target_passes(keys, threads=1, alignment=alignment, stack=_STACK_LIMIT)
 
-    def print(self, functions: Sequence[Function], constants: Mapping[Buffer, Array]) -> str:
+    def compile_kernel(self, function: Function) -> KernelCode:
+        return _printed(function, {})
+
+    def executable(self, program: Program) -> Executable:
+        return host_executable(program, self, self._options)
+
+    def source(
+        self,
+        kernels: Mapping[Function, KernelCode],
+        callers: Sequence[Function],
+        constants: Mapping[Buffer, Array],
+    ) -> str:
+        """The file that defines the constants and the functions."""
         defined = {
             buffer: array_definition(f"constant{number}", array, "MLFC_CONSTANT")
             for number, (buffer, array) in enumerate(constants.items())
         }
-        printer = Printer({buffer: name for buffer, (_, name) in defined.items()}, StrictBody)
+        symbols = {buffer: name for buffer, (_, name) in defined.items()}
+        functions = {**kernels, **{x: _printed(x, symbols) for x in callers}}
         accessors = c_accessors(functions)
         callees = {name for function in functions for name in packed_callees(function.body)}
         external = sorted(callees - {function.name for function in functions})
         return render(
             "kernels.c",
             options=self._options,
-            functions=[printer.function(function) for function in functions],
+            functions=[code.text for code in functions.values()],
             packed_header=packed_header() if accessors else "",
             helpers=[
-                *printer.helpers,
+                *dict.fromkeys(x for code in functions.values() for x in code.helpers),
                 *accessors,
                 *(f"mlfc_packed_function {x};" for x in external),
             ],
@@ -60,7 +82,11 @@ class CBackend:
         return {buffer: address(buffer) for buffer in constants}
 
     def code(
-        self, entry: EntryFile, functions: Sequence[Function], constants: Mapping[Buffer, Array]
+        self,
+        entry: EntryFile,
+        kernels: Mapping[Function, KernelCode],
+        callers: Sequence[Function],
+        constants: Mapping[Buffer, Array],
     ) -> Code:
         printer = Printer({})
         printed = [printer.function(function) for function in entry.functions]
@@ -72,7 +98,7 @@ class CBackend:
             **entry.values,
         )
         size = plan_constants(constants, self._options.constants_alignment).size
-        return Code(self._sources([first, self.print(functions, constants)]), size)
+        return Code(self._sources([first, self.source(kernels, callers, constants)]), size)
 
     def _sources(self, texts: Sequence[str]) -> dict[str, Blob]:
         files: dict[str, Blob] = {}
@@ -82,3 +108,8 @@ class CBackend:
                 self.dump("c", member, partial(str, text))
             files[member] = text.encode()
         return files
+
+
+def _printed(function: Function, symbols: Mapping[Buffer, str]) -> KernelCode:
+    printer = Printer(symbols, StrictBody)
+    return KernelCode(printer.function(function), tuple(printer.helpers))

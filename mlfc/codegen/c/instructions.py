@@ -19,6 +19,8 @@ _OPERATORS = {
 _LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
 MATH = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "nearbyint"}
 _WRAPPING = ("add", "sub", "mul", "raw_shl")
+PRIMITIVES = frozenset({*_OPERATORS, *MATH, "select", "guard", "cast", "bitcast", "not", "neg"})
+"""Those that any C compiler can be given."""
 
 
 class Text(NamedTuple):

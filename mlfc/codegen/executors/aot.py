@@ -14,7 +14,7 @@ from mlfc.codegen.memory import Pool, lifetimes, plan_memory
 from mlfc.codegen.options import Options
 from mlfc.codegen.ports import size_infos, tensor_infos
 from mlfc.codegen.program import Program
-from mlfc.codegen.protocol import STATIC_WORKSPACE, Backend, EntryFile, Executable, kernel_infos
+from mlfc.codegen.protocol import STATIC_WORKSPACE, EntryFile, Executable, HostPrinter, kernel_infos
 from mlfc.mlf import AFTER_CALL, POOL_NAME, BufferInfo, io_names
 from mlfc.mlf.names import main_symbol
 from mlfc.tir.dtype import INT32, UINT8
@@ -23,16 +23,16 @@ from mlfc.tir.passes.packed_abi import dtype_fields
 from mlfc.tir.stmt import Evaluate, Function, Return, Stmt, seq
 
 
-def aot_executable(program: Program, backend: Backend, options: Options) -> Executable:
+def aot_executable(program: Program, printer: HostPrinter, options: Options) -> Executable:
     workspace = plan_memory(program, options)
-    constants = backend.addresses(program.constants)
+    constants = printer.addresses(program.constants)
     main = aot_main(program, main_symbol(options.name), workspace, constants)
     values = _interface_values(program, main, workspace, options)
     if options.interface == "packed":
-        entry = _packed_interface(program, main, values, backend, options)
+        entry = _packed_interface(program, main, values, printer, options)
     else:
         entry = EntryFile("run", values)
-    code = backend.code(entry, [*program.kernels.functions, main], program.constants)
+    code = printer.code(entry, program.code, [main], program.constants)
     names = [step.function.name for step in program.calls]
     buffers = tuple(
         BufferInfo(workspace.offsets[x], x.nbytes, max(first, 0), min(last, len(names) - 1))
@@ -95,7 +95,7 @@ def _packed_interface(
     program: Program,
     main: Function,
     values: Mapping[str, object],
-    backend: Backend,
+    printer: HostPrinter,
     options: Options,
 ) -> EntryFile:
     """The run function takes the inputs, the outputs, and the pool if that is the caller's."""
@@ -119,4 +119,4 @@ def _packed_interface(
     ]
     names = [f"{options.prefix}_get_c_metadata", run.name]
     values = {**values, "described": described, "names": names}
-    return EntryFile("packed", values, make_packed([run], params, backend, options))
+    return EntryFile("packed", values, make_packed([run], params, printer, options))

@@ -12,7 +12,7 @@ from mlfc.codegen.executors.packed import (
 )
 from mlfc.codegen.options import Options
 from mlfc.codegen.program import Program
-from mlfc.codegen.protocol import Backend, Executable, kernel_infos
+from mlfc.codegen.protocol import Executable, HostPrinter, kernel_infos
 from mlfc.tir.expr import Buffer, address
 from mlfc.tir.stmt import Function, LoopModule
 from mlfc.tir.text import Names, module_text
@@ -20,9 +20,9 @@ from mlfc.tir.text import Names, module_text
 _MAX_LABEL = 32
 
 
-def operator_executable(program: Program, backend: Backend, options: Options) -> Executable:
+def bare_executable(program: Program, printer: HostPrinter, options: Options) -> Executable:
     """The functions' names sort in the order of the calls, and a tensor has one name in all."""
-    constants = backend.addresses(program.constants)
+    constants = printer.addresses(program.constants)
     tensors, names = port_tensors(program), Names()
     for tensor in tensors.values():
         names.fresh(tensor.name)
@@ -44,10 +44,9 @@ def operator_executable(program: Program, backend: Backend, options: Options) ->
         label = step.function.name.removeprefix(options.prefix)[:_MAX_LABEL]
         functions.append(Function(f"{options.prefix}_{number:05}{label}", tuple(params), body))
 
-    packed = make_packed(functions, labels, backend, options)
-    everything = (*program.kernels.functions, *packed)
-    code = backend.code(registry(packed, options), everything, program.constants)
-    text = module_text(LoopModule((*program.kernels.functions, *functions)))
+    packed = make_packed(functions, labels, printer, options)
+    code = printer.code(registry(packed, options), program.code, packed, program.constants)
+    text = module_text(LoopModule((*program.kernels, *functions)))
     files = {**code.files, f"src/tir-{options.device_type}.txt": text.encode()}
     infos = kernel_infos(program.calls, [function.name for function in functions])
     kernels = (replace(x, arguments=args) for x, args in zip(infos, arguments, strict=True))

@@ -19,7 +19,7 @@ from mlfc.codegen.executors.packed import (
 from mlfc.codegen.memory import lifetimes
 from mlfc.codegen.options import Options
 from mlfc.codegen.program import Program, ProgramCall
-from mlfc.codegen.protocol import Backend, Code, Executable, kernel_infos
+from mlfc.codegen.protocol import Code, Executable, HostPrinter, kernel_infos
 from mlfc.errors import UnsupportedError
 from mlfc.mlf import TensorInfo, c_names
 from mlfc.mlf.graph import Entry, ExecutorGraph, ExecutorNode, graph_member, write_graph
@@ -45,10 +45,10 @@ class GraphParts(NamedTuple):
     labels: dict[Buffer, str]
 
 
-def graph_executable(program: Program, backend: Backend, options: Options) -> Executable:
+def graph_executable(program: Program, printer: HostPrinter, options: Options) -> Executable:
     parts = make_graph(program, options)
-    packed = make_packed(parts.functions, parts.labels, backend, options)
-    code = backend.code(registry(packed, options), [*program.kernels.functions, *packed], {})
+    packed = make_packed(parts.functions, parts.labels, printer, options)
+    code = printer.code(registry(packed, options), program.code, packed, {})
     return with_graph(code, parts, program, options)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlfc.codegen.options import Options
 from mlfc.codegen.program import Program, ProgramCall
-from mlfc.codegen.protocol import Backend, EntryFile
+from mlfc.codegen.protocol import EntryFile, HostPrinter
 from mlfc.errors import UnsupportedError
 from mlfc.mlf import TensorInfo
 from mlfc.tir.dtype import INT32
@@ -66,9 +66,12 @@ def packed_passes(options: Options, labels: Mapping[Buffer, str]) -> list[Pass]:
 
 
 def make_packed(
-    functions: Iterable[Function], labels: Mapping[Buffer, str], backend: Backend, options: Options
+    functions: Iterable[Function],
+    labels: Mapping[Buffer, str],
+    printer: HostPrinter,
+    options: Options,
 ) -> tuple[Function, ...]:
-    observe = backend.dump and partial(backend.dump, "tir")
+    observe = printer.dump and partial(printer.dump, "tir")
     return run_passes(
         LoopModule(tuple(functions)), packed_passes(options, labels), observe
     ).functions

@@ -1,7 +1,6 @@
 """Lays a program out in one block of device memory, and prints the C that describes it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from importlib import resources
 from pathlib import PurePosixPath
 
@@ -38,9 +37,7 @@ def plan_block(program: Program, options: Options) -> tuple[Plan, list[DeviceKer
         array = np.ravel(program.constants[buffer]).astype(buffer.dtype.numpy, copy=False)
         data[offset : offset + buffer.nbytes] = array.view(np.uint8)
 
-    # Footprints let a result take the place of an argument, which only a serial kernel can bear.
-    calls = tuple(replace(step, footprint=None) for step in program.calls)
-    workspace = plan_memory(replace(program, calls=calls), options)
+    workspace = plan_memory(program, options)
     offsets = {**constants.offsets}
     offsets |= {buffer: constants.size + at for buffer, at in workspace.offsets.items()}
     # One byte more, so that not even an empty buffer has the offset of a port.
@@ -52,7 +49,7 @@ def plan_block(program: Program, options: Options) -> tuple[Plan, list[DeviceKer
 
     numbers: dict[DeviceKernel, int] = {}
     launches = []
-    for step in calls:
+    for step in program.calls:
         kernel = device_kernel(step, step.function.name)
         args = (*(offsets[buffer] for buffer in step.buffers), *[end] * bool(kernel.status))
         launches.append(Launch(numbers.setdefault(kernel, len(numbers)), args))

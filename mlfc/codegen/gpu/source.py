@@ -15,19 +15,20 @@ Results need IEEE division and square roots. CUDA has them unless fast math is a
 needs `-cl-fp32-correctly-rounded-divide-sqrt`, which a device may not offer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from mlfc.codegen.c.literals import type_of
 from mlfc.codegen.c.printer import Body, Printer
 from mlfc.codegen.gpu.dialects import DIALECTS, Dialect
+from mlfc.codegen.program import KernelCode
 from mlfc.target import Target
 from mlfc.tir.dtype import INDEX, DType
 from mlfc.tir.expr import Buffer, Expr, Load, Op, address
-from mlfc.tir.lowering.threads import STATUS, can_fail
+from mlfc.tir.lowering.threads import can_fail
 from mlfc.tir.passes.device import LaunchOnOneThread, NarrowIndices, PlanDeviceScratch, VerifyLaunch
 from mlfc.tir.passes.lower_intrinsics import LowerIntrinsics
 from mlfc.tir.passes.manager import Pass
-from mlfc.tir.stmt import Allocate, Barrier, For, Function, Stmt, Store, statements, written
+from mlfc.tir.stmt import STATUS, Allocate, Barrier, For, Function, Stmt, Store, statements, written
 
 
 def device_passes(target: Target) -> list[Pass]:
@@ -43,12 +44,18 @@ def device_passes(target: Target) -> list[Pass]:
     ]
 
 
-def device_source(functions: Sequence[Function], target: Target) -> str:
-    """One file that holds each function as a kernel of the same name."""
-    dialect, printer = DIALECTS[target.kind], Printer({})
-    kernels = [_Kernel(printer, dialect, function).text() for function in functions]
-    helpers = [dialect.helper.format(helper) + "\n" for helper in printer.helpers]
-    return "\n".join([dialect.prelude, *helpers, *kernels])
+def kernel_source(function: Function, target: Target) -> KernelCode:
+    """The function as a kernel of the same name."""
+    printer = Printer({})
+    text = _Kernel(printer, DIALECTS[target.kind], function).text()
+    return KernelCode(text, tuple(printer.helpers))
+
+
+def device_source(kernels: Collection[KernelCode], target: Target) -> str:
+    """One file that holds the kernels."""
+    dialect = DIALECTS[target.kind]
+    helpers = dict.fromkeys(dialect.helper.format(x) + "\n" for y in kernels for x in y.helpers)
+    return "\n".join([dialect.prelude, *helpers, *(kernel.text for kernel in kernels)])
 
 
 class _Kernel(Body):

@@ -1,9 +1,11 @@
 """Turns a program into the objects of an `llvm` archive."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
+from mlfc.codegen.executors import host_executable
 from mlfc.codegen.llvm.accessors import with_llvm_accessors
+from mlfc.codegen.llvm.elf import merged
 from mlfc.codegen.llvm.objects import (
     assembly,
     blank_constants_object,
@@ -11,14 +13,16 @@ from mlfc.codegen.llvm.objects import (
     function_attributes,
     thread_pool_object,
 )
-from mlfc.codegen.llvm.printer import ModulePrinter
-from mlfc.codegen.memory import Pool, plan_constants
+from mlfc.codegen.llvm.printer import PRINTABLE, ModulePrinter
+from mlfc.codegen.memory import plan_constants
 from mlfc.codegen.options import Options
-from mlfc.codegen.protocol import Code, Dump, EntryFile
+from mlfc.codegen.program import KernelCode, Program
+from mlfc.codegen.protocol import Code, Dump, EntryFile, Executable
 from mlfc.codegen.render import render
 from mlfc.mlf import ALIGNMENT, Blob, Linkage
 from mlfc.support.threads import side_by_side
-from mlfc.target.triples import is_bare_metal
+from mlfc.target import available_cores
+from mlfc.target.triples import is_apple, is_bare_metal
 from mlfc.tir.dtype import UINT8, Array
 from mlfc.tir.expr import Buffer, Expr, address
 from mlfc.tir.passes import target_passes
@@ -28,11 +32,16 @@ from mlfc.tir.passes.transpose import TransposeGathers
 from mlfc.tir.stmt import Function, LoopModule
 
 THREAD_POOL = "runtime/lib/mlfc_thread_pool.o"
+_FILL_THREADS = 4
 _STACK_LIMIT = 4096
 """Room for any register tile, which has to be on the stack for LLVM to keep it in registers."""
 
 
 class LLVMBackend:
+    """The `Backend` and the `HostPrinter` of the target `llvm`."""
+
+    printable = PRINTABLE
+
     def __init__(self, options: Options, dump: Dump | None = None) -> None:
         self._options, self._target, self.dump = options, options.target, dump
         self._pool = Buffer(f"{options.prefix}_constants", (0,), UINT8)
@@ -49,29 +58,49 @@ class LLVMBackend:
         printer = ModulePrinter(function_attributes(self._target), self._options.threads)
         return with_llvm_accessors(printer.print(module))
 
+    def compile_kernel(self, function: Function) -> KernelCode:
+        return self._compiled(self.print(LoopModule((function,))))
+
+    def executable(self, program: Program) -> Executable:
+        return host_executable(program, self, self._options)
+
     def addresses(self, constants: Mapping[Buffer, Array]) -> dict[Buffer, Expr]:
         offsets = plan_constants(constants, ALIGNMENT).offsets
         return {buffer: address(self._pool, offset) for buffer, offset in offsets.items()}
 
     def code(
-        self, entry: EntryFile, functions: Sequence[Function], constants: Mapping[Buffer, Array]
+        self,
+        entry: EntryFile,
+        kernels: Mapping[Function, KernelCode],
+        callers: Sequence[Function],
+        constants: Mapping[Buffer, Array],
     ) -> Code:
         target, layout = self._target, plan_constants(constants, ALIGNMENT)
-        first = render(f"{entry.template}.ll", **entry.values) + self.print(
-            LoopModule(entry.functions)
-        )
-        texts = [first, self.print(LoopModule(tuple(functions), (self._pool,)))]
         files: dict[str, Blob] = {}
+
+        def write_objects() -> None:
+            head = render(f"{entry.template}.ll", **entry.values)
+            first = self._compiled(head + self.print(LoopModule(entry.functions)))
+            last = self._compiled(self.print(LoopModule(tuple(callers), (self._pool,))))
+            for number, parts in enumerate([[first], [*kernels.values(), last]]):
+                files[self._member(number)] = self._joined(self._member(number), parts)
+            if not is_bare_metal(target.triple):
+                files[THREAD_POOL] = thread_pool_object(target.triple)
+
         if constants:
-            member = self._member(len(texts))
+            member = self._member(2)
             image, start = blank_constants_object(self._pool.name, layout.size, target)
-            # Neither LLVM nor NumPy holds the interpreter's lock, so the two run side by side.
-            fill: Callable[[], None] = partial(_fill, image[start:], layout, constants)
-            side_by_side([lambda: files.update(self._objects(texts)), fill])
+            # Neither LLVM nor NumPy holds the interpreter's lock, so they run side by side.
+            places, count = list(layout.offsets.items()), min(available_cores(), _FILL_THREADS)
+            shares: Iterable[Callable[[], None]] = (
+                partial(_fill, image[start:], places[n::count], constants) for n in range(count)
+            )
+            side_by_side([write_objects, *shares])
             files[member] = image.data.toreadonly()
         else:
-            files, member, start = self._objects(texts), None, 0
-        # Python brings its own workspace and finds functions by symbol, so it needs no glue.
+            write_objects()
+            member, start = None, 0
+        # Python brings its own workspace and finds functions by symbol, so it needs no entry file.
         linked = tuple(x for x in tuple(files)[1:] if x != member)
         linkage = Linkage(target.triple, target.features, linked, member, start)
         return Code(files, layout.size, linkage)
@@ -79,19 +108,23 @@ class LLVMBackend:
     def _member(self, number: int) -> str:
         return f"codegen/host/lib/{self._options.file_stem}{number}.o"
 
-    def _objects(self, texts: Sequence[str]) -> dict[str, Blob]:
-        files: dict[str, Blob] = {}
-        for member, text in zip(map(self._member, range(len(texts))), texts, strict=True):
+    def _compiled(self, text: str) -> KernelCode:
+        """Only ELF objects can be merged, so for Apple's systems the text waits for the others."""
+        is_elf = not is_apple(self._target.triple)
+        return KernelCode(text, binary=compile_object([text], self._target) if is_elf else None)
+
+    def _joined(self, member: str, parts: Sequence[KernelCode]) -> bytes:
+        for text in (part.text for part in parts):
             if self.dump:
                 self.dump("ll", member, partial(str, text))
                 self.dump("asm", member, partial(assembly, text, self._target))
-            files[member] = compile_object(text, self._target)
-        if not is_bare_metal(self._target.triple):
-            files[THREAD_POOL] = thread_pool_object(self._target.triple)
-        return files
+        objects = [part.binary for part in parts if part.binary]
+        return merged(objects) if objects else compile_object([x.text for x in parts], self._target)
 
 
-def _fill(memory: Array, layout: Pool, arrays: Mapping[Buffer, Array]) -> None:
-    for buffer, offset in layout.offsets.items():
+def _fill(
+    memory: Array, places: Iterable[tuple[Buffer, int]], arrays: Mapping[Buffer, Array]
+) -> None:
+    for buffer, offset in places:
         place = memory[offset:][: buffer.nbytes]
         place.view(buffer.dtype.numpy).reshape(buffer.shape)[...] = arrays[buffer]

@@ -82,6 +82,12 @@ _SHUFFLES: dict[str, Callable[[int, int], int]] = {
     "zip_odd": lambda n, k: 2 * k + 1,
 }
 
+PRIMITIVES = frozenset(
+    {*_BINARY, *_INTRINSICS, *_SHUFFLES, "neg", "not", "select", "bitcast", "cast"}
+    | {"vpdpbusd", "sdot", "pmaddubsw", "pmaddwd"}
+)
+"""Those that `instruction` spells."""
+
 
 class Instruction(NamedTuple):
     text: str

@@ -1,5 +1,6 @@
 """Makes object files of LLVM text, and of the constants."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -9,10 +10,9 @@ import numpy as np
 from mlfc.codegen.llvm import elf
 from mlfc.codegen.llvm.thread_pool import thread_pool_ir
 from mlfc.mlf import ALIGNMENT
-from mlfc.runtime.elf import MAGIC
 from mlfc.target import Target, parse_target
 from mlfc.target.cpus import BASE_CPUS
-from mlfc.target.triples import arch_of
+from mlfc.target.triples import arch_of, is_apple
 from mlfc.tir.dtype import Array
 
 _MARKER = b"mlfc: the constants start here."
@@ -37,10 +37,13 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _optimized(text: str, target: Target) -> Any:
+def _optimized(texts: Sequence[str], target: Target) -> Any:
     """Loops arrive tiled, unrolled and vectorised, so little is left for LLVM but registers."""
     machine = _machine(target)
-    module = llvm.parse_assembly(text, llvm.create_context())
+    context = llvm.create_context()
+    module, *others = (llvm.parse_assembly(text, context) for text in texts)
+    for other in others:
+        module.link_in(other)
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     passes = llvm.create_new_module_pass_manager()
     passes.add_always_inliner_pass()
@@ -50,19 +53,20 @@ def _optimized(text: str, target: Target) -> Any:
     return module
 
 
-def compile_object(text: str, target: Target) -> bytes:
-    return bytes(_machine(target).emit_object(_optimized(text, target)))
+def compile_object(texts: Sequence[str], target: Target) -> bytes:
+    """One object file of the modules that the texts are."""
+    return bytes(_machine(target).emit_object(_optimized(texts, target)))
 
 
 @cache
 def thread_pool_object(triple: str) -> bytes:
     """It uses no optional instruction, so that all modules for one triple can share it."""
     baseline = parse_target(f"llvm -mtriple={triple} -mcpu={BASE_CPUS[arch_of(triple)]}")
-    return compile_object(thread_pool_ir(arch_of(triple)), baseline)
+    return compile_object([thread_pool_ir(arch_of(triple))], baseline)
 
 
 def assembly(text: str, target: Target) -> str:
-    return str(_machine(target).emit_assembly(_optimized(text, target)))
+    return str(_machine(target).emit_assembly(_optimized([text], target)))
 
 
 def blank_constants_object(symbol: str, size: int, target: Target) -> tuple[Array, int]:
@@ -70,8 +74,8 @@ def blank_constants_object(symbol: str, size: int, target: Target) -> tuple[Arra
 
     As text, the weights would take minutes.
     """
-    small = _marked_object(symbol, 0, target)
-    if small.startswith(MAGIC):
+    if not is_apple(target.triple):
+        small = _marked_object(symbol, 0, target)
         return elf.with_longer_section(small, small.index(_MARKER), size, ALIGNMENT)
     marked = _marked_object(symbol, size, target)
     data, start = np.frombuffer(marked, np.uint8).copy(), marked.index(_MARKER)
@@ -83,4 +87,4 @@ def _marked_object(symbol: str, size: int, target: Target) -> bytes:
     marker, rest = f"[{len(_MARKER)} x i8]", f"[{max(size - len(_MARKER), 0)} x i8]"
     value = f'{{{marker} c"{_MARKER.decode()}", {rest} zeroinitializer}}'
     text = f"@{symbol} = constant {{{marker}, {rest}}} {value}, align {ALIGNMENT}"
-    return compile_object(text, target)
+    return compile_object([text], target)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from mlfc.codegen.available import Available, mentioned
 from mlfc.codegen.llvm.instructions import (
+    PRIMITIVES,
     Instruction,
     Value,
     call,
@@ -49,6 +50,12 @@ from mlfc.tir.stmt import (
     Store,
     escaping_buffers,
     written,
+)
+from mlfc.tir.verify import Printable
+
+PRINTABLE = Printable(
+    {LoopKind.SERIAL, LoopKind.PARALLEL},
+    {*PRIMITIVES, "broadcast", "ramp", "vector", "pick", "guard", "prefetch"},
 )
 
 _STACK_ALIGNMENT = 64

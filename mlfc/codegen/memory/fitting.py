@@ -1,7 +1,7 @@
 """Arranges a program to need little RAM, and no more than a given amount."""
 
-from collections.abc import Callable, Iterator
-from numbers import Integral
+from collections.abc import Iterator
+from dataclasses import replace
 
 from mlfc.codegen.memory import lifetimes, plan_memory
 from mlfc.codegen.memory.footprints import AccessPatterns, access_patterns, with_footprints
@@ -13,44 +13,25 @@ from mlfc.codegen.memory.views import elide_copies
 from mlfc.codegen.options import Options
 from mlfc.codegen.program import Program
 from mlfc.errors import OptionError
-from mlfc.relay_ir.graph import FusedGraph, Graph
-from mlfc.relay_ir.passes import optimize
 from mlfc.support.wording import first_few
-from mlfc.target import Target
-from mlfc.tir.passes.manager import Observer
 
 _NEAR_PEAK = 0.95
 _MAX_NAMED = 6
 
 
-def kernels_for(
-    graph: Graph, target: Target, max_ram: int | None, observe: Observer | None = None
-) -> FusedGraph:
-    """Under a limit on RAM, no memory is spent on speed."""
-    return optimize(graph, observe, target.machine if max_ram is None else None)
+class RamLimitError(OptionError):
+    """No arrangement of the model fits in `max_ram`."""
 
 
-def fit_in_ram(
-    graph: Graph,
-    to_program: Callable[[FusedGraph], Program],
-    options: Options,
-    max_ram: int | None,
-    observe: Observer | None,
-) -> Program:
-    """`max_ram` bounds the bytes of the workspace, the inputs and the outputs together."""
-    if max_ram is not None:
-        if isinstance(max_ram, bool) or not isinstance(max_ram, Integral) or max_ram <= 0:
-            raise OptionError(f"max_ram is {max_ram!r}; give a positive whole number of bytes")
-        if options.target.machine.gpu:
-            raise OptionError("max_ram does not apply to a GPU's memory; leave it out")
-        if options.executor != "aot":
-            raise OptionError("max_ram needs the AOT executor; choose that, or leave max_ram out")
-    program = to_program(kernels_for(graph, options.target, max_ram, observe))
+def arrange_memory(program: Program, options: Options) -> Program:
+    """The cheapest order, overlap and streaming of the calls that keeps to `options.max_ram`."""
     if options.executor != "aot":
         return program
 
-    candidates = _arrangements(program, options)
+    candidates, max_ram = _arrangements(program, options), options.max_ram
     best = next(candidates)
+    if not options.target.traits.overlap:
+        return replace(best, calls=tuple(replace(call, footprint=None) for call in best.calls))
     if max_ram is None or (least := _ram(best, options)) <= max_ram:
         return best
     for candidate in candidates:
@@ -61,7 +42,7 @@ def fit_in_ram(
             return candidate
         if needed < least:
             best, least = candidate, needed
-    raise OptionError(_refusal(best, least, max_ram, options))
+    raise RamLimitError(_refusal(best, least, max_ram, options))
 
 
 def _arrangements(program: Program, options: Options) -> Iterator[Program]:
@@ -76,7 +57,7 @@ def _arrangements(program: Program, options: Options) -> Iterator[Program]:
         return min(given, found, key=lambda order: _ram(elide_copies(order, alignment), options))
 
     # Tracing takes time, which is well spent only where RAM is scarce.
-    if options.target.kind != "c":
+    if not options.target.traits.scarce_ram:
         yield elide_copies(ordered({}), alignment)
     patterns = access_patterns(program)
     whole = ordered(patterns)

@@ -22,7 +22,7 @@ def access_patterns(program: Program) -> AccessPatterns:
             for param, buffer in bindings(call).items()
             if buffer not in program.constants and buffer is not call.scratch
         )
-    functions = (x for x in program.kernels.functions if x.name in followed)
+    functions = (x for x in program.kernels if x.name in followed)
     return {
         function.name: access_pattern(function, followed[function.name]) for function in functions
     }

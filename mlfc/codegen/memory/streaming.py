@@ -45,7 +45,7 @@ class Streamer:
     ) -> None:
         self._program, self._patterns, self._alignment = program, patterns, alignment
         self._unit = min(alignment, _SLIDE_BYTES)
-        self._functions = {function.name: function for function in program.kernels.functions}
+        self._functions = {function.name: function for function in program.kernels}
         self._resumable = cache(lambda name, shifted: _resumable(self._functions[name], shifted))
         self._slide = cache(lambda dtype: _slide(f"{prefix}_slide_{dtype}", dtype, self._unit))
 

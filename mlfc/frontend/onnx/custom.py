@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import mlfc.frontend.onnx.ops  # noqa: F401  (registers the definitions that a user may not replace)
 from mlfc.errors import Error, ModelError, OptionError
+from mlfc.frontend.common.fingerprint import custom_domains
 from mlfc.frontend.onnx.registry import definition_of, onnx_op
 from mlfc.relay_ir.tensors import tensor
 from mlfc.tensor import Tensor, TensorType
@@ -30,6 +31,7 @@ def register_op(
         raise OptionError(f"{name} is built in; register yours under a domain of your own")
 
     def register(computation: _Computation) -> _Computation:
+        custom_domains.add(domain)
         onnx_op(name, domain=domain)(_Custom(computation, type_relation))
         return computation
 

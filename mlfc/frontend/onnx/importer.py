@@ -1,13 +1,12 @@
 """Builds a graph from an ONNX model."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-
-from numpy.typing import ArrayLike
 
 import mlfc.frontend.onnx.ops  # noqa: F401  (registers the definitions)
 from mlfc.frontend.common.arguments import UnknownValueError
+from mlfc.frontend.common.binding import Binding
 from mlfc.frontend.common.open_sizes import OpenSizes
 from mlfc.frontend.onnx.boundary import tensor_outputs
 from mlfc.frontend.onnx.extent import check_extent
@@ -20,28 +19,22 @@ from mlfc.frontend.onnx.inputs import (
     resolve_shapes,
 )
 from mlfc.frontend.onnx.protos import initializers
-from mlfc.frontend.onnx.reader import ModelSource, read_model
+from mlfc.frontend.onnx.reader import ModelFile
 from mlfc.frontend.onnx.schemas import opsets_of
 from mlfc.frontend.onnx.scope import Scope, Subgraph
 from mlfc.frontend.onnx.structure import functions_of, output_names, refuse_unsupported
 from mlfc.relay_ir.graph import Graph
-from mlfc.relay_ir.passes.legalize_types import legalize_types
 from mlfc.relay_ir.tensors.boundary import Boundary
 from mlfc.relay_ir.tensors.tensor import GraphBuilder
 
 log = logging.getLogger("mlfc")
 
 
-def import_model(
-    source: ModelSource,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    dims: Mapping[str, int | range] | None = None,
-    constants: Mapping[str, ArrayLike] | None = None,
-    bounds: Mapping[str, Sequence[int]] | None = None,
-) -> Graph:
+def import_onnx(file: ModelFile, binding: Binding) -> Graph:
+    """The model's graph, with the types that the model gives its tensors."""
+    shapes, dims, constants, bounds = binding
     shapes, dims = {} if shapes is None else shapes, {} if dims is None else dims
     constants = {} if constants is None else constants
-    file = read_model(source)
     graph = file.model.graph
     opsets, functions = opsets_of(file.model), functions_of(file.model)
     check_extent("the model", graph, functions)
@@ -77,7 +70,7 @@ def import_model(
         result = imported(first)
         if limits and (solved := first.solved()):
             result = imported(OpenSizes(solved))
-    return legalize_types(result)
+    return result
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import onnx
 from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from mlfc.errors import ModelError, UnsupportedError
-from mlfc.frontend.onnx.external import DataFolder
+from mlfc.frontend.common.folder import DataFolder
 from mlfc.support.limits import check_folded, check_tensor_size
 from mlfc.tir.dtype import Array, DType
 

@@ -8,7 +8,8 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from mlfc.errors import ModelError, OptionError
-from mlfc.frontend.onnx.external import DataFolder, data_files
+from mlfc.frontend.common.folder import DataFolder
+from mlfc.frontend.onnx.external import data_locations
 from mlfc.support.files import HEAD_BYTES, mistaken_for
 from mlfc.support.limits import MAX_NESTING, check_nesting
 
@@ -29,17 +30,25 @@ _LOOKALIKES = {
 
 @dataclass(frozen=True)
 class ModelFile:
+    """A parsed model, and where the rest of it lies."""
+
     model: onnx.ModelProto
     folder: DataFolder | None = None
     """Where its external data is, if it came from a file."""
-    sources: frozenset[Path] = frozenset()
-    """That file and those of the data, by their real paths."""
+    locations: frozenset[str] = frozenset()
+    """The files of that data, as the model names them."""
+
+    @property
+    def sources(self) -> frozenset[Path]:
+        """Its own file and those of the data, by their real paths."""
+        return self.folder.files(self.locations) if self.folder else frozenset()
 
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | ModelFile
 
 
-def read_model(source: ModelSource) -> ModelFile:
+def read_onnx(source: ModelSource) -> ModelFile:
+    """The parsed model. Its external data is not read yet."""
     if isinstance(source, ModelFile):
         return source
     if isinstance(source, onnx.ModelProto):
@@ -64,7 +73,7 @@ def _read_file(path: Path) -> ModelFile:
                 _refuse_lookalike(file.read(HEAD_BYTES), str(path))
             raise ModelError(f"{path} is past ONNX's 2 GiB; save the model with external data")
         model, folder = _parse(path.read_bytes(), str(path)), DataFolder(path)
-        return ModelFile(model, folder, frozenset({path.resolve(), *data_files(model, folder)}))
+        return ModelFile(model, folder, data_locations(model))
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ModelError(f"cannot read {path}: {cause}; check the path") from error

@@ -11,7 +11,7 @@ from mlfc.errors import Error, OptionError, UnsupportedError
 from mlfc.frontend.onnx.extent import check_extent
 from mlfc.frontend.onnx.external import external_tensors
 from mlfc.frontend.onnx.protos import array_of, initializers
-from mlfc.frontend.onnx.reader import ModelSource, read_model
+from mlfc.frontend.onnx.reader import ModelSource, read_onnx
 from mlfc.frontend.onnx.structure import functions_of, needed_nodes, output_names
 from mlfc.support.forking import fork_waits
 
@@ -39,7 +39,7 @@ def using_onnxruntime(action: str) -> Iterator[Any]:
 
 def self_contained(source: ModelSource) -> Model:
     """A copy that holds its weights, and whose nodes are in order and named as messages do."""
-    file, model = read_model(source), Model()
+    file, model = read_onnx(source), Model()
     check_extent("the model", file.model.graph, functions_of(file.model))
     model.CopyFrom(file.model)
     for tensor in external_tensors(model):

@@ -13,9 +13,9 @@ import onnx
 
 from mlfc.errors import Error, ModelError, UnsupportedError
 from mlfc.frontend.common.arguments import UnboundedSizeError
+from mlfc.frontend.common.folder import DataFolder
 from mlfc.frontend.common.open_sizes import note_bound
 from mlfc.frontend.onnx import schemas
-from mlfc.frontend.onnx.external import DataFolder
 from mlfc.frontend.onnx.protos import array_of, attribute_value, initializers
 from mlfc.frontend.onnx.registry import Result, apply_definition, definition_of
 from mlfc.frontend.onnx.structure import (
@@ -26,13 +26,19 @@ from mlfc.frontend.onnx.structure import (
     output_names,
 )
 from mlfc.frontend.onnx.values import Value
-from mlfc.relay_ir.graph import Origin
+from mlfc.relay_ir.graph import Origin, Role
 from mlfc.relay_ir.tensors.dim import is_dynamic
 from mlfc.relay_ir.tensors.dynamic import limited
 from mlfc.relay_ir.tensors.operations import cast
 from mlfc.relay_ir.tensors.sizes import sizes_in
 from mlfc.relay_ir.tensors.tensor import Tensor, constant, current_builder
 from mlfc.tir.dtype import FLOAT32
+
+_ROLES = {
+    **dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], Role.CONVERSION),
+    **dict.fromkeys(["DynamicQuantizeLinear", "DynamicQuantizeMatMul"], Role.DYNAMIC_QUANTIZATION),
+    **dict.fromkeys(["Softmax", "QLinearSoftmax"], Role.SOFTMAX),
+}
 
 Attributes = Mapping[str, tuple[onnx.AttributeProto, "Scope"]]
 """Each with the scope that it was written in, whose names a graph may read."""
@@ -105,7 +111,9 @@ def _import_nodes(nodes: Mapping[str, onnx.NodeProto], used: Container[str], sco
     caller = builder.origin
     try:
         for name, node in nodes.items():
-            builder.origin = Origin(node.op_type, scope.path + name)
+            builder.origin = Origin(
+                node.op_type, scope.path + name, _ROLES.get(node.op_type, Role.OTHER)
+            )
             results = _import_node(node, used, scope)
             for output, result in itertools.zip_longest(node.output, results):
                 if output and result is not None:

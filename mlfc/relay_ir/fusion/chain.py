@@ -8,20 +8,18 @@ from mlfc.relay_ir.tensors.operations import MAX_OPERANDS
 from mlfc.target import Machine
 from mlfc.tir.analysis.chains import blockings, links_of, passing_cycles, typical_bytes
 from mlfc.tir.analysis.patterns import iteration_count
+from mlfc.tir.digest import digest
 from mlfc.tir.expr import Buffer
 from mlfc.tir.stage import Kernel, Map, Reduce
-from mlfc.tir.text import kernel_digest
 
 _MAX_LINKS = 3
 _MIN_IMAGE_BYTES = 3 << 20
 """Smaller results stream from the last cache fast enough, except to or from work on rows."""
 
 
-def find_chains(
-    graph: Graph, links: Mapping[Node, Link], machine: Machine | None
-) -> list[list[Node]]:
+def find_chains(graph: Graph, links: Mapping[Node, Link], machine: Machine) -> list[list[Node]]:
     """Each link, known by its last node, in one chain. Most chains are a single link."""
-    if machine is None or machine.gpu or not machine.vector_bytes:
+    if machine.gpu or not machine.vector_bytes:
         return [[node] for node in links]
     finder = _Finder(graph, links, machine)
     # For each link: the best chain that ends in it, and what that and the chains before it save.
@@ -79,10 +77,10 @@ class _Finder:
         kernel, args = extract_kernel([self._links[x] for x in chain], self._graph.constants)
         if len(args) > MAX_OPERANDS:
             return 0
-        digest = kernel_digest(kernel)
-        if digest not in self._savings:
-            self._savings[digest] = self._estimate(kernel)
-        return self._savings[digest]
+        key = digest(kernel)
+        if key not in self._savings:
+            self._savings[key] = self._estimate(kernel)
+        return self._savings[key]
 
     def _estimate(self, chain: Kernel) -> float:
         machine, apart = self._machine, passing_cycles(links_of(chain))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from mlfc.tir.expr import ZERO, Buffer, Expr, Load, Sum, Var
 from mlfc.tir.indexing import offset_of, unravel
 from mlfc.tir.procedure import Procedure
-from mlfc.tir.stage import ROW, Axis, Kernel, Reduce, Stage, extents, make_axes
+from mlfc.tir.stage import Axis, Kernel, Reduce, Stage, extents, make_axes
 from mlfc.tir.visit import walk
 
 
@@ -101,14 +101,14 @@ def _squeezed(link: Link) -> list[Stage]:
         kept = [axis for axis in stage.axes if axis.extent != 1]
         axes = list(stages[0].axes if stages and not link.rows else make_axes(extents(kept)))
         if link.rows and (count := sum(x in kept for x in leading_axes(stage, link.rows))):
-            axes[count - 1] = Axis(ROW, axes[count - 1].extent)
+            axes[count - 1] = Axis.row(axes[count - 1].extent)
         old: dict[Var, Expr] = dict.fromkeys(stage.axes, ZERO)
         stages.append(stage.reindexed(axes, old | dict(zip(kept, axes, strict=True))))
     return stages
 
 
 def _by_rows(stage: Stage, rows: int) -> Stage:
-    leading, row = leading_axes(stage, rows), Axis(ROW, rows)
+    leading, row = leading_axes(stage, rows), Axis.row(rows)
     axes, old = _coalesce(stage.axes[len(leading) :], [stage], "i")
     old |= zip(leading, unravel(row, extents(leading)), strict=True)
     return stage.reindexed((row, *axes) if rows > 1 else axes, old)

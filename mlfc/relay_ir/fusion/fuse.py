@@ -5,7 +5,7 @@ Two kinds of group keep values out of memory. A reduction takes the map that rea
 same *rows*, as those of softmax do, run one row at a time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from operator import mul
@@ -17,22 +17,22 @@ from mlfc.relay_ir.fusion.extract import Link, extract_kernel, leading_axes
 from mlfc.relay_ir.fusion.merge_groups import merge_groups
 from mlfc.relay_ir.graph import FusedGraph, Graph, KernelCall, Node, merge_origins
 from mlfc.relay_ir.tensors.operations import MAX_OPERANDS
-from mlfc.target import Machine
+from mlfc.target import Goal, Machine
+from mlfc.tir.analysis.blocks import blocks_of
 from mlfc.tir.analysis.patterns import (
     as_contraction,
-    block_of,
     iteration_count,
     offset_in,
     reads_in_place,
     row_axis,
 )
-from mlfc.tir.dtype import INT8
+from mlfc.tir.digest import digest
+from mlfc.tir.dtype import Array
 from mlfc.tir.expr import TRUE, Buffer, Load
 from mlfc.tir.indexing import ravel
-from mlfc.tir.instructions.dot import INSTRUCTIONS, SMALL_WEIGHT
+from mlfc.tir.instructions.dot import is_small
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import Check, Kernel, Map, Reduce, Stage, extents, positions
-from mlfc.tir.text import kernel_digest
 
 _MAX_ROW_BYTES = 1 << 16
 _MIN_ROWS = 8
@@ -57,45 +57,40 @@ class _Group:
         return {x for s in stages for x in s.inputs} - {x for s in stages for x in s.outputs}
 
 
-def fuse(graph: Graph, machine: Machine | None = None) -> FusedGraph:
-    """Given a machine, also make the chains that its cache rewards."""
+def fuse(graph: Graph, machine: Machine, goal: Goal) -> FusedGraph:
+    """The graph as calls of kernels. Calls of equal kernels share one object."""
     groups = _pair_epilogues(graph)
     for node in reversed(graph.nodes):
         if node not in groups:
             groups[node] = _join_rows(graph, node, groups)
     links = {node: groups[node].link for node in graph.nodes if node is groups[node].nodes[-1]}
+    fast = goal is Goal.SPEED
     kernels: dict[str, Kernel] = {}
     calls = []
-    for chain in find_chains(graph, links, machine):
+    for chain in find_chains(graph, links, machine) if fast else [[node] for node in links]:
         kernel, args = extract_kernel([links[x] for x in chain], graph.constants)
-        kernel = merge_groups(kernel, machine) if machine else kernel
-        if machine and machine.gpu:
-            kernel = _without_special_weights(kernel, args, graph)
-        if machine and any(INSTRUCTIONS[name].clips for name in machine.dot_products):
-            pairs = zip(kernel.inputs, args, strict=True)
-            kernel = replace(kernel, small=frozenset(x for x, y in pairs if _is_small(graph, y)))
-        kernel = kernels.setdefault(kernel_digest(kernel), kernel)
+        pairs = zip(kernel.inputs, args, strict=True)
+        weights = {x: graph.constants[arg] for x, arg in pairs if x in kernel.constants}
+        if fast:
+            small = (x for x, values in weights.items() if is_small(values, machine.dot_products))
+            kernel = replace(merge_groups(kernel, machine), small=frozenset(small))
+        if machine.gpu:
+            kernel = _without_special_weights(kernel, weights)
+        kernel = kernels.setdefault(digest(kernel), kernel)
         origins = merge_origins(node for last in chain for node in groups[last].nodes)
         calls.append(KernelCall(kernel, args, chain[-1].stage.outputs, origins, chain[-1].fault))
     return FusedGraph(graph.inputs, graph.outputs, graph.constants, tuple(calls))
 
 
-def _without_special_weights(kernel: Kernel, args: Sequence[Buffer], graph: Graph) -> Kernel:
+def _without_special_weights(kernel: Kernel, arrays: Mapping[Buffer, Array]) -> Kernel:
     """A GPU's tiles multiply constants by the padding, so an infinity or a NaN may not be one."""
     stage = kernel.stages[0]
     contraction = as_contraction(stage)
     if contraction and isinstance(stage, Reduce) and stage.where is not TRUE:
         weights = contraction.weights.buffer
-        values = graph.constants.get(args[kernel.inputs.index(weights)])
-        if values is not None and not np.isfinite(values).all():
+        if weights in arrays and not np.isfinite(arrays[weights]).all():
             return replace(kernel, constants=kernel.constants - {weights})
     return kernel
-
-
-def _is_small(graph: Graph, buffer: Buffer) -> bool:
-    if buffer.dtype != INT8 or (values := graph.constants.get(buffer)) is None:
-        return False
-    return bool(values.min(initial=0) >= -SMALL_WEIGHT and values.max(initial=0) <= SMALL_WEIGHT)
 
 
 def _is_tiled(graph: Graph, stage: Stage) -> bool:
@@ -126,7 +121,7 @@ def _join_rows(graph: Graph, node: Node, groups: dict[Node, _Group]) -> _Group:
         isinstance(stage, Check | Procedure)
         or as_contraction(stage)
         or not iteration_count(stage)
-        or block_of(stage)
+        or blocks_of(stage)
     ):
         return _Group([node])
     rows = set(accumulate(extents(stage.axes), mul, initial=1))

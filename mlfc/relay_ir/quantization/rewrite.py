@@ -8,9 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlfc.errors import OptionError
 from mlfc.relay_ir.constants import Constants
-from mlfc.relay_ir.graph import Graph, Node, Origin, merge_origins
+from mlfc.relay_ir.graph import Graph, Node, Origin, Role, merge_origins
 from mlfc.relay_ir.passes.dead_code import remove_dead_code
 from mlfc.relay_ir.quantization.conversions import as_dequantize, as_quantize
 from mlfc.relay_ir.quantization.hoist import hoist_quantizers
@@ -33,14 +32,9 @@ log = logging.getLogger("mlfc")
 
 _MAX_NODES = 400
 _NAMES_SHOWN, _NAME_WIDTH = 3, 48
-_DYNAMIC = "DynamicQuantize"
-_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
-_SOFTMAXES = ("Softmax", "QLinearSoftmax")
 
 
 def fuse_quantization(graph: Graph, rounding: str) -> Graph:
-    if not isinstance(rounding, str) or rounding not in ROUNDINGS:
-        raise OptionError(f"rounding is {rounding!r}; choose {' or '.join(map(repr, ROUNDINGS))}")
     graph = sink_widening(graph)
     if not any(as_quantize(node.stage) or as_dequantize(node.stage) for node in graph.nodes):
         return graph
@@ -66,7 +60,7 @@ def _is_calibrated(node: Node, known: Constants) -> bool:
     conversion = as_quantize(node.stage)
     return (
         conversion is not None
-        and not node.origins[0].op.startswith(_DYNAMIC)
+        and node.origins[0].role is not Role.DYNAMIC_QUANTIZATION
         and any(x not in known for x in conversion.operand.buffers)
     )
 
@@ -129,7 +123,7 @@ class _Rewriter:
         stage = node.stage
         return (
             any(x.dtype.is_float and x not in self._known for x in stage.inputs)
-            and node.origins[0].op not in _CONVERSIONS
+            and node.origins[0].role is not Role.CONVERSION
             and not (is_view(stage) or as_quantize(stage))
             and self._scalings.keys().isdisjoint(stage.outputs)
         )
@@ -147,7 +141,7 @@ class _Rewriter:
         if node_count(*stage.exprs) > _MAX_NODES:
             return None
         sources = [self._inlined[x] for x in node.stage.inputs if x in self._inlined]
-        origins = [x for x in merge_origins(sources) if x.op not in _CONVERSIONS]
+        origins = [x for x in merge_origins(sources) if x.role is not Role.CONVERSION]
         return Node(stage, tuple(dict.fromkeys([*origins, *node.origins])))
 
     def _note_scaling(self, stage: Stage, inlined: Stage, origin: Origin) -> None:
@@ -166,7 +160,7 @@ class _Rewriter:
 
     def _reduce(self, node: Node, stage: Reduce, origins: tuple[Origin, ...]) -> Node:
         reader, origin = self._reader(stage), node.origins[0]
-        if origin.op in _SOFTMAXES and isinstance(node.stage, Reduce):
+        if origin.role is Role.SOFTMAX and isinstance(node.stage, Reduce):
             if stage.reducer == "max" and (logits := reader.term(stage.value)):
                 self._softmax(origin, node.stage, logits, reader.scope)
             return node

@@ -10,13 +10,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from mlfc.tir.analysis.blocks import blocks_of
 from mlfc.tir.analysis.caches import FAR_BYTES_PER_CYCLE, missed
-from mlfc.tir.analysis.patterns import as_contraction, block_of
+from mlfc.tir.analysis.patterns import as_contraction
 from mlfc.tir.analysis.region import Span, Spans, greatest_extents, spans_needed, whole_spans
 from mlfc.tir.analysis.skipping import typical_extents
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.expr import ONE, Var, const
-from mlfc.tir.stage import ROW, Axis, Kernel, Reduce, Stage
+from mlfc.tir.stage import Axis, Kernel, Reduce, Stage
 from mlfc.tir.visit import conjuncts
 
 _SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 48, 64, 96, 128, 192, 384, 768, 1536)
@@ -71,7 +72,7 @@ def blockings(chain: Kernel, cache_bytes: int) -> Iterator[Blocking]:
         least = _MIN_TILE_ROWS if depth == len(axes) - 2 else 1
         # A block of the whole axis is a block of one position of the axis before.
         sizes = sorted(n for n in {*_SIZES, *divisors} if least <= n < axis.extent)
-        for size in (n for n in sizes if n % block_of(chain.stages[-1]).get(axis, 1) == 0):
+        for size in (n for n in sizes if n % blocks_of(chain.stages[-1]).side(axis) == 0):
             extents = _block_extents(chain, links, depth, size)
             if extents is None and size % _ALIGNED:
                 continue
@@ -139,9 +140,9 @@ def _can_follow(link: Kernel, spans: Spans, block: Span, analyzer: Analyzer) -> 
     """Vectors and register tiles need code for each length that a span can have."""
     first, last = link.stages[0], link.stages[-1]
     partial = [x for x in last.axes if spans[x] != whole_spans(last)[x]]
-    if any(x is last.axes[-1] and x.name != ROW for x in partial):
+    if any(x is last.axes[-1] and not x.is_row for x in partial):
         return False
-    if any(analyzer.residues(spans[x].start, n) != {0} for x, n in block_of(last).items()):
+    if any(analyzer.residues(spans[x].start, n) != {0} for x, n in blocks_of(last).sides.items()):
         return False
     if not isinstance(first, Reduce):
         return True

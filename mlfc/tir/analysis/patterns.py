@@ -11,7 +11,6 @@ from mlfc.tir.visit import conjuncts, loads, walk
 
 MAX_DIVISION_DEPTH = 6
 """Where views stop being composed. Each level can double the work of simplifying an index."""
-_MAX_SIDE = 8
 
 
 class Contraction(NamedTuple):
@@ -87,19 +86,6 @@ def as_contraction(stage: Stage) -> Contraction | None:
         return None
     last = last_axis(stage)
     return Contraction(*sorted(operands, key=lambda x: (last in x.vars, -len(x.vars))))
-
-
-def block_of(stage: Stage) -> dict[Axis, int]:
-    """For each axis whose position in a block picks the formula, the block's side."""
-    sides: dict[Axis, int] = {}
-    for node in walk(stage.value) if isinstance(stage, Map) else ():
-        match node:
-            case Op("select", (Op("eq", (Axis() as axis, Const())), *_)):
-                sides[axis] = axis.extent
-            case Op("select", (Op("eq", (Op("mod", (Axis() as axis, Const(side))), Const())), *_)):
-                sides[axis] = side
-    usable = len(sides) <= 2 and all(side <= _MAX_SIDE for side in sides.values())
-    return sides if sides and usable and last_axis(stage) not in sides else {}
 
 
 def row_axis(stage: Stage, constants: Container[Buffer]) -> Axis | None:

@@ -4,11 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from mlfc.tir.dtype import INT8, INT16, INT32, INT64, UINT8, DType
+from mlfc.tir.dtype import INT8, INT16, INT32, INT64, UINT8, Array, DType
 from mlfc.tir.expr import Expr, cast, op
-
-SMALL_WEIGHT = 64
-"""Two products of such a weight with an unsigned byte still fit 16 bits."""
 
 Packer = Callable[[Sequence[Expr]], Expr]
 
@@ -33,8 +30,8 @@ class DotInstruction:
     accumulators: int = 32
     offset_type: DType | None = None
     """The type of data that `pack_data` moves by 128, since the instruction takes the other."""
-    clips: bool = False
-    """Whether it is exact only for weights within `SMALL_WEIGHT` of zero."""
+    max_weight: int | None = None
+    """How far from zero a weight may lie, if the instruction is not exact for all."""
     temporaries: int = 1
     """The vector registers that it takes, besides those of its operands and sums."""
 
@@ -96,9 +93,10 @@ INSTRUCTIONS = {
         (INT8, UINT8), (INT8,), 4, partial(_bytes_as, UINT8), _bytes, partial(op, "dot4u"),
         offset_type=INT8,
     ),
+    # It adds two products with unsigned bytes in 16 bits, and saturates.
     "pmaddubsw": DotInstruction(
         (INT8, UINT8), (INT8,), 4, partial(_bytes_as, UINT8), _bytes, partial(op, "dot4u_clipped"),
-        offset_type=INT8, clips=True, temporaries=2,
+        offset_type=INT8, max_weight=64, temporaries=2,
     ),
     "sdot": DotInstruction((INT8,), (INT8,), 4, _bytes, _bytes, lambda a, b: op("dot4", a, b)),
     "smlad": DotInstruction(
@@ -116,3 +114,11 @@ INSTRUCTIONS = {
         lanes=4, accumulators=6, offset_type=UINT8,
     ),
 }  # fmt: skip
+
+
+def is_small(weights: Array, instructions: Sequence[str]) -> bool:
+    """Whether some of the instructions have a `max_weight`, and the weights keep to all those."""
+    limits = [limit for name in instructions if (limit := INSTRUCTIONS[name].max_weight)]
+    if not limits or weights.dtype != INT8.numpy:
+        return False
+    return bool(-min(limits) <= weights.min(initial=0) and weights.max(initial=0) <= min(limits))

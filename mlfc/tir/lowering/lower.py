@@ -53,19 +53,24 @@ _FIXED_LENGTH = (LoopKind.UNROLLED, LoopKind.VECTORIZED)
 
 
 def lower(schedule: Schedule, name: str) -> Function:
-    """The function takes the inputs that it still reads, the packed constants, then the outputs."""
+    """The schedule as loops. The function takes `arguments_of` it, and then the outputs."""
     lowering, root = _Lowering(schedule), _Place(Analyzer(), {}, {}, {})
     nests = [nest for nest in schedule.nests if nest.site is None]
     body = seq(*(lowering.nest(nest, whole_spans(nest.stage), root) for nest in nests))
     for nest in nests[:-1]:
         for buffer in nest.stage.outputs:
             body = Allocate(buffer, body)
-    read = {buffer for nest in schedule.nests for buffer in nest.stage.inputs}
-    inputs = [*schedule.kernel.inputs, *(packing.output for packing in schedule.packings)]
-    function = Function(name, (*(x for x in inputs if x in read), *schedule.kernel.outputs), body)
+    function = Function(name, (*arguments_of(schedule), *schedule.kernel.outputs), body)
     if schedule.threads is None:
         return function
     return distribute(function, schedule.threads, checks=isinstance(nests[-1].stage, Check))
+
+
+def arguments_of(schedule: Schedule) -> list[Buffer]:
+    """The kernel's inputs that the schedule still reads, and then its packed constants."""
+    read = {buffer for nest in schedule.nests for buffer in nest.stage.inputs}
+    inputs = [*schedule.kernel.inputs, *(packing.output for packing in schedule.packings)]
+    return [x for x in inputs if x in read]
 
 
 @dataclass(frozen=True)

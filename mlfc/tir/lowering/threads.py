@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mlfc.tir.analyzer import Analyzer
-from mlfc.tir.dtype import INT32
 from mlfc.tir.expr import ZERO, Buffer, Const, Expr, Var, const
 from mlfc.tir.indexing import ceil_div, round_up
 from mlfc.tir.scheduling.schedule import ScheduleError
 from mlfc.tir.stmt import (
     BOUND,
+    STATUS,
     Allocate,
     Barrier,
     For,
@@ -39,9 +39,6 @@ from mlfc.tir.visit import loads
 
 SHARED_ALIGNMENT = 16
 _MAX_UNROLLED_TURNS = 8
-
-STATUS = Buffer("status", (1,), INT32)
-"""Stands in for a function's result, which a launch lacks. A thread that fails sets it."""
 
 
 def can_fail(function: Function) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
+from mlfc.tir import verify
 from mlfc.tir.stmt import Function, LoopModule
 from mlfc.tir.text import module_text
 
@@ -27,8 +28,16 @@ class FunctionPass(ABC):
 def run_passes(
     module: LoopModule, passes: Iterable[Pass], observe: Observer | None = None
 ) -> LoopModule:
+    """The module after each pass in turn. `observe` also sees it as it was given."""
+
+    def reached(title: str) -> None:
+        if observe:
+            observe(title, partial(module_text, module))
+        for function in module.functions if verify.every_step else ():
+            verify.verify_function(function, module.globals)
+
+    reached("as lowered")
     for run in passes:
         module = run(module)
-        if observe:
-            observe(f"after {type(run).__name__}", partial(module_text, module))
+        reached(f"after {type(run).__name__}")
     return module

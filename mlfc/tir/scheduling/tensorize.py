@@ -45,7 +45,7 @@ def operands_of(stage: Reduce) -> Operands | None:
 
 def fits(instruction: DotInstruction, operands: Operands, kernel: Kernel) -> bool:
     return (
-        (not instruction.clips or operands.weights.buffers <= kernel.small)
+        (instruction.max_weight is None or operands.weights.buffers <= kernel.small)
         and operands.data.dtype in instruction.data_types
         and operands.weights.dtype in instruction.weight_types
     )

@@ -1,13 +1,13 @@
-"""The sketch for maps that compute small blocks, each position of a block by its own formula.
+"""The sketch for maps of `Blocks`, such as Winograd's transforms.
 
-Winograd's transforms are such maps. Unrolling a block makes the choice of formula constant, and its
-positions then share their loads and partial sums.
+A block is unrolled, so that its positions share their loads and partial sums.
 """
 
 import math
 from collections.abc import Iterator
 
-from mlfc.tir.analysis.patterns import block_of, iteration_count
+from mlfc.tir.analysis.blocks import blocks_of
+from mlfc.tir.analysis.patterns import iteration_count
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tuning.sketches.sketch import Candidate, Choices, SketchInput, parallelize, vectorize
 
@@ -22,7 +22,7 @@ class BlockedSketch:
     def schedule(self, choices: Choices) -> Schedule:
         schedule = Schedule(self._task.kernel)
         (nest,) = schedule.nests
-        stage, sides = nest.stage, block_of(nest.stage)
+        stage, sides = nest.stage, blocks_of(nest.stage).sides
         outer, block = [], []
         for axis in stage.axes[:-1]:
             if axis not in sides:

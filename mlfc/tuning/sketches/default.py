@@ -1,9 +1,10 @@
 """Picks the sketch for a task, and the schedule to use when nothing has been measured."""
 
-from mlfc.tir.analysis.patterns import block_of, iteration_count, row_axis
+from mlfc.tir.analysis.blocks import blocks_of
+from mlfc.tir.analysis.patterns import iteration_count, row_axis
 from mlfc.tir.scheduling.block_tiles import as_matmul
 from mlfc.tir.scheduling.schedule import Schedule
-from mlfc.tir.stage import ROW, Map, Reduce
+from mlfc.tir.stage import Map, Reduce
 from mlfc.tuning.sketches.blocked import BlockedSketch
 from mlfc.tuning.sketches.chained import ChainSketch
 from mlfc.tuning.sketches.dot import DotSketch, instruction_for
@@ -39,11 +40,11 @@ def sketch_for(task: SketchInput) -> Sketch:
         and iteration_count(first) > 0
         and row_axis(first, task.kernel.constants) is None
         and first.axes
-        and all(axis.name != ROW for axis in first.axes)
+        and not any(axis.is_row for axis in first.axes)
         and len(rest) <= 1
         and all(isinstance(x, Map) and x.axes == first.axes for x in rest)
     )
-    if not rest and block_of(first):
+    if not rest and blocks_of(first):
         return BlockedSketch(task)
     if tiled and (instruction := instruction_for(task)):
         return DotSketch(task, instruction)

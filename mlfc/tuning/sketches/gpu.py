@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from mlfc.target import Gpu
 from mlfc.tir.analysis.patterns import iteration_count
 from mlfc.tir.scheduling.schedule import Schedule
-from mlfc.tir.stage import ROW, Axis, Reduce
+from mlfc.tir.stage import Axis, Reduce
 from mlfc.tuning.sketches.sketch import Candidate, Choices, SketchInput
 
 _MAX_UNROLLED_WINDOW = 27
@@ -30,7 +30,7 @@ def is_pointwise(task: SketchInput) -> bool:
 def row_axes(task: SketchInput) -> tuple[Axis, ...]:
     """The axes of the result along which no stage of the kernel shares any work."""
     axes = task.kernel.stages[-1].axes
-    return axes if is_pointwise(task) else tuple(axis for axis in axes if axis.name == ROW)
+    return axes if is_pointwise(task) else tuple(axis for axis in axes if axis.is_row)
 
 
 class ThreadSketch:

@@ -11,7 +11,7 @@ from mlfc.tir.analysis.skipping import typical_extents
 from mlfc.tir.dtype import INDEX
 from mlfc.tir.indexing import ceil_div
 from mlfc.tir.scheduling.schedule import Schedule
-from mlfc.tir.stage import ROW, Axis, Kernel, Reduce, Stage, extents
+from mlfc.tir.stage import Axis, Kernel, Reduce, Stage, extents
 from mlfc.tir.visit import node_count, walk
 from mlfc.tuning.sketches.words import runs_in_words
 
@@ -94,7 +94,7 @@ def vectorize_copy(schedule: Schedule, stage: str, lanes: int) -> list[str]:
     across = [
         axis
         for axis in others
-        if min(axis.extent, last.extent) >= lanes >= _MIN_SQUARE and axis.name != ROW
+        if min(axis.extent, last.extent) >= lanes >= _MIN_SQUARE and not axis.is_row
         if any(stride_along(nest.stage, x, axis) == 1 for x in strided)
     ]
     if across and node_count(nest.stage.value) <= _MAX_SQUARED_NODES:

@@ -10,7 +10,7 @@ from mlfc.tir.expr import Op, terms_of
 from mlfc.tir.procedure import Procedure, work
 from mlfc.tir.scheduling.rewrites import is_always_read
 from mlfc.tir.scheduling.schedule import Schedule
-from mlfc.tir.stage import ROW, Axis, Check, Reduce, Stage, extents
+from mlfc.tir.stage import Axis, Check, Reduce, Stage, extents
 from mlfc.tir.visit import conjuncts, walk
 from mlfc.tuning.sketches.sketch import (
     Candidate,
@@ -44,7 +44,7 @@ class StreamingSketch:
     def _row_counts(self) -> list[int]:
         """The best first: as many as stay in the first cache."""
         stages, machine = self._task.kernel.stages, self._task.machine
-        row = next((axis for axis in stages[-1].axes if axis.name == ROW), None)
+        row = next((axis for axis in stages[-1].axes if axis.is_row), None)
         if row is None or not machine.vector_bytes:
             return [1]
         rows = math.prod(extents(stages[-1].axes[: stages[-1].axes.index(row) + 1]))
@@ -71,8 +71,7 @@ class StreamingSketch:
             return schedule
         if isinstance(root.stage, Check) or not iteration_count(root.stage):
             return schedule
-        names = [axis.name for axis in root.stage.axes]
-        rows = names.index(ROW) + 1 if ROW in names else 0
+        rows = next((n for n, axis in enumerate(root.stage.axes, 1) if axis.is_row), 0)
         loops: list[str] = []
         partials: dict[str, str] = {}
         for nest in list(schedule.nests):
@@ -84,7 +83,7 @@ class StreamingSketch:
         if rows:
             loops = loops[:rows]
             if choices["rows"] > 1:
-                loops[-1], _ = schedule.split(root.name, ROW, choices["rows"])
+                loops[-1], _ = schedule.split(root.name, loops[-1], choices["rows"])
         outer = parallelize(schedule, root.name, loops, threads)
         for nest in reversed(schedule.nests[:-1]):
             if nest.name in partials:
@@ -101,7 +100,7 @@ class StreamingSketch:
         for axis, cuts in _guard_cuts(stage).items():
             schedule.partition(name, axis.name, cuts)
         loops = [axis.name for axis in stage.axes]
-        if loops and loops[-1] != ROW:
+        if loops and not stage.axes[-1].is_row:
             self._pack_strided_constants(schedule, name)
             return vectorize_copy(schedule, name, self._task.lanes(stage))
         return loops
@@ -130,7 +129,7 @@ class StreamingSketch:
         if lanes == 1 or len(stage.values) > 1:
             return loops
         if along is None:
-            if loops and loops[-1] != ROW:
+            if loops and not stage.axes[-1].is_row:
                 loops[-1] = vectorize(schedule, name, loops[-1], lanes)
                 inner = schedule[name].loops[len(loops)].name
                 schedule.reorder(name, [*(axis.name for axis in stage.over), inner])
@@ -161,7 +160,7 @@ def _guard_cuts(stage: Stage) -> dict[Axis, list[int]]:
                                 cuts[axis].add(-constant if sign > 0 else constant + 1)
     chosen, versions = {}, 1
     for axis in reversed(stage.axes):
-        if cuts[axis] and axis.name != ROW and versions * (len(cuts[axis]) + 1) <= _MAX_VERSIONS:
+        if cuts[axis] and not axis.is_row and versions * (len(cuts[axis]) + 1) <= _MAX_VERSIONS:
             versions *= len(cuts[axis]) + 1
             chosen[axis] = sorted(cuts[axis])
     return chosen

@@ -8,13 +8,12 @@ import os
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlfc.errors import OptionError
-from mlfc.tuning.sketches.sketch import Choices
 
 FORMAT_VERSION = 1
 """Raise it only if an old reader would misread a new record, and go on reading every older one."""
@@ -42,7 +41,7 @@ class Record:
     family: str
     sizes: Sequence[int]
     sketch: str | None
-    choices: Choices
+    choices: Mapping[str, int]
     trace: Sequence[Sequence[Any]]
     default: bool = False
     cost: float | None = None
@@ -165,6 +164,12 @@ class JSONDatabase(Database):
 
 def as_database(records: str | os.PathLike[str] | Database, *, create: bool) -> Database:
     return records if isinstance(records, Database) else JSONDatabase(records, create=create)
+
+
+def contents(database: Database) -> object:
+    """All that a build can learn from the records, as plain values."""
+    chosen = map(database.chosen, dict.fromkeys(record.key for record in database.records()))
+    return database.records(), list(chosen), getattr(database, "unreadable", 0)
 
 
 def record_files(path: Path) -> list[Path]:

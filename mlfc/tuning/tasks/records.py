@@ -1,7 +1,6 @@
 """Schedules kernels from tuning records: their own, or those of the nearest shape."""
 
 import logging
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -11,7 +10,7 @@ from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.stage import Kernel
 from mlfc.tuning.sketches.default import SKETCH_NAMES, default_schedule, sketch_for
 from mlfc.tuning.sketches.sketch import SketchInput
-from mlfc.tuning.tasks.database import Database, JSONDatabase, Key, Record, as_database
+from mlfc.tuning.tasks.database import Database, JSONDatabase, Key, Record
 from mlfc.tuning.tasks.keys import target_key
 from mlfc.tuning.tasks.workload import Workload, distance
 
@@ -26,7 +25,6 @@ class RecordScheduler:
 
     def __init__(self, database: Database | None, target: Target, threads: int) -> None:
         self._database, self._target, self._threads = database, target, threads
-        self.files = database.sources if database else ()
         self._families: dict[str, list[Record]] = defaultdict(list)
         self._sources: dict[str, str] = {}
         self._useful: set[Key] = set()
@@ -96,13 +94,6 @@ class RecordScheduler:
         if record.kernel not in self._sources and record.key not in self._useful:
             return "for kernels that this model does not have"
         return None
-
-
-def record_scheduler(
-    records: str | os.PathLike[str] | Database | None, target: Target, threads: int
-) -> RecordScheduler:
-    database = None if records is None else as_database(records, create=False)
-    return RecordScheduler(database, target, threads)
 
 
 def recorded_schedule(record: Record, task: SketchInput) -> Schedule | None:

@@ -35,7 +35,7 @@ def compiled(target, *functions, labels=None):
     options = Options(parse_target(target), "default", 1)
     backend = backend_for(options)
     packed = make_packed(functions, labels or {}, backend, options)
-    files = backend.code(registry(packed, options), packed, {}).files
+    files = backend.code(registry(packed, options), {}, packed, {}).files
     module = replace(module, files={**module.files, **files})
     return load_code(module, [function.name for function in functions], 1)
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import importlib
 import random
 import re
 from types import SimpleNamespace
@@ -15,9 +14,7 @@ from onnxruntime.quantization import quantize_static
 
 import mlfc
 from mlfc.cli.sizes import parse_size
-from mlfc.codegen.memory import plan_memory
-from mlfc.codegen.memory.fitting import fit_in_ram
-from mlfc.relay_ir.passes import optimize
+from mlfc.codegen.memory import fitting, plan_memory
 from mlfc.runtime.code import load_code
 from tests.backends import fenced
 from tests.models import Net, assert_same, i64, normal, reference, run
@@ -26,23 +23,22 @@ from tests.relay_ir.quantization.test_networks import conv, through_files
 from tests.sampling import seeds
 
 M4 = "c -mcpu=cortex-m4"
-PIPELINE = importlib.import_module("mlfc.build")
 
 
-def plainly(graph, to_program, options, max_ram, observe):
-    return to_program(optimize(graph))
+def plainly(program, options):
+    return program
 
 
-def build(model, fit=fit_in_ram, *, threads=1, io_in_workspace=True, **options):
+def build(model, fit=fitting.arrange_memory, *, threads=1, io_in_workspace=True, **options):
     """The module, its program and its plan."""
     built = SimpleNamespace(threads=threads)
 
-    def spy(graph, to_program, settled, *rest):
-        built.program = fit(graph, to_program, settled, *rest)
+    def spy(program, settled):
+        built.program = fit(program, settled)
         built.pool = plan_memory(built.program, settled)
         return built.program
 
-    with mock.patch.object(PIPELINE, "fit_in_ram", spy):
+    with mock.patch.object(fitting, "arrange_memory", spy):
         library = mlfc.build(model, threads=threads, io_in_workspace=io_in_workspace, **options)
     built.module = library.module
     assert built.module.workspace_bytes == built.pool.size

@@ -3,7 +3,7 @@
 import pytest
 from onnx import helper
 
-from mlfc.frontend import import_model
+from mlfc.frontend import Binding, import_model
 from mlfc.relay_ir.constants import Constants
 from tests.models import Net, assert_same, elementwise_results, reference, run
 
@@ -36,7 +36,7 @@ class Cases(list):
 def assert_compiled_and_folded(model, feeds):
     expected, relative = reference(model, feeds), elementwise_results(model)
     assert_same(run(model, feeds), expected, relative=relative)
-    folded = import_model(model, {}, {}, feeds)
+    folded = import_model(model, Binding(constants=feeds))
     values = Constants(folded.constants)
     for node in folded.nodes:
         values.consider(node.stage)

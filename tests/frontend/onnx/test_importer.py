@@ -6,13 +6,12 @@ import pytest
 from onnx import TensorProto, helper
 
 import mlfc
-from mlfc.frontend import import_model
-from mlfc.relay_ir.passes import optimize
-from tests.models import Net, check, i64, normal, run
+from mlfc.frontend import Binding, import_model
+from tests.models import Net, check, i64, kernels_of, normal, run
 
 
 def imported(model, shapes=None, dims=None, constants=None):
-    return import_model(model, shapes or {}, dims or {}, constants or {})
+    return import_model(model, Binding(shapes, dims, constants))
 
 
 def dynamic():
@@ -28,7 +27,7 @@ def test_shape_chains_fold_away():
     extent = net.Gather(net.Shape(x), np.int64(-1))
     half = net.Unsqueeze(net.Div(extent, np.int64(2)), i64(0))
     net.Relu(net.Reshape(x, net.Concat(i64(0, -1), half, axis=0)))
-    graph = optimize(imported(net.model()))
+    graph = kernels_of(net.model())
     assert (len(graph.calls), graph.constants, graph.outputs[0].shape) == (1, {}, (2, 6, 4))
     net.check()
 

@@ -10,7 +10,7 @@ from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 import mlfc
-from mlfc.frontend import import_model
+from mlfc.frontend import Binding, import_model
 from mlfc.relay_ir.constants import Constants
 from tests.models import Net, assert_same, i64, normal, reference, run
 
@@ -176,7 +176,7 @@ def test_halves_are_sorted_and_scattered():
 
 
 def folded(net):
-    graph = import_model(net.model(), {}, {}, net.feeds)
+    graph = import_model(net.model(), Binding(constants=net.feeds))
     values = Constants(graph.constants)
     for node in graph.nodes:
         values.consider(node.stage)

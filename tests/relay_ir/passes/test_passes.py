@@ -3,16 +3,14 @@
 import numpy as np
 import pytest
 
-from mlfc.frontend import import_model
-from mlfc.relay_ir.passes import optimize
 from mlfc.tir.expr import Op
 from mlfc.tir.visit import walk
-from tests.models import Net, i64, normal
+from tests.models import Net, i64, kernels_of, normal
 
 
 def optimized(net, *outputs):
     net.check(*outputs)
-    return optimize(import_model(net.model(*outputs), {}, {}, {}))
+    return kernels_of(net.model(*outputs))
 
 
 def operators(graph):

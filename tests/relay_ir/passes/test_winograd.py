@@ -7,17 +7,15 @@ import numpy as np
 import pytest
 
 import mlfc
-from mlfc.frontend import import_model
-from mlfc.relay_ir.passes import optimize, winograd
-from mlfc.target import parse_target
-from mlfc.tir.analysis.patterns import block_of
-from tests.models import TARGETS, Net, convolved, normal, run
+from mlfc.relay_ir.passes import winograd
+from mlfc.tir.analysis.blocks import blocks_of
+from tests.models import TARGETS, Net, convolved, kernels_of, normal, run
 from tests.sampling import seeds
 
 
 def transforms(net, target="llvm -mcpu=haswell"):
-    graph = optimize(import_model(net.model()), machine=parse_target(target).machine)
-    return sum(bool(block_of(call.kernel.stages[-1])) for call in graph.calls)
+    graph = kernels_of(net.model(), target, for_speed=True)
+    return sum(bool(blocks_of(call.kernel.stages[-1])) for call in graph.calls)
 
 
 def image(net, batch, channels, height, width):

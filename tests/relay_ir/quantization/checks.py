@@ -4,11 +4,9 @@ import numpy as np
 import onnx
 
 import mlfc
-from mlfc.frontend import import_model
-from mlfc.relay_ir.passes import optimize
-from mlfc.relay_ir.quantization import fuse_quantization
 from mlfc.tir.visit import walk
 from tests import models
+from tests.models import kernels_of
 from tests.relay_ir.quantization.reference import Reference
 from tests.sampling import sample
 
@@ -16,7 +14,7 @@ TARGETS = ["llvm", "c", "c -mcpu=cortex-m4", "c -mcpu=cortex-m55"]
 
 
 def kernels(model, rounding="onnx"):
-    return optimize(fuse_quantization(import_model(model), rounding))
+    return kernels_of(model, rounding=rounding)
 
 
 def assert_integer(graph):

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mlfc.tir.pickling import pack_kernel, unpack_kernel
-from mlfc.tir.text import kernel_digest
+from mlfc.tir.digest import digest
+from mlfc.tir.pickling import dumps, loads
 from mlfc.tuning import JSONDatabase, LocalBuilder, LocalRunner, RoundRobin
 from tests.external import tool
 from tests.models import Net, normal
@@ -26,7 +26,7 @@ def varied():
 def test_a_kernel_is_the_same_after_a_trip_to_another_process():
     for context in contexts_of(varied()):
         kernel = context.workload.kernel
-        assert kernel_digest(unpack_kernel(pack_kernel(kernel))) == kernel_digest(kernel)
+        assert digest(loads(dumps(kernel))) == digest(kernel)
 
 
 @pytest.mark.slow

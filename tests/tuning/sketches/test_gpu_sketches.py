@@ -12,8 +12,6 @@ import numpy as np
 import pytest
 
 import mlfc
-from mlfc.frontend import import_model
-from mlfc.relay_ir.passes import optimize
 from mlfc.runtime.gpu import cuda
 from mlfc.target import parse_target
 from mlfc.testing import device_enabled
@@ -26,7 +24,7 @@ from mlfc.tuning.sketches.default import default_schedule, sketch_for
 from mlfc.tuning.sketches.sketch import SketchInput
 from tests.external import tool
 from tests.gpu_kernels import compile_cuda, for_device, require_opencl, run_schedules
-from tests.models import Net, i64, normal
+from tests.models import Net, i64, kernels_of, normal
 from tests.random_models import random_model
 from tests.sampling import FULL, seeds
 
@@ -94,8 +92,7 @@ def tasks_of(build, target):
 
 def evaluated(model, feeds, target):
     """Each kernel that has results, with its inputs and with the outputs that NumPy gives."""
-    machine = parse_target(target).machine
-    graph = optimize(import_model(model), None, machine)
+    graph, machine = kernels_of(model, target, for_speed=True), parse_target(target).machine
     values = {**graph.constants, **{port.buffer: feeds[port.name] for port in graph.inputs}}
     for call in (call for call in graph.calls if call.results):
         kernel = call.kernel
@@ -169,7 +166,7 @@ def large(build, target):
     """The kernels of a model that is too large to evaluate."""
     net = Net()
     build(net)
-    calls = optimize(import_model(net.model())).calls
+    calls = kernels_of(net.model()).calls
     return [SketchInput(call.kernel, parse_target(target).machine, 1) for call in calls]
 
 

@@ -11,7 +11,8 @@ import pytest
 import mlfc
 from mlfc.tuning import Database, JSONDatabase, Record
 from mlfc.tuning.sketches.default import SKETCH_NAMES
-from mlfc.tuning.tasks.records import record_scheduler
+from mlfc.tuning.tasks.database import as_database
+from mlfc.tuning.tasks.records import RecordScheduler
 from mlfc.tuning.tasks.workload import distance
 from tests.tuning.support import contexts_of, matmuls
 
@@ -21,6 +22,10 @@ VERSION_1 = (
     '"default":false,"cost":1.0,"default_cost":2.0,"error":null,"verdict":true,"time":5.0}'
 )
 PLAIN = Record("k", "t", 1, "f", [2], None, {}, [], cost=1.0, default_cost=1.0)
+
+
+def record_scheduler(records, target, threads):
+    return RecordScheduler(as_database(records, create=False), target, threads)
 
 
 def verdict(context, rank=1):

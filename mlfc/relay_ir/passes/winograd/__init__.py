@@ -8,7 +8,7 @@ That map takes the direct result for the few tiles that `outliers` finds unfit.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, reduce
+from functools import cache
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from mlfc.relay_ir.passes.winograd.convolution import TAPS, Convolution, recogni
 from mlfc.relay_ir.passes.winograd.outliers import Outliers, are_even, find_outliers
 from mlfc.relay_ir.tensors.operations import MAX_OPERANDS
 from mlfc.target import Machine
+from mlfc.tir.analysis.blocks import by_position
 from mlfc.tir.analysis.patterns import reads_in_place
 from mlfc.tir.dtype import FLOAT32, Array
 from mlfc.tir.expr import Buffer, Expr, Var, op
@@ -128,8 +129,8 @@ def _weighted_sum(terms: Sequence[tuple[float, Expr]]) -> tuple[float, Expr]:
     return scale, total
 
 
-def _apply(matrix: Array, values: Sequence[Expr], row: Expr, *, by_parity: bool) -> Expr:
-    """One row of `matrix @ values`, picked by an index that the schedule will make constant.
+def _apply(matrix: Array, values: Sequence[Expr], row: Axis, *, by_parity: bool) -> Expr:
+    """One row of `matrix @ values`, picked by the position along `row`.
 
     The points come in pairs of opposite sign. Grouping the terms by parity, or else by pairs, lets
     the rows share most of their additions.
@@ -147,13 +148,11 @@ def _apply(matrix: Array, values: Sequence[Expr], row: Expr, *, by_parity: bool)
         ]
         scale, total = _weighted_sum(sorted(parts, key=lambda part: part[0] != 1))
         results.append(total * scale)
-    *others, last = results
-    choices = reversed(list(enumerate(others)))
-    return reduce(lambda rest, x: op("select", op("eq", row, x[0]), x[1], rest), choices, last)
+    return by_position(row, results)
 
 
 def _apply_twice(
-    matrix: Array, tile: Sequence[Sequence[Expr]], row: Expr, column: Expr, *, by_parity: bool
+    matrix: Array, tile: Sequence[Sequence[Expr]], row: Axis, column: Axis, *, by_parity: bool
 ) -> Expr:
     columns = [_apply(matrix, x, row, by_parity=by_parity) for x in zip(*tile, strict=True)]
     return _apply(matrix, columns, column, by_parity=by_parity)
@@ -184,5 +183,5 @@ def _transformed(
 
     own = (*conv.batch, height // size, width // size, conv.filter)
     gathered = [[sums[(a, b, *own)] for b in span] for a in span]
-    value = _apply_twice(for_result, gathered, height % size, width % size, by_parity=False)
+    value = _apply_twice(for_result, gathered, height, width, by_parity=False)
     return image, products, Map(stage.outputs, stage.axes, (value,)).simplified()

@@ -1,0 +1,73 @@
+"""The device compiler of each kind of GPU: from kernels to the files of an archive."""
+
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from mlfc.codegen.gpu.host_nvrtc import compile_cuda
+from mlfc.codegen.gpu.source import device_source, kernel_source
+from mlfc.codegen.options import Options
+from mlfc.codegen.program import KernelCode
+from mlfc.codegen.protocol import Dump
+from mlfc.mlf import Blob
+from mlfc.tir.stmt import Function
+
+
+class DeviceFiles(NamedTuple):
+    """The members that hold a module's kernels."""
+
+    files: Mapping[str, Blob]
+    images: tuple[str, ...]
+    """Those that a driver loads. The host code includes them."""
+
+
+class DeviceCompiler(Protocol):
+    """All that differs between kinds of GPU, under the one back end and its plan of launches."""
+
+    def compile_kernel(self, function: Function) -> KernelCode: ...
+
+    def link(self, kernels: Collection[KernelCode]) -> DeviceFiles: ...
+
+
+class _SourceCompiler:
+    """For a dialect of C."""
+
+    def __init__(self, options: Options, dump: Dump | None) -> None:
+        self._options, self._dump = options, dump
+        self._stem = f"codegen/host/include/{options.name}_kernels"
+
+    def compile_kernel(self, function: Function) -> KernelCode:
+        return kernel_source(function, self._options.target)
+
+    def _source(self, member: str, kernels: Collection[KernelCode]) -> str:
+        source = device_source(kernels, self._options.target)
+        if self._dump:
+            self._dump("c", member, partial(str, source))
+        return source
+
+
+class OpenCLCompiler(_SourceCompiler):
+    """The driver compiles the source."""
+
+    def link(self, kernels: Collection[KernelCode]) -> DeviceFiles:
+        member = f"{self._stem}.cl"
+        return DeviceFiles({member: self._source(member, kernels).encode()}, (member,))
+
+
+class CudaCompiler(_SourceCompiler):
+    """NVRTC compiles the source to machine code, and to PTX for later GPUs."""
+
+    def link(self, kernels: Collection[KernelCode]) -> DeviceFiles:
+        member = f"codegen/cuda/src/{self._options.name}_kernels.cu"
+        source = self._source(member, kernels)
+        cubin, ptx = compile_cuda(source, self._options.target.option("arch") or "")
+        if self._dump:
+            self._dump("asm", f"{self._stem}.ptx", ptx.decode)
+        images = {f"{self._stem}.cubin": cubin, f"{self._stem}.ptx": ptx}
+        return DeviceFiles({member: source.encode(), **images}, tuple(images))
+
+
+COMPILERS: dict[str, type[CudaCompiler | OpenCLCompiler]] = {
+    "cuda": CudaCompiler,
+    "opencl": OpenCLCompiler,
+}

@@ -1,0 +1,15 @@
+"""What a user fixes about a model's inputs and sizes when compiling it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from numpy.typing import ArrayLike
+
+
+class Binding(NamedTuple):
+    """The arguments of `mlfc.build` that have these names, as they were given."""
+
+    shapes: Mapping[str, Sequence[int]] | None = None
+    dims: Mapping[str, int | range] | None = None
+    constants: Mapping[str, ArrayLike] | None = None
+    bounds: Mapping[str, Sequence[int]] | None = None

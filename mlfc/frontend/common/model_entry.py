@@ -1,0 +1,58 @@
+"""Keeps what a whole model compiled to in the cache, with the notes that compiling it logged."""
+
+import hashlib
+import io
+import pickle
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from mlfc.frontend.common.fingerprint import Fingerprint
+from mlfc.support import notes
+from mlfc.support.cache import Cache
+
+
+class ModelEntry:
+    """The entry for one model under some settings. Without a cache it is always empty."""
+
+    def __init__(self, cache: Cache | None, source: object, *settings: object) -> None:
+        self._cache, self._key = cache, ""
+        self._model = Fingerprint(source if cache else None)
+        self._data: dict[str, str | None] = {}
+        self._notes: Collection[notes.Note] = ()
+        if self._model.digest:
+            with suppress(pickle.PicklingError, AttributeError, TypeError, ValueError):
+                self._key = _hash([self._model.digest, *settings])
+
+    def get(self) -> tuple[Any, frozenset[Path]] | None:
+        """The value and the model's files, if its external data too is as it was."""
+        if not (self._cache and self._key and (stored := self._cache.get(self._key))):
+            return None
+        value, data, heard, said = stored
+        if not notes.levels() <= heard or self._model.data_digests(data) != data:
+            return None
+        notes.repeat(said)
+        return value, self._model.files(data)
+
+    @contextmanager
+    def recording(self, locations: Collection[str]) -> Iterator[None]:
+        """For the block that compiles the model, whose external data is at `locations`."""
+        self._data = self._model.data_digests(locations if self._key else ())
+        with notes.recording() as self._notes:
+            yield
+
+    def put(self, value: object) -> None:
+        """Keep what the block made, unless a file changed under it."""
+        if self._cache:
+            if self._key and self._model.is_current():
+                self._cache.put(self._key, (value, self._data, notes.levels(), list(self._notes)))
+            self._cache.trim()
+
+
+def _hash(value: object) -> str:
+    pickler = pickle.Pickler(stream := io.BytesIO(), 4)
+    # Without its memo, a pickle does not depend on which equal objects are the same one.
+    pickler.fast = True
+    pickler.dump(value)
+    return hashlib.sha256(stream.getbuffer()).hexdigest()

@@ -1,0 +1,68 @@
+"""A hash of all that there is to stages, kernels or options. It may change in any release.
+
+It takes every field of every dataclass, so a new field needs no change here. The keys of tuning
+records are another hash, which leaves things out and may never change.
+"""
+
+import hashlib
+import struct
+from dataclasses import is_dataclass
+from enum import Enum
+from typing import Any
+
+from mlfc.tir.expr import Address, Buffer, Call, Const, Expr, Load, Op, String, Sum, Var
+
+_DERIVED = ("rank", "vars")
+
+
+def digest(*values: object) -> str:
+    """Equal for values that differ only in which objects their variables and buffers are."""
+    words: list[object] = []
+    numbers: dict[object, int] = {}
+
+    def visit(value: Any) -> None:
+        if isinstance(value, Expr | Buffer):
+            if (number := numbers.get(value)) is not None:
+                words.append([number])
+                return
+            numbers[value] = len(numbers)
+        words.append(type(value).__name__)
+        if isinstance(value, float):
+            words.append(struct.pack("d", value))
+        elif value is None or isinstance(value, int | str | Enum):
+            words.append(value)
+        else:
+            parts = _parts(value, numbers)
+            words.append(len(parts))
+            for part in parts:
+                visit(part)
+
+    visit(values)
+    # A sum orders its variables by age.
+    variables = sorted((x for x in numbers if isinstance(x, Var)), key=lambda x: x.rank)
+    return hashlib.sha256(repr([words, [numbers[x] for x in variables]]).encode()).hexdigest()
+
+
+def _parts(value: Any, numbers: dict[object, int]) -> Any:
+    match value:
+        case Var():
+            return [x for name, x in vars(value).items() if name not in _DERIVED]
+        case Const():
+            return value.value, str(value.dtype)
+        case Sum():
+            return value.constant, *value.args, *(factor for _, factor in value.terms)
+        case Load():
+            return value.buffer, *value.args
+        case Op(name, args) | Call(name, args):
+            return name, str(value.dtype), *args
+        case Address(buffer, offset):
+            return buffer, offset
+        case String(text):
+            return (text,)
+        case tuple() | list():
+            return value
+        case frozenset():
+            return sorted(value, key=lambda x: (numbers.get(x, -1), repr(x)))
+    if is_dataclass(value):
+        return [getattr(value, name) for name in value.__dataclass_fields__]
+    raise TypeError(f"cannot hash a {type(value).__name__}")
