@@ -96,6 +96,19 @@ def test_a_large_channel_with_small_weights_hides_no_outlier():
     assert_right_everywhere(run(net.model(), net.feeds)[y], x, weights)
 
 
+@pytest.mark.parametrize(("blind", "kept"), [(np.s_[1:, 0], 2), (np.s_[:32, :32], 2), (None, 0)])
+def test_a_channel_that_is_large_for_some_filters_hides_no_outlier_from_the_others(blind, kept):
+    net, x, weights = Net(), 1 + normal(1, 64, 28, 28) / 10, normal(64, 64, 3, 3) / 24
+    if blind:
+        weights[blind] = 0
+    else:
+        weights[:32, :32] = weights[32:, 32:] = 0
+    x[:, 0], x[0, 40, 9, 9] = 1e6, 1e6
+    y = net.Conv(net.input(x), weights, pads=[1] * 4)
+    assert transforms(net) == kept
+    assert_right_everywhere(run(net.model(), net.feeds)[y], x, weights)
+
+
 @pytest.mark.parametrize("value", [1e6, np.inf, np.nan])
 def test_an_outlier_among_the_weights_does_not_reach_past_the_padding(value):
     net, x, weights = Net(), 1 + normal(1, 64, 28, 28) / 10, normal(64, 64, 3, 3) / 24

@@ -19,10 +19,12 @@ from mlfc.tir.stmt import LoopKind
 from mlfc.tir.visit import substitute
 
 _MAX_RATIO = 2.0**5
-"""Of the magnitudes of two pixels in a tile. A trained ResNet's stay under half of this."""
+"""Of the magnitudes of two pixels in a tile. A trained ResNet's stay under 20."""
 _MAX_TAP_RATIO = 2.0**10
 _MAX_WEIGHT, _MIN_IMPORTANCE, _MAX_MAGNITUDE = 2.0**20, 2.0**-24, 2.0**50
 """Within these, neither the transforms nor the products can overflow."""
+_DEAD_FILTER = 2.0**-12
+"""Training leaves some filters this far below the others, and their errors are as small."""
 _ACCUMULATORS = 8
 
 
@@ -36,10 +38,15 @@ class Outliers(NamedTuple):
 
 
 def are_even(taps: Array) -> bool:
-    """Whether no weight would spoil the results that meet it only in the padding."""
+    """Whether the weights suit the method.
+
+    None may spoil the results that meet it only in the padding, and some channel must matter to
+    every filter, or no tile could be judged fit.
+    """
     peaks = np.abs(taps).max(axis=(2, 3))
     least = peaks.min(where=peaks > 0, initial=_MAX_WEIGHT)
-    return bool(peaks.max() <= min(least * _MAX_TAP_RATIO, _MAX_WEIGHT))
+    bounded = peaks.max() <= min(least * _MAX_TAP_RATIO, _MAX_WEIGHT)
+    return bool(bounded and _importances(taps)[-1].max() > 1 / 2)
 
 
 def find_outliers(
@@ -79,10 +86,18 @@ def _table(values: Array, constants: dict[Buffer, Array]) -> Buffer:
 
 
 def _importances(taps: Array) -> Array:
-    """For each channel, the most that it weighs in a filter. A large one may have small weights."""
+    """By channel: the most that it weighs in a filter, and then the least, if that is far less.
+
+    A large channel may have small weights. One that is large for only some filters must not make
+    an outlier look ordinary to the others.
+    """
     peaks = np.abs(taps).max(axis=(0, 1))
-    shares = peaks / np.maximum(peaks.max(axis=0), np.finfo(np.float32).tiny)
-    return np.asarray(np.maximum(shares.max(axis=1), _MIN_IMPORTANCE), np.float32)
+    heights = peaks.max(axis=0)
+    alive = heights >= np.quantile(heights, 0.75) * _DEAD_FILTER
+    shares = peaks[:, alive] / np.maximum(heights[alive], np.finfo(np.float32).tiny)
+    most = np.maximum(shares.max(axis=1), _MIN_IMPORTANCE)
+    least = np.clip(shares.min(axis=1) * _MAX_RATIO, _MIN_IMPORTANCE, most)
+    return np.array([most] if (least * 2 >= most).all() else [most, least], np.float32)
 
 
 def _in_panels(taps: Array, width: int) -> Array:
@@ -97,11 +112,12 @@ def _bits(magnitude: Expr) -> Expr:
 
 
 def _magnitudes(conv: Convolution, size: int, importances: Buffer) -> Stage:
-    """The bits of each pixel's greatest channel. In the padding they are negative."""
+    """By pixel and row of `importances`, the bits of the greatest channel. Padding is negative."""
     places = [Axis(x.name, x.extent * size + TAPS - 1) for x in conv.tiles(size)]
-    axes = (*conv.batch, *places)
+    measure = Axis("measure", importances.shape[0])
+    axes = (*conv.batch, *places, measure)
     inside, data = conv.pixel(*positions(places))
-    term = _bits(op("abs", data * importances[conv.channel]))
+    term = _bits(op("abs", data * importances[measure, conv.channel]))
     output = Buffer("magnitudes", extents(axes), INT32)
     return Reduce((output,), axes, (term,), (conv.channel,), "max", inside).simplified()
 
@@ -111,9 +127,9 @@ def _is_uneven(code: Writer, magnitudes: Buffer, corner: Sequence[Expr], size: i
     one, ratio, limit = (_bits(const(x, FLOAT32)) for x in (1, _MAX_RATIO, _MAX_MAGNITUDE))
     least, greatest = code.variable(limit, "least"), code.variable(const(0, INT32), "greatest")
     with code.loops([size + TAPS - 1] * 2) as (i, j):
-        bits = magnitudes[(*image, top + i, left + j)]
-        code.store(least, op("min", least, op("select", bits < 0, limit, bits)))
-        code.store(greatest, op("max", greatest, bits))
+        high, low = (magnitudes[(*image, top + i, left + j, n)] for n in (0, magnitudes.shape[-1] - 1))
+        code.store(least, op("min", least, op("select", low < 0, limit, low)))
+        code.store(greatest, op("max", greatest, high))
     return code.let((greatest - least > ratio - one) | (greatest > limit), "uneven")
 
 
