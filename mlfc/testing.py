@@ -74,7 +74,12 @@ def _why_missing(name: str) -> str | None:
 
 @functools.cache
 def _probe_driver(name: str) -> str | None:
-    command = [sys.executable, "-I", str(Path(__file__).with_name("device_probe.py")), name]
+    command = [
+        sys.executable,
+        "-I",
+        str(Path(__file__).parent / "support" / "device_probe.py"),
+        name,
+    ]
     try:
         probe = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
     except subprocess.TimeoutExpired:
