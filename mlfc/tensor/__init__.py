@@ -18,7 +18,7 @@ from mlfc.tensor.checks import checked
 from mlfc.tensor.values import Element, apply, unwrapped, wrapped
 from mlfc.tensor.values import UserTensor as Tensor
 from mlfc.tir import expr
-from mlfc.tir.dtype import INDEX, INT64, DType
+from mlfc.tir.dtype import BOOL, INDEX, INT64, UINT8, DType
 from mlfc.tir.expr import Expr
 
 __all__ = [
@@ -54,16 +54,21 @@ def reduce(
     if reducer not in _REDUCERS:
         raise ModelError(f"the reducer is {reducer!r}; choose one of {', '.join(_REDUCERS)}")
 
+    booleans: list[Expr] = []
+
     def combined(i: tensor.Index, r: tensor.Index) -> Expr:
         value = _storable(term(*wrapped(i + r)))
-        rules.check_type(_REDUCERS[reducer], value.dtype)
+        if (name := _REDUCERS[reducer]) != rules.primitive_for(name, value.dtype):
+            booleans.append(value)
+            return expr.cast(value, UINT8)
         return value
 
     def counted(i: tensor.Index, r: tensor.Index) -> Expr:
         return rules.truth(unwrapped(where(*wrapped(i + r))))
 
     sizes = unwrapped(shape), unwrapped(over)
-    return Tensor(checked(tensor.reduce(_REDUCERS[reducer], *sizes, combined, counted)))
+    result = checked(tensor.reduce(_REDUCERS[reducer], *sizes, combined, counted))
+    return Tensor(operations.cast(result, BOOL) if booleans else result)
 
 
 def call_packed(name: str, *args: Tensor | int | float, returns: Any) -> Tensor:
@@ -88,7 +93,7 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """The product of matrices, or of stacks of them that broadcast."""
-    rules.check_type("add", unwrapped(a).dtype)
+    rules.primitive_for("add", unwrapped(a).dtype)
     return Tensor(operations.matmul(unwrapped(a), unwrapped(b)))
 
 
@@ -106,10 +111,10 @@ def position(value: Element, extent: int) -> Element:
 def where(condition: Any, a: Any, b: Any) -> Any:
     """`a` where the condition holds, and else `b`.
 
-    Of elements, only the chosen one is read, so the other may be outside its tensor.
+    What is not chosen may divide by zero, or if it is an element, lie outside its tensor.
     """
     name = "select" if isinstance(condition, Tensor) else "guard"
-    return apply(partial(rules.choose, name), condition, a, b)
+    return apply(partial(rules.choose, name), condition, a, b, chooses=True)
 
 
 maximum, minimum, exp, log, sqrt, tanh, erf, floor = (

@@ -15,11 +15,23 @@ _DIVISIONS = ("div", "floordiv", "mod")
 
 def checked(result: Tensor) -> Tensor:
     """Refuse a read that may be out of range, and make a run fail that divides an integer by 0."""
+    require_defined(where_defined(result))
+    return result
+
+
+def require_defined(defined: Tensor | None) -> None:
+    """Make the run fail unless what `where_defined` gave holds everywhere."""
+    if defined is not None:
+        require(defined, DIVISION_BY_ZERO)
+
+
+def where_defined(result: Tensor) -> Tensor | None:
+    """Check the reads of its stage, and give the points that divide no integer by 0, if not all."""
     stage = current_builder().producers[result.buffer]
     if not all(x.vars.issubset(stage.all_axes) for x in stage.exprs):
         raise ModelError("an index is used outside its own compute or reduce; index each tensor")
     if not all(axis.extent for axis in stage.all_axes):
-        return result
+        return None
     value = op("guard", stage.where, stage.value, 0) if isinstance(stage, Reduce) else stage.value
     _check_reads(value, stage.analyzer, set())
     defined = stage.analyzer.simplify(op("guard", stage.domain, _is_defined(value), TRUE))
@@ -27,9 +39,8 @@ def checked(result: Tensor) -> Tensor:
     def defined_at(index: Index) -> Expr:
         return substitute(defined, dict(zip(stage.all_axes, index, strict=True)))
 
-    if defined is not TRUE:
-        require(compute(extents(stage.all_axes), defined_at), DIVISION_BY_ZERO)
-    return result
+    shape = (*result.shape, *extents(stage.all_axes[result.rank :]))
+    return None if defined is TRUE else compute(shape, defined_at)
 
 
 def _negated(condition: Expr) -> Expr:

@@ -1,5 +1,6 @@
 """Which operands a definition may combine, and in which type. No number changes on the way."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,11 +19,11 @@ _KINDS = {
 }
 
 
-def as_number(value: Any) -> int | float:
-    """An operand that is no tensor or element, as a Python number."""
-    if isinstance(value, np.generic | np.ndarray) and value.size == 1:
-        value = value.item()
-    if not isinstance(value, int | float):
+def as_number(value: Any) -> Any:
+    """An operand that is no tensor or element. A NumPy scalar keeps its type, for comparisons."""
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.flat[0]
+    if not isinstance(value, int | float | np.generic):
         raise ModelError(f"an operand is a {type(value).__name__}; make it a tensor with constant")
     return value
 
@@ -44,33 +45,59 @@ def truth(value: Operand) -> Expr:
     return value if value.dtype == BOOL else compare("ne", value, 0)
 
 
-def check_type(name: str, dtype: DType) -> None:
-    """Refuse a primitive on a type in which it would not give NumPy's result."""
+def primitive_for(name: str, dtype: DType) -> str:
+    """The primitive or reducer that gives NumPy's result in the type, if there is one."""
+    if (name, dtype) == ("mul", BOOL):
+        return "and"
     for names, (described, kinds) in _KINDS.items():
         if name in names and dtype.kind not in kinds:
             raise ModelError(f"{name} takes {described}, not {dtype}; convert with cast")
+    return name
 
 
 def calculate(name: str, *operands: Operand) -> Expr:
     """A primitive of operands that have one type."""
     values = _in_one_type(operands, INDEX)
-    check_type(name, values[0].dtype)
-    return op(name, *values)
+    dtype = values[0].dtype
+    if (
+        name == "div"
+        and not dtype.is_float
+        and any(isinstance(x, float | np.floating) for x in operands)
+    ):
+        raise ModelError(f"{dtype} and a float would divide as integers; convert with cast")
+    if name == "floordiv" and dtype.is_float:
+        return _floored_quotient(*values)
+    return op(primitive_for(name, dtype), *values)
+
+
+def _floored_quotient(a: Expr, b: Expr) -> Expr:
+    """It agrees with `%`, as the floor of the rounded quotient would not."""
+    rest = op("rem", a, b)
+    whole = op("round", (a - rest) / b)
+    is_above = op("ne", rest, 0) & op("ne", rest < 0, b < 0)
+    return op("select", op("eq", b, 0), a / b, op("select", is_above, whole - 1, whole))
 
 
 def choose(name: str, condition: Operand, a: Operand, b: Operand) -> Expr:
     """`a` or `b` in one type, as the primitive `select` or `guard` picks by the condition."""
-    return op(name, truth(condition), *_in_one_type((a, b), INT64))
+    default = BOOL if isinstance(a, bool) and isinstance(b, bool) else INT64
+    return op(name, truth(condition), *_in_one_type((a, b), default))
 
 
 def compare(name: str, *operands: Operand) -> Expr:
     """A comparison, in the type to which NumPy would promote the operands."""
-    values = [x.expr if isinstance(x, Symbolic) else x for x in operands]
+    values = list(map(_typed, operands))
     dtypes = {x.dtype for x in values if isinstance(x, Expr)} or {INDEX}
-    dtypes |= {FLOAT64 for x in values for dtype in dtypes if not _holds(dtype, x)}
+    for at, value in enumerate(values):
+        if not all(_holds(dtype, value) for dtype in dtypes):
+            # A whole number beyond the type's range could round to one within it.
+            values[at] = math.copysign(math.inf, value) if isinstance(value, int) else value
+            dtypes = dtypes | {FLOAT64}
     common, *others = dtypes
     if others:
         common = DType.of(np.result_type(*(x.numpy for x in dtypes)))
+        if common.is_float and not any(x.is_float for x in dtypes):
+            raise ModelError("no type holds both uint64 and signed integers; convert with cast")
     elif common == BOOL and name not in ("eq", "ne"):
         common = UINT8
     a, b = (cast(as_expr(x, common), common) for x in values)
@@ -84,6 +111,13 @@ def compare(name: str, *operands: Operand) -> Expr:
     return op(name, a, b)
 
 
+def _typed(value: Any) -> Operand:
+    if isinstance(value, np.generic):
+        return as_expr(value.item(), DType.of(value.dtype))
+    operand: Operand = value.expr if isinstance(value, Symbolic) else value
+    return operand
+
+
 def _holds(dtype: DType, value: Operand) -> bool:
     """Whether a Python number keeps its value in the type, but for a float's rounding."""
     if isinstance(value, Expr | Symbolic) or dtype.is_float:
@@ -93,6 +127,7 @@ def _holds(dtype: DType, value: Operand) -> bool:
 
 
 def _in_one_type(operands: Sequence[Operand], default: DType) -> list[Expr]:
+    operands = [x.item() if isinstance(x, np.generic) else x for x in operands]
     dtypes = {x.dtype for x in operands if isinstance(x, Expr)}
     if len(dtypes) > 1:
         names = " and ".join(sorted(map(str, dtypes)))

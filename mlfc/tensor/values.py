@@ -16,9 +16,10 @@ from mlfc.errors import ModelError
 from mlfc.relay_ir.tensors import tensor
 from mlfc.relay_ir.tensors.dim import Dim
 from mlfc.tensor import rules
-from mlfc.tensor.checks import checked
+from mlfc.tensor.checks import require_defined, where_defined
 from mlfc.tir.dtype import DType
-from mlfc.tir.expr import Expr
+from mlfc.tir.expr import TRUE, Expr, op
+from mlfc.tir.visit import conjunction
 
 _Method = Callable[..., Any]
 
@@ -88,6 +89,11 @@ class Element(_Value):
 class UserTensor(_Value):
     """A tensor whose values are known only when the model runs."""
 
+    def __init__(self, inner: tensor.Tensor, defined: tensor.Tensor | None = None) -> None:
+        super().__init__(inner)
+        self._defined = defined
+        """False where an integer was divided by zero. A `where` may yet leave those out."""
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(wrapped, self._inner.shape))
@@ -100,7 +106,7 @@ class UserTensor(_Value):
         indices = unwrapped(key if isinstance(key, tuple | list) else [key])
         if len(indices) != self.rank:
             raise ModelError(f"a tensor of rank {self.rank} is given {len(indices)} indices")
-        return Element(self._inner[[rules.as_index(x) for x in indices]])
+        return Element(unwrapped(self)[[rules.as_index(x) for x in indices]])
 
 
 def _on_sizes(function: Callable[[Any, Any], Any]) -> tuple[_Method, _Method]:
@@ -154,15 +160,33 @@ def unwrapped(value: Any) -> Any:
     """One of a definition's values, or a sequence of them, as the compiler takes it."""
     match value:
         case _Wrapper():
+            if isinstance(value, UserTensor):
+                require_defined(value._defined)
+                value._defined = None
             return value._inner
         case tuple() | list():
             return tuple(map(unwrapped, value))
     return value
 
 
-def apply(rule: Callable[..., Expr], *operands: Any) -> Any:
-    """A function of scalars, on elements or on each element of tensors that broadcast."""
-    inner = [unwrapped(x) if isinstance(x, _Wrapper) else rules.as_number(x) for x in operands]
-    if any(isinstance(x, UserTensor) for x in operands):
-        return UserTensor(checked(tensor.elementwise(rule, *inner)))
-    return Element(rule(*inner))
+def apply(rule: Callable[..., Expr], *operands: Any, chooses: bool = False) -> Any:
+    """A function of scalars, on elements or on each element of tensors that broadcast.
+
+    One that `chooses` needs only the second operand or the third, as the first says.
+    """
+    inner = [x._inner if isinstance(x, _Wrapper) else rules.as_number(x) for x in operands]
+    if not any(isinstance(x, UserTensor) for x in operands):
+        return Element(rule(*inner))
+    result = tensor.elementwise(rule, *inner)
+    masks = [where_defined(result), *(getattr(x, "_defined", None) for x in operands)]
+    if all(x is None for x in masks):
+        return UserTensor(result)
+
+    def defined(index: tensor.Index) -> Expr:
+        parts = [TRUE if x is None else x.broadcast_at(index) for x in masks]
+        if chooses:
+            test = inner[0].broadcast_at(index) if isinstance(inner[0], tensor.Tensor) else inner[0]
+            parts[2:] = [op("select", rules.truth(test), *parts[2:])]
+        return conjunction(parts)
+
+    return UserTensor(result, tensor.compute(result.shape, defined))

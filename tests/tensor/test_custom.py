@@ -123,6 +123,8 @@ def test_a_size_that_varies_compares_with_indices_and_not_in_python():
     "definition",
     [
         lambda a, b: a / b,
+        lambda a, b: T.where(a > 0, a / b, 0),
+        lambda a, b: T.reshape(a / b + 0, [2, 1]),
         lambda a, b: T.compute(a.shape, lambda i: a[i] % b[i]),
         lambda a, b: T.reduce("max", (), a.shape, lambda r: a[r] // b[r]),
     ],
@@ -133,11 +135,38 @@ def test_an_integer_divisor_of_zero_fails_the_run(definition):
         results(definition, i64(7, 9), i64(2, 0))
 
 
-def test_a_guarded_division_is_not_made():
-    def definition(a, b):
-        return T.compute(a.shape, lambda i: T.where(b[i] != 0, a[i] / b[i], -1))
-
+@pytest.mark.parametrize(
+    "definition",
+    [
+        lambda a, b: T.compute(a.shape, lambda i: T.where(b[i] != 0, a[i] / b[i], -1)),
+        lambda a, b: T.where(T.equal(b, 0), -1, (a / b + 1) - 1),
+    ],
+)
+def test_a_guarded_division_is_not_made(definition):
     assert results(definition, i64(7, 9), i64(2, 0))[0].tolist() == [3, -1]
+
+
+def test_corners_in_which_numpy_is_followed():
+    def definition(x, n, where=T.where):
+        return (
+            *(x // divisor for divisor in (0.1, -0.1, 0.0, np.inf)),
+            (x > 0.5) * (x < 2),
+            ~where(x > 0.5, True, False),
+            x == np.float64(0.1),
+            n < 2**63,
+        )
+
+    x, n = np.float32([0.1, 1, 2, -3, np.inf]), i64(2**63 - 1)
+    with np.errstate(all="ignore"):
+        expected = definition(x, n, np.where)
+    for actual, wanted in zip(results(definition, x, n, outputs=8), expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted, strict=True)
+
+
+@pytest.mark.parametrize("least", [-9, 0])
+def test_a_product_of_booleans_is_whether_all_hold(least):
+    (found,) = results(lambda x: T.reduce("product", (), [5], lambda r: x[r] > least), normal(5))
+    np.testing.assert_array_equal(found, (normal(5) > least).all(), strict=True)
 
 
 def _refuse(x):
@@ -169,6 +198,8 @@ def _refuse(x):
         (lambda x: T.compute([5], lambda i: i / 2), {}, "not index"),
         (lambda x: (x > 0) + (x > 1), {}, "takes numbers, not bool"),
         (lambda x: T.reduce("sum", (), [5], lambda r: x[r] > 0), {}, "takes numbers, not bool"),
+        (lambda x: T.cast(x, "int32") / 2.0, {}, "would divide as integers"),
+        (lambda x: T.cast(x, "uint64") < T.cast(x, "int8"), {}, "no type holds both"),
         (lambda x: ~x, {}, "takes booleans or integers"),
         (lambda x: x.shape, {}, "must return a tensor"),
         (lambda x: x.missing, {}, "raised AttributeError"),

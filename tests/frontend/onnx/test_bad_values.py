@@ -172,3 +172,12 @@ def test_a_size_is_checked_as_a_divisor_only_if_it_may_be_zero(sizes, checks):
     net.Div(net.input(i64(12, 13)), net.Shape(net.input(normal(4), declared=["n"])))
     faults = mlfc.build(net.model(), dims={"n": sizes}).module.faults
     assert sum("divided by zero" in x for x in faults.values()) == checks
+
+
+def test_an_integer_zero_has_no_negative_power():
+    net = Net()
+    y = net.Pow(net.input(i64(0, 2, 1)), net.input(i64(0, 3, -1), "n"))
+    model = mlfc.load(mlfc.build(net.model()))
+    assert model.run(net.feeds)[y].tolist() == [1, 8, 1]
+    with pytest.raises(mlfc.InputError, match="divided by zero"):
+        model.run({**net.feeds, "n": i64(-1, 3, 1)})

@@ -83,6 +83,8 @@ def power(x: Tensor, y: Tensor) -> Tensor:
             return where(primitive("eq", x, -math.inf), math.inf, sqrt(x) + 0.0)
     if x.dtype.is_float and y.dtype == x.dtype:
         return primitive("pow", x, y)
+    if not x.dtype.is_float and not (y.value is not None and (y.value >= 0).all()):
+        require(primitive("ne", x, 0) | (y >= 0), DIVISION_BY_ZERO)
     return cast(primitive("pow", cast(x, FLOAT64), cast(y, FLOAT64)), x.dtype)
 
 

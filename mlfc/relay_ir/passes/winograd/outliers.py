@@ -127,7 +127,9 @@ def _is_uneven(code: Writer, magnitudes: Buffer, corner: Sequence[Expr], size: i
     one, ratio, limit = (_bits(const(x, FLOAT32)) for x in (1, _MAX_RATIO, _MAX_MAGNITUDE))
     least, greatest = code.variable(limit, "least"), code.variable(const(0, INT32), "greatest")
     with code.loops([size + TAPS - 1] * 2) as (i, j):
-        high, low = (magnitudes[(*image, top + i, left + j, n)] for n in (0, magnitudes.shape[-1] - 1))
+        high, low = (
+            magnitudes[(*image, top + i, left + j, n)] for n in (0, magnitudes.shape[-1] - 1)
+        )
         code.store(least, op("min", least, op("select", low < 0, limit, low)))
         code.store(greatest, op("max", greatest, high))
     return code.let((greatest - least > ratio - one) | (greatest > limit), "uneven")
