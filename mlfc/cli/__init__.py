@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from mlfc.cli.cache import show_cache
 from mlfc.cli.compile import compile_model
 from mlfc.cli.devices import list_devices
 from mlfc.cli.inspect import inspect_archive
@@ -36,6 +37,7 @@ app.command("tune")(tune_model)
 app.command("quantize")(quantize_model)
 app.command("project")(project_model)
 app.command("devices")(list_devices)
+app.command("cache")(show_cache)
 
 
 def _print_version(wanted: bool) -> None:

@@ -44,7 +44,7 @@ def bare_executable(program: Program, printer: HostPrinter, options: Options) ->
         label = step.function.name.removeprefix(options.prefix)[:_MAX_LABEL]
         functions.append(Function(f"{options.prefix}_{number:05}{label}", tuple(params), body))
 
-    packed = make_packed(functions, labels, printer, options)
+    packed = make_packed(functions, labels, printer, options, constants.values())
     code = printer.code(registry(packed, options), program.code, packed, program.constants)
     text = module_text(LoopModule((*program.kernels, *functions)))
     files = {**code.files, f"src/tir-{options.device_type}.txt": text.encode()}

@@ -70,10 +70,13 @@ def make_packed(
     labels: Mapping[Buffer, str],
     printer: HostPrinter,
     options: Options,
+    constants: Iterable[Expr] = (),
 ) -> tuple[Function, ...]:
-    observe = printer.dump and partial(printer.dump, "tir")
+    """The functions with the packed signature. They may use the addresses `constants`."""
+    linked = dict.fromkeys(buffer for place in constants for buffer in place.buffers)
+    module, observe = LoopModule(tuple(functions), tuple(linked)), printer.dump
     return run_passes(
-        LoopModule(tuple(functions)), packed_passes(options, labels), observe
+        module, packed_passes(options, labels), observe and partial(observe, "tir")
     ).functions
 
 

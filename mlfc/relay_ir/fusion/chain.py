@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 
-from mlfc.relay_ir.fusion.extract import Link, extract_kernel, leading_axes
+from mlfc.relay_ir.fusion.extract import Extractor, Link, leading_axes
 from mlfc.relay_ir.graph import Graph, Node
 from mlfc.relay_ir.tensors.operations import MAX_OPERANDS
 from mlfc.target import Machine
 from mlfc.tir.analysis.chains import blockings, links_of, passing_cycles, typical_bytes
 from mlfc.tir.analysis.patterns import iteration_count
-from mlfc.tir.digest import digest
 from mlfc.tir.expr import Buffer
 from mlfc.tir.stage import Kernel, Map, Reduce
 
@@ -17,11 +16,13 @@ _MIN_IMAGE_BYTES = 3 << 20
 """Smaller results stream from the last cache fast enough, except to or from work on rows."""
 
 
-def find_chains(graph: Graph, links: Mapping[Node, Link], machine: Machine) -> list[list[Node]]:
+def find_chains(
+    graph: Graph, links: Mapping[Node, Link], machine: Machine, extractor: Extractor
+) -> list[list[Node]]:
     """Each link, known by its last node, in one chain. Most chains are a single link."""
     if machine.gpu or not machine.vector_bytes:
         return [[node] for node in links]
-    finder = _Finder(graph, links, machine)
+    finder = _Finder(graph, links, machine, extractor)
     # For each link: the best chain that ends in it, and what that and the chains before it save.
     best: dict[Node, tuple[float, list[Node]]] = {}
     for node in links:
@@ -41,10 +42,13 @@ def find_chains(graph: Graph, links: Mapping[Node, Link], machine: Machine) -> l
 
 
 class _Finder:
-    def __init__(self, graph: Graph, links: Mapping[Node, Link], machine: Machine) -> None:
+    def __init__(
+        self, graph: Graph, links: Mapping[Node, Link], machine: Machine, extractor: Extractor
+    ) -> None:
+        self._extractor = extractor
         self._graph, self._links, self._machine = graph, links, machine
         self._producers = {x: node for node in links for x in node.stage.outputs}
-        self._savings: dict[str, float] = {}
+        self._savings: dict[Kernel, float] = {}
 
     def path_to(self, last: Node) -> list[Node]:
         """Links that each feed the next, and one more than a chain may have if there are any."""
@@ -74,13 +78,12 @@ class _Finder:
         """In cycles, against running the links one after another."""
         if len(chain) == 1:
             return 0
-        kernel, args = extract_kernel([self._links[x] for x in chain], self._graph.constants)
+        kernel, args = self._extractor.kernel([self._links[x] for x in chain])
         if len(args) > MAX_OPERANDS:
             return 0
-        key = digest(kernel)
-        if key not in self._savings:
-            self._savings[key] = self._estimate(kernel)
-        return self._savings[key]
+        if kernel not in self._savings:
+            self._savings[kernel] = self._estimate(kernel)
+        return self._savings[kernel]
 
     def _estimate(self, chain: Kernel) -> float:
         machine, apart = self._machine, passing_cycles(links_of(chain))

@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import compress
 from typing import NamedTuple
 
+from mlfc.tir.digest import digest
 from mlfc.tir.expr import ZERO, Buffer, Expr, Load, Sum, Var
 from mlfc.tir.indexing import offset_of, unravel
 from mlfc.tir.procedure import Procedure
@@ -30,10 +31,27 @@ def leading_axes(stage: Stage, count: int) -> tuple[Axis, ...]:
     return next(axes for axes in prefixes if math.prod(extents(axes)) == count)
 
 
-def extract_kernel(
+class Extractor:
+    """Makes the kernels of one graph. Layers repeat, so each structure is worked out once."""
+
+    def __init__(self, constants: Container[Buffer]) -> None:
+        self._constants = constants
+        self._made: dict[str, tuple[Kernel, list[int]]] = {}
+
+    def kernel(self, links: Sequence[Link]) -> tuple[Kernel, tuple[Buffer, ...]]:
+        """The kernel and its arguments. Several links make a chain."""
+        read = list(dict.fromkeys(x for link in links for y in link.stages for x in y.inputs))
+        key = digest(links, [x in self._constants for x in read])
+        if key not in self._made:
+            kernel, args = _extract(links, self._constants)
+            self._made[key] = kernel, [read.index(x) for x in args]
+        kernel, places = self._made[key]
+        return kernel, tuple(read[n] for n in places)
+
+
+def _extract(
     links: Sequence[Link], constants: Container[Buffer]
 ) -> tuple[Kernel, tuple[Buffer, ...]]:
-    """The kernel and its arguments. Several links make a chain."""
     originals = [stage for link in links for stage in link.stages]
     produced = {x: (n, k) for n, s in enumerate(originals) for k, x in enumerate(s.outputs)}
     # A chain keeps its axes apart, so that it can tell which part of one link the next one reads.

@@ -13,7 +13,7 @@ from operator import mul
 import numpy as np
 
 from mlfc.relay_ir.fusion.chain import find_chains
-from mlfc.relay_ir.fusion.extract import Link, extract_kernel, leading_axes
+from mlfc.relay_ir.fusion.extract import Extractor, Link, leading_axes
 from mlfc.relay_ir.fusion.merge_groups import merge_groups
 from mlfc.relay_ir.graph import FusedGraph, Graph, KernelCall, Node, merge_origins
 from mlfc.relay_ir.tensors.operations import MAX_OPERANDS
@@ -64,11 +64,13 @@ def fuse(graph: Graph, machine: Machine, goal: Goal) -> FusedGraph:
         if node not in groups:
             groups[node] = _join_rows(graph, node, groups)
     links = {node: groups[node].link for node in graph.nodes if node is groups[node].nodes[-1]}
-    fast = goal is Goal.SPEED
+    fast, extractor = goal is Goal.SPEED, Extractor(graph.constants)
     kernels: dict[str, Kernel] = {}
     calls = []
-    for chain in find_chains(graph, links, machine) if fast else [[node] for node in links]:
-        kernel, args = extract_kernel([links[x] for x in chain], graph.constants)
+    for chain in (
+        find_chains(graph, links, machine, extractor) if fast else [[node] for node in links]
+    ):
+        kernel, args = extractor.kernel([links[x] for x in chain])
         pairs = zip(kernel.inputs, args, strict=True)
         weights = {x: graph.constants[arg] for x, arg in pairs if x in kernel.constants}
         if fast:

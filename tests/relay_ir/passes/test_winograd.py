@@ -53,6 +53,16 @@ def test_where_it_applies(attributes, target, expected):
     assert transforms(net, target) == expected
 
 
+@pytest.mark.parametrize("size", [2, 4, 6])
+def test_the_blocks_survive_fusion(monkeypatch, size):
+    monkeypatch.setattr(winograd, "_best_size", lambda *_: size)
+    net = Net()
+    net.Relu(net.Conv(image(net, 2, 16, 13, 14), normal(16, 16, 3, 3), normal(16)))
+    calls = kernels_of(net.model(), "llvm -mcpu=haswell", for_speed=True).calls
+    found = filter(None, (blocks_of(call.kernel.stages[-1]) for call in calls))
+    assert [list(x.sides.values()) for x in found] == [[size + 2] * 2, [size] * 2]
+
+
 def assert_right_everywhere(actual, x, weights, bias=0):
     """Each result is judged by the size of its own terms, and not by the largest in the image."""
     expected, terms = convolved(x, weights) + bias, convolved(np.abs(x), np.abs(weights))
