@@ -132,10 +132,13 @@ class Symbolic:
 
 
 Operand = Expr | int | float
+"""An expression, or a Python number that takes the type of the expressions beside it."""
 Terms = tuple[tuple[Expr, int], ...]
 
 
 class Const(Expr):
+    """A scalar whose value is known while compiling."""
+
     __match_args__ = ("value",)
 
     def __init__(self, value: Any, dtype: DType) -> None:
@@ -250,6 +253,7 @@ _RANK = attrgetter("rank")
 
 
 def intern(kind: type[_Node], *fields: Hashable, key: Hashable = None) -> _Node:
+    """The one node of `kind` with these fields, or with `key` if they cannot tell nodes apart."""
     identity: tuple[type, Hashable] = kind, fields if key is None else key
     node: _Node | None = _interned.get(identity)
     if node is None:
@@ -264,6 +268,7 @@ def _index(value: int) -> Const:
 
 
 def const(value: Any, dtype: DType = INDEX) -> Expr:
+    """A number as an expression of `dtype`, in every lane if that is a vector."""
     if isinstance(value, Symbolic):
         return cast(value.expr, dtype)
     if dtype.lanes > 1:
@@ -281,33 +286,40 @@ ZERO, ONE = const(0), const(1)
 
 
 def as_expr(value: Operand, dtype: DType = INDEX) -> Expr:
+    """An expression as it is, or a Python number as a constant of `dtype`."""
     return value if isinstance(value, Expr) else const(value, dtype)
 
 
 def load(buffer: Buffer, indices: Sequence[Operand], mask: Expr | None = None) -> Load:
+    """The element of `buffer` at one index for each axis, in the lanes that `mask` leaves on."""
     assert len(indices) == len(buffer.shape), f"{buffer} is indexed {len(indices)} times"
     return intern(Load, buffer, tuple(map(as_expr, indices)), mask)
 
 
 def address(buffer: Buffer, offset: Operand = 0) -> Expr:
+    """A pointer to the element that is `offset` elements from the start of `buffer`."""
     return intern(Address, buffer, as_expr(offset))
 
 
 def call(name: str, dtype: DType, *args: Expr) -> Expr:
+    """A call of the function whose symbol is `name`, which returns a `dtype`."""
     return intern(Call, name, args, dtype)
 
 
 def string(text: str) -> Expr:
+    """A pointer to `text`, as a constant of the program."""
     return intern(String, text)
 
 
 def broadcast(value: Expr, lanes: int) -> Expr:
+    """A scalar repeated in each of `lanes`. A value that has so many is returned as it is."""
     if value.dtype.lanes == lanes:
         return value
     return op("broadcast", value, dtype=value.dtype.with_lanes(lanes))
 
 
 def cast(value: Expr, dtype: DType) -> Expr:
+    """`value` converted to the scalar type of `dtype`, with the lanes that it had."""
     return op("cast", value, dtype=dtype.with_lanes(value.dtype.lanes))
 
 

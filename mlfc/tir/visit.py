@@ -27,10 +27,12 @@ def walk(*roots: Expr) -> Iterator[Expr]:
 
 
 def node_count(*roots: Expr) -> int:
+    """How many distinct nodes are under `roots`."""
     return sum(1 for _ in walk(*roots))
 
 
 def loads(*roots: Expr) -> list[Load]:
+    """The distinct loads under `roots`, each after those in its indices."""
     return [node for node in walk(*roots) if isinstance(node, Load)]
 
 
@@ -52,7 +54,7 @@ def _rewrite(
 
 
 def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
-    """The compiler's hottest rewrite. It leaves out the side of a choice that is not taken."""
+    """`root` with `values` for its variables, less the side of each choice that is not taken."""
     done: dict[Expr, Expr] = dict(values.items())
 
     def visit(node: Expr) -> Expr:
@@ -76,6 +78,7 @@ def _is_choice(node: Expr) -> bool:
 
 
 def replace_node(root: Expr, node: Expr, replacement: Expr) -> Expr:
+    """`root` with `replacement` wherever it has `node`."""
     return _rewrite(root, lambda old, new: replacement if old is node else new, lambda _: True)
 
 
@@ -89,16 +92,19 @@ def rewrite_accesses(root: Expr, kind: type[_Access], rule: Callable[[_Access], 
 
 
 def rewrite_loads(root: Expr, rule: Callable[[Load], Expr]) -> Expr:
+    """`root` with what `rule` gives for each load, after those in its indices."""
     return rewrite_accesses(root, Load, rule)
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
+    """The conditions that `condition` joins with `and`: none if it is `TRUE`."""
     if isinstance(condition, Op) and condition.name == "and":
         return [part for arg in condition.args for part in conjuncts(arg)]
     return [] if condition is TRUE else [condition]
 
 
 def conjunction(conditions: list[Expr]) -> Expr:
+    """The condition that all of `conditions` hold: `TRUE` if there are none."""
     result = TRUE
     for condition in conditions:
         result &= condition
