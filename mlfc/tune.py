@@ -52,6 +52,8 @@ _UNCONFIRMED = "each winner beat its default, but the whole model was not timed:
 
 @dataclass(frozen=True)
 class TuneResult:
+    """What `mlfc.tune` returns: how much it measured, and what that gained."""
+
     trials: int
     failures: int
     tasks: int

@@ -33,7 +33,7 @@ class Firmware:
 
 
 def describe(module: Module, board: Board) -> Firmware:
-    """Refuses a module that the board cannot run."""
+    """The module's sources and calls for firmware. One that the board cannot run is refused."""
 
     def refusal(cause: str, remedy: str) -> BoardError:
         return BoardError(f"the module {module.name!r} {cause}; {remedy}")

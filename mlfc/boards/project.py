@@ -16,7 +16,10 @@ from mlfc.support.files import writing
 
 
 def write_project(module: Module, board: str, folder: str | os.PathLike[str]) -> None:
-    """`folder` must be new or empty. On failure it is left as it was."""
+    """Write the project that runs the module on the named board.
+
+    `folder` must be new or empty. On failure it is left as it was.
+    """
     chosen = find_board(board)
     write_files(project_files(describe(module, chosen), chosen), Path(folder))
 

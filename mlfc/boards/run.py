@@ -60,7 +60,10 @@ class BoardRun:
 def run_on_board(
     module: Module, board: str, inputs: Arrays, *, profile: bool = False, timeout: float = 300
 ) -> BoardRun:
-    """Firmware that still runs after `timeout` seconds is taken to hang."""
+    """The outputs and the costs of one inference on the named board, under its emulator.
+
+    Firmware that still runs after `timeout` seconds is taken to hang.
+    """
     chosen = find_board(board)
     firmware = describe(module, chosen)
     files = {**project_files(firmware, chosen), "inputs.bin": _pack(module.inputs, inputs)}

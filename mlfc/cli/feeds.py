@@ -34,7 +34,10 @@ FillMode = Annotated[Fill, Option(help="What goes into inputs not given.")]
 
 
 def feeds_for(tensors: Sequence[TensorInfo], given: Arrays, mode: Fill) -> Arrays:
-    """A name that the model lacks is kept, for the run to refuse."""
+    """The given arrays in the model's types, with made-up ones for the inputs that they lack.
+
+    A name that the model lacks is kept, for the run to refuse.
+    """
     names = [x.name for x in tensors]
     feeds = named(given, names)
     if (missing := [x for x in names if x not in feeds]) and feeds.keys() <= set(names):

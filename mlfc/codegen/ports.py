@@ -18,4 +18,5 @@ def _tensor_info(port: Port) -> TensorInfo:
 
 
 def size_infos(ports: Iterable[Port]) -> tuple[SizeInfo, ...]:
+    """The varying sizes that the ports carry, in order, each with its name and its range."""
     return tuple(SizeInfo(*size) for port in ports for size in port.sizes)

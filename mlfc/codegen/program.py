@@ -74,7 +74,10 @@ class View(NamedTuple):
 
 @dataclass(frozen=True)
 class ProgramCall:
-    """The function takes `args`, then `results`, then `scratch` if it needs any."""
+    """One step of a program: a loop function, and the buffers that it is given.
+
+    The function takes `args`, then `results`, then `scratch` if it needs any.
+    """
 
     function: Function
     args: tuple[Buffer, ...]

@@ -15,4 +15,5 @@ def _environment() -> jinja2.Environment:
 
 @fork_waits()
 def render(template: str, /, **values: object) -> str:
+    """The text of the file `<template>.jinja`, filled in with `values`."""
     return _environment().get_template(f"{template}.jinja").render(**values)

@@ -75,7 +75,7 @@ def graph_member(name: str) -> str:
 
 
 def write_graph(graph: ExecutorGraph, device_type: int = 1) -> bytes:
-    """Names must need no escapes, which TVM's C runtime cannot read."""
+    """The graph as JSON. Names must need no escapes, which TVM's C runtime cannot read."""
     references = [[n, k, 0] for n, node in enumerate(graph.nodes) for k in range(len(node.outputs))]
     nodes: list[dict[str, Any]] = []
     for node in graph.nodes:

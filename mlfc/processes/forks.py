@@ -36,7 +36,7 @@ class Codec(NamedTuple):
 def share_jobs(
     jobs: Sequence[Callable[[], _Result]], processes: int, codec: Codec
 ) -> list[_Result]:
-    """The results in order. Jobs start in order too, so the longest should come first."""
+    """The jobs' results in order. They start in order too, so the longest should come first."""
     results: dict[int, _Result] = {}
     with ExitStack() as stack:
         start, tickets, replies = time.monotonic(), None, []

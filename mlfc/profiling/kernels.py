@@ -59,7 +59,10 @@ class _TimedExecutor:
 
 
 def profile_kernels(module: Module, inputs: Mapping[str, Any], threads: int, runs: int) -> Profile:
-    """Each call's time is its median over the runs, which follow one that warms up."""
+    """The time of each kernel within `runs` runs of the module, beside the machine's peak.
+
+    Each call's time is its median over the runs, which follow one that warms up.
+    """
     if module.device:
         raise OptionError(
             f"--profile times kernels on the CPU, and {module.name!r} is for {module.device.kind}; "

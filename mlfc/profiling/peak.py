@@ -27,7 +27,10 @@ _SPARE_REGISTERS = 4
 
 
 def measure_peak(threads: int, *, integer: bool) -> float:
-    """For float32, or else for the best dot product of bytes, with the threads side by side."""
+    """The most multiply-adds a second that this machine does.
+
+    For float32, or else for the best dot product of bytes, with the threads side by side.
+    """
     target = parse_target("llvm")
     backend = LLVMBackend(Options(target, "peak", 1))
     function, products = _chains(target.machine, integer)

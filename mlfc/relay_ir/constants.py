@@ -19,6 +19,8 @@ _MAX_TERMS = 1 << 30
 
 
 class Constants:
+    """The arrays of a graph's constants, and of the stages that read nothing else, by buffer."""
+
     def __init__(self, arrays: Mapping[Buffer, Array]) -> None:
         self._arrays = dict(arrays)
         self._stages: dict[Buffer, Stage] = {}

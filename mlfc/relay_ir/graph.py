@@ -50,6 +50,8 @@ class Port(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """A stage in a graph, with the nodes of the source model that it came from."""
+
     stage: Stage
     origins: tuple[Origin, ...]
     fault: str | None = None
@@ -61,7 +63,10 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
-    """Each buffer is an input, a constant, or an output of one node that precedes its readers."""
+    """A model as stages, in an order in which they can run.
+
+    Each buffer is an input, a constant, or an output of one node that precedes its readers.
+    """
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -87,7 +92,10 @@ class Graph:
 
 @dataclass(frozen=True)
 class KernelCall:
-    """Calls whose kernels have the same structure share one kernel object."""
+    """A kernel, with the graph's buffers that stand for its inputs and outputs.
+
+    Calls whose kernels have the same structure share one kernel object.
+    """
 
     kernel: Kernel
     args: tuple[Buffer, ...]
@@ -98,6 +106,8 @@ class KernelCall:
 
 @dataclass(frozen=True)
 class FusedGraph:
+    """A model after fusion: calls of kernels, in an order in which they can run."""
+
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     constants: Mapping[Buffer, Array]
@@ -105,4 +115,5 @@ class FusedGraph:
 
 
 def merge_origins(nodes: Iterable[Node]) -> tuple[Origin, ...]:
+    """The origins of all the nodes, each once and in order."""
     return tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))

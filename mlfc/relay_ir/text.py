@@ -7,6 +7,7 @@ from mlfc.tir.text import Names, declaration, kernel_text, stage_text
 
 
 def graph_text(graph: Graph | FusedGraph) -> str:
+    """The graph for people to read: its inputs, its constants, its stages or calls, its outputs."""
     names = Names()
     lines = [f"input {declaration(port.buffer, names)}  # {port.name!r}" for port in graph.inputs]
     lines += [f"const {declaration(buffer, names)}" for buffer in graph.constants]

@@ -100,7 +100,7 @@ def overview(report: Report, profile: Profile | None) -> list[tuple[str, str]]:
 
 
 def kernel_label(name: str) -> str:
-    """Without the prefix that all of a module's kernels share."""
+    """A kernel's name without the prefix that all of a module's kernels share."""
     return name.rpartition("_fused_")[2]
 
 
@@ -110,7 +110,7 @@ def figure_titles(profile: Profile | None) -> list[str]:
 
 
 def kernel_figures(kernel: Report, profile: Profile | None) -> list[str]:
-    """In the order of `figure_titles`. One that is not known is blank."""
+    """A kernel's cells under `figure_titles`, in that order. One that is not known is blank."""
     figures = (len(kernel["calls"] or ()) or None, kernel["operations"], kernel["workspace_bytes"])
     times = profile.figures(kernel["name"]) if profile else []
     return ["" if x is None else f"{x:,}" for x in figures] + times

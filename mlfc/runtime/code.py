@@ -14,7 +14,10 @@ Hook = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)
 def load_code(
     module: Module, symbols: Sequence[str], threads: int, after_call: int | None = None
 ) -> LinkedCode | CompiledCode:
-    """`after_call` is the address of a `Hook` to run after each kernel of the AOT executor."""
+    """The module's functions, ready to call: its objects linked, or else its C compiled.
+
+    `after_call` is the address of a `Hook` to run after each kernel of the AOT executor.
+    """
     if module.linkage:
         return LinkedCode(module, symbols, threads, after_call)
     return CompiledCode(module, symbols, after_call)

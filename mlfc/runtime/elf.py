@@ -34,7 +34,10 @@ class _Object(ElfObject):
 
 
 class Image:
-    """The stubs, the code and the constants fill `code_size` bytes. The variables follow."""
+    """The sections of some objects, laid out in one block of memory.
+
+    The stubs, the code and the constants fill `code_size` bytes. The variables follow.
+    """
 
     def __init__(self, files: Iterable[bytes]) -> None:
         self._objects = [_Object(file) for file in files]

@@ -12,7 +12,10 @@ _HUGE_PAGE = 2 << 20
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
-    """At least page-aligned. A large block asks for huge pages, which spare the TLB."""
+    """A new block of `size` zero bytes.
+
+    At least page-aligned. A large block asks for huge pages, which spare the TLB.
+    """
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else mmap.PAGESIZE
     try:
         block = mmap.mmap(-1, size + 2 * alignment, flags=mmap.MAP_PRIVATE)

@@ -16,7 +16,7 @@ UNNAMED = "arr_0"
 
 
 def named(given: Mapping[str, _T], names: Collection[str]) -> dict[str, _T]:
-    """A lone array without a name goes to a model's only input."""
+    """The arrays by input. A lone array without a name goes to a model's only input."""
     if list(given) != [UNNAMED] or UNNAMED in names:
         return dict(given)
     if len(names) != 1:

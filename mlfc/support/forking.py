@@ -16,7 +16,10 @@ _busy: dict[object, int] = {}
 
 @contextmanager
 def fork_waits() -> Iterator[None]:
-    """For a short block that takes locks out of our reach, as importing and Jinja do."""
+    """A context that another thread's fork waits for.
+
+    For a short block that takes locks out of our reach, as importing and Jinja do.
+    """
     key = object()
     try:
         with _changed:

@@ -31,11 +31,11 @@ def recording() -> Iterator[dict[Note, None]]:
 
 
 def repeat(notes: Iterable[Note]) -> None:
-    """Log them again."""
+    """Log recorded notes again, each at its level."""
     for level, message in notes:
         log.log(level, "%s", message)
 
 
 def levels() -> set[int]:
-    """Those that are turned on. A note of another level is not made, and so is not recorded."""
+    """The levels of note that are turned on. One of another level is not made, nor recorded."""
     return set(filter(log.isEnabledFor, (logging.INFO, logging.WARNING)))

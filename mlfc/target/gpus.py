@@ -27,7 +27,10 @@ def cuda_arch(asked: str | None) -> str:
 
 
 def arch_runs_on(arch: str | None, device: str | None) -> bool:
-    """Code runs on any later device, but `sm_90a` on that one only, and `sm_100f` in its family."""
+    """Whether code for `arch` runs on a device whose architecture is `device`.
+
+    Code runs on any later device, but `sm_90a` on that one only, and `sm_100f` in its family.
+    """
     wanted, own = (int(cuda_arch(x)[3:].rstrip("af")) for x in (arch, device))
     latest = {"a": wanted, "f": wanted // 10 * 10 + 9}.get(cuda_arch(arch)[-1], own)
     return wanted <= own <= latest

@@ -13,7 +13,10 @@ CORES = (*_THUMB_1, "cortex-m3", *_DSP, *_HELIUM)
 
 
 def scalar_machine(options: Mapping[str, str]) -> Machine:
-    """Of a core that is not named here nothing is known, so it is taken for a modest one."""
+    """The `Machine` of the core that a `c` target's `-mcpu` or `-march` names.
+
+    Of a core that is not named here nothing is known, so it is taken for a modest one.
+    """
     core, *extensions = options.get("mcpu", "").lower().split("+")
     march = options.get("march", "").lower()
     dsp = (core in _DSP + _HELIUM or march.startswith("armv7e-m")) and "nodsp" not in extensions

@@ -39,7 +39,7 @@ def as_index(value: Any) -> Expr:
 
 
 def truth(value: Operand) -> Expr:
-    """As in NumPy, a number is true unless it is zero."""
+    """An operand as a condition. As in NumPy, a number is true unless it is zero."""
     if not isinstance(value, Expr):
         return as_expr(bool(as_number(value)), BOOL)
     return value if value.dtype == BOOL else compare("ne", value, 0)

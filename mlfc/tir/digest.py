@@ -16,7 +16,7 @@ _DERIVED = ("rank", "vars")
 
 
 def digest(*values: object) -> str:
-    """Equal for values that differ only in which objects their variables and buffers are."""
+    """A hash that is blind only to which objects the values' variables and buffers are."""
     words: list[object] = []
     numbers: dict[object, int] = {}
 

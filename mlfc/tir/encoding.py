@@ -12,15 +12,17 @@ from mlfc.tir.expr import Expr, cast, const, op
 
 
 def storage_type(dtype: DType) -> DType:
+    """The type in which a `dtype` lies in memory: unsigned bits if it is encoded, else itself."""
     return DType("uint", dtype.bytes * 8) if dtype.encoding else dtype
 
 
 def working_type(dtype: DType) -> DType:
-    """It holds every value of `dtype` exactly."""
+    """The type that targets compute a `dtype` in, which holds each of its values exactly."""
     return (FLOAT32 if dtype.is_float else INT32) if dtype.encoding else dtype
 
 
 def bitcast(value: Expr, dtype: DType) -> Expr:
+    """The bits of `value`, read as another type of the same width."""
     return op("bitcast", value, dtype=dtype)
 
 

@@ -7,11 +7,12 @@ from mlfc.tir.expr import ZERO, Const, Expr, Load, Var, linear, terms_of
 
 
 def strides(shape: Sequence[int]) -> list[int]:
+    """How many elements a step along each axis moves, in row-major order."""
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def ravel(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
-    """A size may be known only at run time."""
+    """The row-major offset of `indices` in `shape`. A size may be known only at run time."""
     pairs = zip(indices, strides(shape), strict=True)
     return linear((i, n) if type(n) is int else (i * n, 1) for i, n in pairs)
 
@@ -31,6 +32,7 @@ def unravel(offset: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
 
 
 def offset_of(load: Load) -> Expr:
+    """The row-major offset, in elements, that a load reads in its buffer."""
     return ravel(load.indices, load.buffer.shape)
 
 
@@ -53,12 +55,15 @@ def coefficient(index: Expr, var: Var) -> int | None:
 
 
 def is_affine(index: Expr) -> bool:
+    """Whether the index is a constant plus multiples of variables."""
     return all(isinstance(atom, Var) for atom, _ in terms_of(index)[0])
 
 
 def ceil_div(a: int, b: int) -> int:
+    """`a / b`, rounded up to an integer."""
     return -(-a // b)
 
 
 def round_up(a: int, multiple: int) -> int:
+    """The least multiple of `multiple` that is not below `a`."""
     return ceil_div(a, multiple) * multiple

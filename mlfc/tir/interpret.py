@@ -17,6 +17,7 @@ _LANES = 256
 
 
 def is_quick(stage: Procedure) -> bool:
+    """Whether the procedure takes few enough steps to be interpreted while compiling."""
     return work(stage.body, _LANES) <= _MAX_STEPS
 
 

@@ -42,7 +42,10 @@ _MAX_UNROLLED = 8
 
 @dataclass(frozen=True, eq=False)
 class Procedure(Stage):
-    """It has no axes and no values, so passes change only how it reads its inputs."""
+    """A stage whose outputs are written by the statements of `body`.
+
+    It has no axes and no values, so passes change only how it reads its inputs.
+    """
 
     body: Stmt
 

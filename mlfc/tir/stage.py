@@ -38,10 +38,12 @@ class Axis(Var):
 
 
 def make_axes(shape: Iterable[int], prefix: str = "i") -> tuple[Axis, ...]:
+    """A new axis for each extent, named by `prefix` and its position."""
     return tuple(Axis(f"{prefix}{n}", extent) for n, extent in enumerate(shape))
 
 
 def extents(axes: Iterable[Axis]) -> tuple[int, ...]:
+    """The shape that the axes span."""
     return tuple(axis.extent for axis in axes)
 
 
@@ -51,6 +53,7 @@ def positions(axes: Iterable[Axis]) -> tuple[Expr, ...]:
 
 
 def analyzer_over(axes: Iterable[Axis]) -> Analyzer:
+    """An analyzer that knows that each of the axes stays within its extent."""
     return Analyzer({axis: Bounds(0, axis.extent - 1) for axis in axes})
 
 
@@ -190,6 +193,7 @@ def _identity(reducer: str, dtype: DType) -> Expr:
 
 
 def make_map(name: str, axes: Sequence[Axis], value: Expr) -> Map:
+    """A map of `value` over `axes`, into a new buffer called `name`."""
     return Map((Buffer(name, extents(axes), value.dtype),), tuple(axes), (value,))
 
 

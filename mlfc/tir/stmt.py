@@ -17,6 +17,8 @@ STATUS = Buffer("status", (1,), INT32)
 
 
 class LoopKind(Enum):
+    """How the iterations of a loop are run. Each value is its word in the text form."""
+
     SERIAL = "range"
     UNROLLED = "unrolled"
     VECTORIZED = "vectorized"
@@ -30,11 +32,12 @@ class LoopKind(Enum):
 
 
 BOUND = (LoopKind.BLOCK, LoopKind.THREAD, LoopKind.GRID)
+"""The kinds of loop whose iterations go to a GPU's blocks or threads."""
 
 
 @dataclass(frozen=True)
 class Store:
-    """Lanes that `mask` turns off write nothing."""
+    """Writes an element of a buffer. Lanes that `mask` turns off write nothing."""
 
     buffer: Buffer
     indices: tuple[Expr, ...]
@@ -44,6 +47,8 @@ class Store:
 
 @dataclass(frozen=True)
 class For:
+    """Runs `body` for each `var` from `start` up to `stop`, in steps of one."""
+
     var: Var
     start: Expr
     stop: Expr
@@ -53,11 +58,15 @@ class For:
 
 @dataclass(frozen=True)
 class Seq:
+    """Statements that run in order. With none, it does nothing."""
+
     stmts: tuple[Stmt, ...] = ()
 
 
 @dataclass(frozen=True)
 class If:
+    """Runs `body` if the condition holds, and `otherwise` if it does not."""
+
     condition: Expr
     body: Stmt
     otherwise: Stmt = Seq()
@@ -65,6 +74,8 @@ class If:
 
 @dataclass(frozen=True)
 class Let:
+    """Computes `value` once, and calls it `var` within `body`."""
+
     var: Var
     value: Expr
     body: Stmt
@@ -95,6 +106,8 @@ class Evaluate:
 
 @dataclass(frozen=True)
 class Return:
+    """Leaves the function with a status, which is zero for success."""
+
     status: Expr
 
 
@@ -128,23 +141,28 @@ class Function:
 
 @dataclass(frozen=True)
 class LoopModule:
+    """The loop functions that go through the passes and are printed together."""
+
     functions: tuple[Function, ...]
     globals: tuple[Buffer, ...] = ()
     """Read-only buffers that are defined elsewhere, under their names."""
 
 
 def seq(*stmts: Stmt) -> Stmt:
+    """The statements in order as one, with sequences spliced in. A lone one stays as it is."""
     flat = tuple(s for stmt in stmts for s in (stmt.stmts if isinstance(stmt, Seq) else (stmt,)))
     return flat[0] if len(flat) == 1 else Seq(flat)
 
 
 def branch(condition: Expr, body: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
+    """An `If`, or the side that a constant condition takes, or nothing if both are empty."""
     if isinstance(condition, Const):
         return body if condition.value else otherwise
     return NOTHING if body == otherwise == NOTHING else If(condition, body, otherwise)
 
 
 def children(stmt: Stmt) -> tuple[Stmt, ...]:
+    """The statements directly inside `stmt`."""
     match stmt:
         case Seq(stmts):
             return stmts
@@ -179,12 +197,15 @@ def statements(root: Stmt) -> Iterator[Stmt]:
 
 
 def all_expressions(root: Stmt) -> Iterator[Expr]:
-    """Those of every statement under `root`."""
+    """The expressions of every statement under `root`."""
     return (expr for stmt in statements(root) for expr in expressions(stmt))
 
 
 def prefetch(buffer: Buffer, offset: Expr) -> Stmt:
-    """It neither reads nor writes, so the offset may lie outside the buffer."""
+    """A hint to bring an element into the cache.
+
+    It neither reads nor writes, so the offset may lie outside the buffer.
+    """
     return Evaluate(op("prefetch", address(buffer, offset)))
 
 
@@ -207,6 +228,7 @@ def escaping_buffers(expr: Expr) -> set[Buffer]:
 
 
 def map_children(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
+    """The statement with `function` applied to each statement directly inside it."""
     match stmt:
         case Seq(stmts):
             return seq(*map(function, stmts))
@@ -218,6 +240,7 @@ def map_children(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
 
 
 def map_own_exprs(stmt: Stmt, function: Callable[[Expr], Expr]) -> Stmt:
+    """The statement with `function` applied to its own expressions, but not to its children's."""
     match stmt:
         case Store(buffer, indices, value, mask):
             mask = None if mask is None else function(mask)

@@ -118,11 +118,14 @@ def expr_text(root: Expr, names: Names | None = None) -> str:
 
 
 def declaration(thing: Buffer | Var, names: Names) -> str:
+    """A name with its type and any shape, such as `x: float32[2, 3]`."""
     shape = str(list(thing.shape)) if isinstance(thing, Buffer) else ""
     return f"{names(thing)}: {thing.dtype}{shape}"
 
 
 def stage_text(stage: Stage, names: Names) -> str:
+    """The stage's outputs, axes and values on one line, or a procedure's statements on several."""
+
     def ranges(axes: tuple[Axis, ...]) -> str:
         return ", ".join(f"{names(axis)} < {axis.extent}" for axis in axes)
 
@@ -142,6 +145,7 @@ def stage_text(stage: Stage, names: Names) -> str:
 
 
 def kernel_text(kernel: Kernel, name: str, names: Names) -> str:
+    """A heading with the kernel's name and inputs, and then its stages."""
     params = (
         "small " * (buffer in kernel.small)
         + "const " * (buffer in kernel.constants)
@@ -153,12 +157,14 @@ def kernel_text(kernel: Kernel, name: str, names: Names) -> str:
 
 
 def function_text(function: Function) -> str:
+    """The function's loops and statements, in a form like Python's."""
     names = Names()
     params = ", ".join(declaration(param, names) for param in function.params)
     return "\n".join([f"def {function.name}({params}):", *_lines(function.body, names, "  ")])
 
 
 def module_text(module: LoopModule) -> str:
+    """The text of each function, with a blank line between them."""
     return "\n\n".join(map(function_text, module.functions)) + "\n"
 
 

@@ -44,13 +44,13 @@ class Printable(NamedTuple):
 
 
 def verify_stage(stage: Stage, defined: Collection[Buffer]) -> None:
-    """`defined` has the buffers that hold values before the stage."""
+    """Raise `InvalidIRError` unless the stage is legal once the `defined` buffers hold values."""
     for problem in _stage_problems(stage, defined):
         raise InvalidIRError(f"{problem}: {stage_text(stage, Names())}")
 
 
 def verify_kernel(kernel: Kernel) -> None:
-    """Its stages are legal in turn, and its other fields agree with them."""
+    """Raise `InvalidIRError` unless the stages are legal in turn, and the other fields agree."""
     defined = set(kernel.inputs)
     for stage in kernel.stages:
         verify_stage(stage, defined)
@@ -60,14 +60,14 @@ def verify_kernel(kernel: Kernel) -> None:
 
 
 def verify_function(function: Function, outside: Collection[Buffer] = ()) -> None:
-    """Besides its parameters, it may use the buffers that are defined `outside`."""
+    """Raise `InvalidIRError` unless the function is legal. It may use buffers from `outside`."""
     scope: set[Var | Buffer] = {*function.params, *outside, *[STATUS] * bool(function.launch)}
     for problem in _Statements(scope, launched=bool(function.launch)).problems(function.body):
         raise InvalidIRError(f"{problem}: {function_text(function)}")
 
 
 def verify_printable(function: Function, printable: Printable) -> None:
-    """After the last pass, nothing is left that the printer lacks."""
+    """Raise `InvalidIRError` if the passes left a loop or a primitive that the printer lacks."""
     loops = (x.kind for x in statements(function.body) if isinstance(x, For))
     names = (x.name for x in walk(*all_expressions(function.body)) if isinstance(x, Op))
     for missing in (

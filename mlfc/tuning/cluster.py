@@ -205,7 +205,10 @@ class ClusterRunner:
 
 
 def worker_command(address: str, key: str) -> str:
-    """Each of these two addresses would default to every interface."""
+    """The command line that makes a device a worker for `key`.
+
+    Each of its two listening addresses would otherwise default to every interface.
+    """
     listening = "--host DEVICE_IP --dashboard-address 127.0.0.1:0"
     return f"dask worker {address} --resources {key}=1 {listening}"
 

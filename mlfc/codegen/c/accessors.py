@@ -46,7 +46,7 @@ def packed_header() -> str:
 
 
 def c_accessors(functions: Iterable[Function]) -> list[str]:
-    """The definitions of those that the functions call, since an unused one draws a warning."""
+    """The C of each accessor that the functions call. An unused one would draw a warning."""
     roots = (x for function in functions for x in all_expressions(function.body))
     called = {node.name for node in walk(*roots) if isinstance(node, Call)}
     used = (accessor for name, accessor in _ACCESSORS.items() if name in called)

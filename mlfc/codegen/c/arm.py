@@ -34,9 +34,11 @@ DSP = {
     "arm_ssat8": Spelling("ssat %0, #8, %1", "a < -128 ? -128 : a > 127 ? 127 : a"),
     "arm_usat8": Spelling("usat %0, #8, %1", "a < 0 ? 0 : a > 255 ? 255 : a"),
 }
+"""The assembly and the portable C of each DSP instruction, by its primitive's name."""
 
 
 def dsp_function(name: str, count: int) -> str:
+    """The C definition of a function of `count` words that is one of the `DSP` instructions."""
     spelling, params = DSP[name], "abc"[:count]
     signature = f"int32_t {name}({', '.join(f'int32_t {x}' for x in params)})"
     operands = ", ".join(f'"r"({x})' for x in params)
@@ -61,6 +63,7 @@ static inline int32_t load_word(const void* from) {
   const uint8_t* bytes = from;
   return (int32_t)(bytes[0] | bytes[1] << 8 | bytes[2] << 16 | (uint32_t)bytes[3] << 24);
 }"""
+"""The C function that reads a little-endian word at any alignment."""
 
 WORDS_TYPE = """#if defined(__ARM_FEATURE_MVE) && defined(__GNUC__) && !defined(__ARM_BIG_ENDIAN)
 #define MLFC_HELIUM
@@ -72,6 +75,7 @@ typedef struct {
   int32_t word[4];
 } words_t;
 #endif"""
+"""The C that defines `words_t`, a vector of four words, with Helium or without."""
 
 
 class Helium(NamedTuple):

@@ -18,6 +18,7 @@ _OPERATORS = {
 }  # fmt: skip
 _LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
 MATH = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "nearbyint"}
+"""The function of `math.h` for each primitive, as it is named for doubles."""
 _WRAPPING = ("add", "sub", "mul", "raw_shl")
 PRIMITIVES = frozenset({*_OPERATORS, *MATH, "select", "guard", "cast", "bitcast", "not", "neg"})
 """Those that any C compiler can be given."""
@@ -67,6 +68,7 @@ def vector_load(stored: DType, dtype: DType, pointer: Text) -> Text:
 
 
 def vector_store(stored: DType, pointer: Text, value: Text) -> Text:
+    """A store of a vector's lanes to consecutive elements: whole words, or their low bytes."""
     return _helium("store" if stored == arm.WORDS else "store_low_bytes", [pointer, value])
 
 

@@ -12,6 +12,7 @@ _LINE_BYTES = 64
 
 
 def type_of(dtype: DType) -> str:
+    """The C type that holds a `dtype`. A vector of four bytes is packed in one word."""
     if dtype.lanes > 1:
         return "int32_t" if dtype.bytes == 4 else "words_t"
     names = {"bool": "uint8_t", "index": "ptrdiff_t", "pointer": "void*"}
@@ -20,11 +21,12 @@ def type_of(dtype: DType) -> str:
 
 
 def bits_of(dtype: DType) -> DType:
+    """The unsigned type that is as wide as a lane of `dtype`."""
     return DType("uint", dtype.bits)
 
 
 def literal(value: float, dtype: DType) -> str:
-    """Of anything but NaN, whose sign and payload C cannot spell."""
+    """A number as a C constant of `dtype`. Not NaN, whose sign and payload C cannot spell."""
     if dtype.is_float:
         if math.isinf(value):
             return "INFINITY" if value > 0 else "-INFINITY"

@@ -18,6 +18,8 @@ from mlfc.tir.visit import walk
 
 
 class StrictBody(Body):
+    """A `Body` that hides its floats from the C optimiser, so that no flag changes a result."""
+
     def prologue(self, function: Function) -> None:
         super().prologue(function)
         nodes = walk(*all_expressions(function.body))

@@ -24,6 +24,7 @@ from mlfc.tir.stmt import Evaluate, Function, Return, Stmt, seq
 
 
 def aot_executable(program: Program, printer: HostPrinter, options: Options) -> Executable:
+    """The program as one main function over a planned workspace, behind the chosen interface."""
     workspace = plan_memory(program, options)
     constants = printer.addresses(program.constants)
     main = aot_main(program, main_symbol(options.name), workspace, constants)

@@ -21,7 +21,10 @@ _MAX_LABEL = 32
 
 
 def bare_executable(program: Program, printer: HostPrinter, options: Options) -> Executable:
-    """The functions' names sort in the order of the calls, and a tensor has one name in all."""
+    """The program as a packed function for each call, for a caller with an executor of its own.
+
+    The functions' names sort in the order of the calls, and a tensor has one name in all.
+    """
     constants = printer.addresses(program.constants)
     tensors, names = port_tensors(program), Names()
     for tensor in tensors.values():

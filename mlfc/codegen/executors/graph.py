@@ -46,6 +46,7 @@ class GraphParts(NamedTuple):
 
 
 def graph_executable(program: Program, printer: HostPrinter, options: Options) -> Executable:
+    """The program as packed kernels in a registry, with the graph that calls them."""
     parts = make_graph(program, options)
     packed = make_packed(parts.functions, parts.labels, printer, options)
     code = printer.code(registry(packed, options), program.code, packed, {})
@@ -53,6 +54,7 @@ def graph_executable(program: Program, printer: HostPrinter, options: Options) -
 
 
 def with_graph(code: Code, parts: GraphParts, program: Program, options: Options) -> Executable:
+    """The kernels' code, joined by the graph's JSON, its weights and its workspace's size."""
     graph, params = parts.graph, parts.params
     files = {**code.files, graph_member(options.name): write_graph(graph, options.device_type)}
     code = replace(code, files=files, constants_bytes=sum(x.nbytes for x in params.values()))
@@ -60,6 +62,7 @@ def with_graph(code: Code, parts: GraphParts, program: Program, options: Options
 
 
 def make_graph(program: Program, options: Options) -> GraphParts:
+    """The program's calls as the executor's nodes, with their weights and the functions called."""
     arguments = _arguments(program)
     buffers = (buffer for step in program.calls for buffer in step.buffers)
     tensors = {x: as_tensor(x, x.name) for x in buffers} | port_tensors(program) | arguments

@@ -33,6 +33,7 @@ def call_kernel(step: ProgramCall, pointers: Iterable[Expr]) -> Stmt:
 
 
 def packed_name(step: ProgramCall) -> str:
+    """The name for the packed wrapper of a call's kernel, with a long stem cut short."""
     return f"{step.function.name[:_MAX_STEM]}_packed"
 
 
@@ -47,6 +48,7 @@ def as_tensor(buffer: Buffer, name: str, shape: Sequence[int] | None = None) -> 
 
 
 def port_tensors(program: Program) -> dict[Buffer, TensorInfo]:
+    """For the buffer of each input and output, the tensor that a caller passes."""
     ports = (*program.inputs, *program.outputs)
     return {port.buffer: as_tensor(port.buffer, port.name, port.shape) for port in ports}
 
@@ -81,6 +83,7 @@ def make_packed(
 
 
 def registry(functions: Sequence[Function], options: Options) -> EntryFile:
+    """The entry file that lists the packed functions by name. Too many of them are refused."""
     names = [x.name for x in functions if is_packed(x)]
     if len(names) > _MAX_FUNCTIONS:
         raise UnsupportedError(

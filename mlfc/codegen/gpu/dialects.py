@@ -9,7 +9,7 @@ from mlfc.tir.stmt import LoopKind
 
 @dataclass(frozen=True)
 class Dialect:
-    """Most fields are format strings."""
+    """The words and declarations of one GPU language. Most fields are format strings."""
 
     prelude: str
     """Defines the names of C's standard headers that printed code uses."""

@@ -18,6 +18,7 @@ from mlfc.tir.lowering.threads import can_fail
 
 
 def device_kernel(step: ProgramCall, name: str) -> DeviceKernel:
+    """How to launch a call's function under `name`, and the status to give if it fails."""
     launch = step.function.launch
     assert launch
     # A kernel that the tuner builds on its own has no fault to name.

@@ -32,7 +32,10 @@ from mlfc.tir.stmt import STATUS, Allocate, Barrier, For, Function, Stmt, Store,
 
 
 def device_passes(target: Target) -> list[Pass]:
-    """They follow the generic passes, and leave every function with a `launch`."""
+    """The passes that prepare loop functions for the target's GPU.
+
+    They follow the generic passes, and leave every function with a `launch`.
+    """
     gpu = target.machine.gpu
     assert gpu
     return [

@@ -18,6 +18,7 @@ class Value(NamedTuple):
 
 
 def type_of(dtype: DType, *, in_memory: bool = False) -> str:
+    """The LLVM type of a `dtype`. A bool is a bit in a register, and a byte `in_memory`."""
     match dtype.kind:
         case "float":
             scalar = "float" if dtype.bits == 32 else "double"
@@ -35,6 +36,7 @@ def suffix_of(dtype: DType, *, in_memory: bool = False) -> str:
 
 
 def literal(value: float, dtype: DType) -> Value:
+    """A number as an LLVM constant, exact to the bit, in every lane of `dtype`."""
     text = f"0x{struct.pack('>d', value).hex()}" if dtype.is_float else str(int(value))
     if dtype.lanes > 1:
         text = f"splat ({type_of(dtype.scalar)} {text})"
@@ -90,11 +92,14 @@ PRIMITIVES = frozenset(
 
 
 class Instruction(NamedTuple):
+    """An instruction without the register of its result, and the declaration that it needs."""
+
     text: str
     declaration: str | None = None
 
 
 def call(result: str, symbol: str, args: Sequence[Value], flags: str = "") -> Instruction:
+    """A call of `symbol`, which returns the LLVM type `result`, with its declaration."""
     types = ", ".join(arg.type.partition(" align")[0] for arg in args)
     text = f"call {flags}{result} @{symbol}({', '.join(map(str, args))})"
     return Instruction(text, f"declare {result} @{symbol}({types})")

@@ -19,6 +19,7 @@ _MARKER = b"mlfc: the constants start here."
 
 
 def function_attributes(target: Target) -> str:
+    """The LLVM attributes that give a function the target's CPU, tuning and features."""
     values = {"target-cpu": target.base_cpu, "tune-cpu": target.tune_cpu}
     values["target-features"] = _features(target)
     return " ".join(f'"{key}"="{value}"' for key, value in values.items())
@@ -60,12 +61,16 @@ def compile_object(texts: Sequence[str], target: Target) -> bytes:
 
 @cache
 def thread_pool_object(triple: str) -> bytes:
-    """It uses no optional instruction, so that all modules for one triple can share it."""
+    """The thread pool, compiled for the triple's plainest CPU.
+
+    It uses no optional instruction, so that all modules for one triple can share it.
+    """
     baseline = parse_target(f"llvm -mtriple={triple} -mcpu={BASE_CPUS[arch_of(triple)]}")
     return compile_object([thread_pool_ir(arch_of(triple))], baseline)
 
 
 def assembly(text: str, target: Target) -> str:
+    """The assembly that a module of LLVM text becomes for the target, once optimised."""
     return str(_machine(target).emit_assembly(_optimized([text], target)))
 
 

@@ -63,7 +63,10 @@ _ANY_NUMBER_OF_THREADS = 1 << 30
 
 
 class ModulePrinter:
-    """`attributes` go on every function. `threads` is how many copies of scratch memory exist."""
+    """Makes the LLVM text of one module, and collects the declarations that it needs.
+
+    `attributes` go on every function. `threads` is how many copies of scratch memory exist.
+    """
 
     def __init__(self, attributes: str, threads: int) -> None:
         self.threads = threads

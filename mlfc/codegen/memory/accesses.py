@@ -28,6 +28,8 @@ _FAR = 1 << 60
 
 
 class Use(NamedTuple):
+    """A buffer as it is read, or as it is written. The two are followed apart."""
+
     buffer: Buffer
     writes: bool
 
@@ -52,7 +54,10 @@ _Summary = dict[Use, Touched]
 
 @dataclass(frozen=True)
 class AccessPattern:
-    """A function runs in *steps*: the iterations of its outermost loops, or blocks of them."""
+    """The bytes of its parameters that a function touches, step by step.
+
+    A function runs in *steps*: the iterations of its outermost loops, or blocks of them.
+    """
 
     marks: Sequence[int]
     """How many iterations precede each step, and then their total."""
@@ -77,7 +82,7 @@ def outermost(body: Stmt) -> Iterator[tuple[Stmt, int]]:
 
 
 def access_pattern(function: Function, params: Iterable[Buffer]) -> AccessPattern:
-    """`function` is as it will be printed. Only `params` are followed."""
+    """What the function touches of `params` in each step. It is as it will be printed."""
     tracer, root = _Tracer(frozenset(params)), _Scope(Intervals())
     marks: list[int] = [0]
     parts: list[tuple[_Summary, int]] = []

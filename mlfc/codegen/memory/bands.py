@@ -34,6 +34,8 @@ class Layer:
 
 
 class Band(NamedTuple):
+    """The steps of one layer from `first` up to `stop`, which run as one call."""
+
     layer: Layer
     first: int
     stop: int
@@ -98,7 +100,7 @@ def held_spans(
 
 
 def window_sizes(held: Sequence[Mapping[Buffer, ByteRange]]) -> dict[Buffer, int]:
-    """Of the buffers for which a window is smaller than the whole."""
+    """The bytes of each buffer's window, where that is smaller than the whole buffer."""
     sizes: dict[Buffer, int] = {}
     for spans in held:
         for buffer, span in spans.items():

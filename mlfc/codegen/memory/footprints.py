@@ -15,6 +15,7 @@ AccessPatterns = Mapping[str, AccessPattern]
 
 
 def access_patterns(program: Program) -> AccessPatterns:
+    """The pattern of each function that is called, by name, less constants and scratch memory."""
     followed: dict[str, set[Buffer]] = {}
     for call in program.calls:
         followed.setdefault(call.function.name, set()).update(
@@ -35,7 +36,7 @@ def bindings(call: ProgramCall) -> dict[Buffer, Buffer]:
 
 
 def with_footprints(program: Program, patterns: AccessPatterns) -> Program:
-    """A call that has no trace may only work in place."""
+    """The program with each call's footprint. One with no access pattern may only work in place."""
     calls = (
         replace(call, footprint=_footprint(call, patterns.get(call.function.name)))
         for call in program.calls

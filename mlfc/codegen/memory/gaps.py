@@ -30,7 +30,10 @@ def largest_at_once(spans: Mapping[Buffer, Lifetime]) -> dict[Buffer, Lifetime]:
 
 
 def fill_gaps(pool: Pool, spans: Mapping[Buffer, Lifetime], alignment: int) -> Pool:
-    """Each buffer that `pool` lacks takes the lowest place that is free throughout its lifetime."""
+    """The pool with all the buffers of `spans` in it.
+
+    Each buffer that `pool` lacks takes the lowest place that is free throughout its lifetime.
+    """
     offsets, size = dict(pool.offsets), pool.size
     order = [*offsets, *sorted((x for x in spans if x not in offsets), key=lambda x: -x.nbytes)]
     firsts, lasts = np.array([spans[x] for x in order], int).reshape(-1, 2).T

@@ -27,6 +27,8 @@ _EITHER = Interval(np.array(False), np.array(True))
 
 
 class Intervals:
+    """Gives the `Interval` of an index or a condition, from those of its variables."""
+
     def __init__(self, variables: Mapping[Expr, Interval | None] | None = None) -> None:
         self._variables = variables or {}
         self._known = dict(self._variables)

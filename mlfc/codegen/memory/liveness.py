@@ -19,7 +19,7 @@ class Lifetime(NamedTuple):
 
 
 def lifetimes(program: Program, *, with_ports: bool) -> dict[Buffer, Lifetime]:
-    """Of the buffers that calls write, and with `with_ports` of the inputs and outputs too.
+    """The lifetime of each buffer that calls write, and `with_ports` of inputs and outputs too.
 
     A view counts as a use of its base.
     """
@@ -37,7 +37,10 @@ def lifetimes(program: Program, *, with_ports: bool) -> dict[Buffer, Lifetime]:
 
 
 def find_clashes(program: Program, spans: Mapping[Buffer, Lifetime]) -> Clashes:
-    """No call may write bytes that have been written before and are still to be read."""
+    """For each pair of buffers, the distances between them at which one would spoil the other.
+
+    No call may write bytes that have been written before and are still to be read.
+    """
     clashes: dict[tuple[Buffer, Buffer], set[ByteRange]] = defaultdict(set)
 
     def forbid(target: View, source: View, clash: ByteRange) -> None:

@@ -45,7 +45,10 @@ class _Prefix(NamedTuple):
 
 
 def reorder_calls(program: Program, *, with_ports: bool) -> Program:
-    """A beam search over the sets of calls made so far. Each buffer must have one writer."""
+    """The program with its calls in the order found to keep the fewest bytes alive at once.
+
+    A beam search over the sets of calls made so far. Each buffer must have one writer.
+    """
     calls, counted = program.calls, lifetimes(program, with_ports=with_ports)
     readers: dict[Buffer, list[int]] = defaultdict(list)
     for number, call in enumerate(calls):

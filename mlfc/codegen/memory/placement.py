@@ -20,11 +20,14 @@ _MAX_RIVALS = 6000
 
 @dataclass(frozen=True)
 class Pool:
+    """A block of `size` bytes, and where each buffer starts in it."""
+
     offsets: Mapping[Buffer, int]
     size: int
 
 
 def plan_constants(buffers: Iterable[Buffer], alignment: int) -> Pool:
+    """A pool in which the buffers lie end to end, in order and each aligned."""
     offsets, size = {}, 0
     for buffer in buffers:
         offsets[buffer] = size

@@ -22,6 +22,8 @@ _EFFORT = 50_000
 
 
 class Streaming(NamedTuple):
+    """A way to stream a program: which runs of calls to interleave, and in how many bands."""
+
     regions: tuple[range, ...]
     """Of positions in the list of calls."""
     bands: int
@@ -44,7 +46,7 @@ def inner_results(program: Program, region: range) -> set[Buffer]:
 def proposals(
     program: Program, patterns: AccessPatterns, alignment: int, *, with_ports: bool
 ) -> list[Streaming]:
-    """The cheapest first. They rest on estimates, so each must be planned to know its size."""
+    """Ways to stream the program, the cheapest first. Only planning one tells its true size."""
     spans = lifetimes(program, with_ports=with_ports)
     alone = live_bytes(program, spans)
     runs = list(_streamable_runs(program, patterns))

@@ -12,7 +12,10 @@ from mlfc.tir.stage import Map, extents, positions
 
 
 def elide_copies(program: Program, alignment: int) -> Program:
-    """Ports and constants lie where the planner has no say, so copies of those stay."""
+    """The program with views in place of the calls that only copy aligned parts.
+
+    Ports and constants lie where the planner has no say, so copies of those stay.
+    """
     fixed = {*program.constants, *(x.buffer for x in (*program.inputs, *program.outputs))}
     views, calls = dict(program.views), []
     for call in program.calls:

@@ -16,6 +16,7 @@ _MIN_LANES = 8
 
 
 def merge_groups(kernel: Kernel, machine: Machine) -> Kernel:
+    """The kernel with its groups and their filters on one axis, if its groups are too narrow."""
     if machine.gpu or kernel.links or not _has_narrow_groups(kernel, machine):
         return kernel
     first, *epilogues = kernel.stages

@@ -7,6 +7,7 @@ from mlfc.tir.stage import Check
 
 
 def remove_dead_code(graph: Graph) -> Graph:
+    """The graph with only the nodes and constants that an output or a check depends on."""
     live = set(graph.results)
     nodes = []
     for node in reversed(graph.nodes):

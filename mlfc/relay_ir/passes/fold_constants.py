@@ -14,7 +14,10 @@ from mlfc.tir.stage import Map, Stage
 
 
 def fold_constants(graph: Graph) -> Graph:
-    """A view of a constant stays a view: its readers will index the original."""
+    """The graph with arrays in place of the stages that read only constants.
+
+    A view of a constant stays a view: its readers will index the original.
+    """
     known = Constants(graph.constants)
     constants = dict(graph.constants)
 

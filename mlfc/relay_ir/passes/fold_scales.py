@@ -16,6 +16,7 @@ Arrays = dict[Buffer, Array]
 
 
 def fold_scales(graph: Graph) -> Graph:
+    """The graph with each constant scale of a contraction moved into its unshared float weights."""
     constants = dict(graph.constants)
     changed: dict[Node, Stage] = {}
     for node in graph.nodes:

@@ -27,7 +27,10 @@ _MAX_NESTING = {None: 32, ("exp", "log", "pow", "tanh", "erf"): 4}
 
 
 def inline_maps(graph: Graph) -> Graph:
-    """Readers are settled first, so a value whose uses have met in one stage has one reader."""
+    """The graph with each map that suits its only reader written into that reader.
+
+    Readers are settled first, so a value whose uses have met in one stage has one reader.
+    """
     nodes: list[Node] = []
     readers: dict[Buffer, set[int]] = defaultdict(set)
     reductions = _latest_reductions(graph)

@@ -45,6 +45,7 @@ Places = dict[Axis, Expr]
 
 
 def assign_layouts(graph: Graph) -> Graph:
+    """The graph with an order of storage for each tensor, and its views folded into readers."""
     layouts = _Layouts(graph)
     for node in graph.nodes:
         layouts.add(node)

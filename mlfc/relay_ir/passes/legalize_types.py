@@ -19,6 +19,7 @@ from mlfc.tir.visit import walk
 
 
 def legalize_types(graph: Graph) -> Graph:
+    """The graph with unsigned bits for each encoded type, in its ports, constants and stages."""
     legal = _Legalizer()
     constants = {
         legal.buffer(buffer): array.view(storage_type(buffer.dtype).numpy)

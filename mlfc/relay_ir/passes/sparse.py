@@ -64,6 +64,7 @@ class _Plan(NamedTuple):
 
 
 def use_sparsity(graph: Graph, machine: Machine) -> Graph:
+    """The graph with sums over the nonzero blocks alone, in each product where that should pay."""
     constants = dict(graph.constants)
     nodes: list[Node] = []
     for node in graph.nodes:

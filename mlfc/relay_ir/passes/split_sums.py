@@ -15,6 +15,7 @@ _LANES = 16
 
 
 def split_sums(graph: Graph) -> Graph:
+    """The graph with each long sum of floats as partial sums, and a sum of those."""
     nodes = (node.with_stage(x) for node in graph.nodes for x in _rounds(node.stage, graph))
     return replace(graph, nodes=tuple(nodes))
 

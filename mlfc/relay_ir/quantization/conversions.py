@@ -10,12 +10,15 @@ from mlfc.tir.visit import walk
 
 
 class Conversion(NamedTuple):
+    """What a quantiser or a dequantiser converts, with its scale and its zero point."""
+
     operand: Expr
     scale: Expr
     zero: Expr
 
 
 def as_quantize(stage: Stage) -> Conversion | None:
+    """The parts of a map `round(x / scale) + zero` to at most 16 bits, if the stage is one."""
     match stage.values:
         case (Op("cast", (Op("add", (Op("round", (Op("div", (x, scale)),)), zero)),)) as result,):
             if isinstance(stage, Map) and result.dtype.kind in ("int", "uint"):
@@ -24,6 +27,7 @@ def as_quantize(stage: Stage) -> Conversion | None:
 
 
 def as_dequantize(stage: Stage) -> Conversion | None:
+    """The parts of a map `(x - zero) * scale` from integers to floats, if the stage is one."""
     match stage.values:
         case (Op("mul", (Op("cast", (Op("sub", (x, zero)),)), Load() as scale)),):
             if isinstance(stage, Map) and x.dtype == INT32 and scale.dtype.is_float:

@@ -28,7 +28,10 @@ class Multipliers(NamedTuple):
 def misrounds(
     value: ScaledSum, form: Multipliers, least: Array, greatest: Array, *, only_halves: bool
 ) -> bool:
-    """Whether it may, for a result from `least` to `greatest`. A search too long says yes."""
+    """Whether `form` may round `value` wrongly, for a result from `least` to `greatest`.
+
+    A search too long says yes.
+    """
     reals, integers = [*(x.scale for x in value.terms), value.offset], [*form.factors, form.bias]
     exact = all(np.all(x * 2**form.shift == y) for x, y in zip(reals, integers, strict=True))
     if exact and not form.noise:

@@ -26,6 +26,7 @@ _MAX_PASSED = 32
 
 
 def hoist_quantizers(graph: Graph, known: Constants) -> Graph:
+    """The graph with each quantiser ahead of the stages that only move or pick its values."""
     hoister = _Hoister(graph, known)
     for node in graph.nodes:
         hoister.add(node)

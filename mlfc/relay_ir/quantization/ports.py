@@ -18,6 +18,7 @@ Parameters = dict[Buffer, set[tuple[float, int] | None]]
 
 
 def annotate_ports(graph: Graph, known: Constants) -> Graph:
+    """The graph with a scale and a zero point on each port that is converted in just one way."""
     written: Parameters = defaultdict(set)
     for node in graph.nodes:
         if conversion := as_quantize(node.stage):

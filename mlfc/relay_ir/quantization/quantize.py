@@ -24,6 +24,7 @@ def integer_quantize(
     rounding: Rounding,
     sums: Container[Buffer],
 ) -> Expr | None:
+    """The quantiser's result in integer arithmetic, or None if it has no such form."""
     scope, (x, scale, zero) = reader.scope, conversion
     if not (scope.is_constant(scale) and scope.is_constant(zero) and scope.array(scale).min() > 0):
         return None

@@ -24,7 +24,10 @@ class IntegerReduce(NamedTuple):
 
 
 def integer_reduce(stage: Reduce, reader: ScaledSumParser) -> IntegerReduce | None:
-    """`stage` has its operands inlined, and `reader`'s scope spans all its axes."""
+    """The reduction in integers, if it is a product, a sum or an extreme of dequantised values.
+
+    `stage` has its operands inlined, and `reader`'s scope spans all its axes.
+    """
     match stage.reducer, stage.value:
         case "add", Op("mul", (a, b)) if (x := reader.term(a)) and (y := reader.term(b)):
             data, weights = (y, x) if reader.scope.is_constant(x.steps) else (x, y)

@@ -40,6 +40,8 @@ class Rounded(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
+    """What a rounding rule is asked for: a scaled sum, to round and add to the zero point."""
+
     value: ScaledSum
     scope: StageConstants
     zero: Array

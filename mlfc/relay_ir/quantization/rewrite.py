@@ -1,4 +1,4 @@
-"""The pass. It adds integer stages, and leaves the float ones that they replace to die."""
+"""The quantisation pass: adds integer stages, and leaves the float ones they replace to die."""
 
 import logging
 import math
@@ -35,6 +35,7 @@ _NAMES_SHOWN, _NAME_WIDTH = 3, 48
 
 
 def fuse_quantization(graph: Graph, rounding: str) -> Graph:
+    """The graph with integer stages between its conversions, which round by the named rule."""
     graph = sink_widening(graph)
     if not any(as_quantize(node.stage) or as_dequantize(node.stage) for node in graph.nodes):
         return graph

@@ -83,6 +83,8 @@ class ScaledSum:
 
 @dataclass(frozen=True)
 class ScaledSumParser:
+    """Reads the float expressions of one stage as `ScaledSum`s, where they have that form."""
+
     scope: StageConstants
     ranges: Mapping[Buffer, tuple[int, int]]
     """For the sums that the pass has made, the bounds once their zero point is taken off."""

@@ -24,7 +24,9 @@ class IntegerSoftmax(NamedTuple):
 
 
 def integer_softmax(peak: Reduce, logits: Term, scope: StageConstants) -> IntegerSoftmax | None:
-    """`peak` is the float softmax's first stage, and `logits` is what that reduces.
+    """A softmax in integers, or None unless its logits have 8 bits and its rows are short enough.
+
+    `peak` is the float softmax's first stage, and `logits` is what that reduces.
 
     The distance below the peak has 256 values, so its exponential comes from a table.
     """

@@ -15,6 +15,8 @@ from mlfc.tir.stage import Axis, make_map
 
 @dataclass(frozen=True)
 class StageConstants:
+    """Turns the constant expressions over a stage's axes into arrays, and back."""
+
     axes: Sequence[Axis]
     known: Constants
     made: dict[Buffer, Array]

@@ -10,11 +10,15 @@ from mlfc.tir.stage import Map, Reduce
 
 
 def narrowest_type(values: Array) -> DType:
+    """The first of int8 and int16 that holds every value, or else int32."""
     return next((x for x in (INT8, INT16) if (values.astype(x.numpy) == values).all()), INT32)
 
 
 def sink_widening(graph: Graph) -> Graph:
-    """That is the form that dot-product instructions serve, and it keeps weights narrow."""
+    """The graph with its reductions reading narrow integers, and casting each to int32 themselves.
+
+    That is the form that dot-product instructions serve, and it keeps weights narrow.
+    """
     narrow: dict[Buffer, Buffer] = {}
     nodes: list[Node] = []
 

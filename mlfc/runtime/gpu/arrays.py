@@ -32,7 +32,7 @@ def is_on_device(value: object) -> bool:
 
 
 def device_array(value: Any, info: TensorInfo, role: str) -> DeviceArray:
-    """`role` is `input` or `output`."""
+    """A caller's CUDA array, checked against the tensor `info`. `role` is `input` or `output`."""
     label = f"the {role} {info.name!r}"
     if not is_on_device(value):
         raise InputError(f"{label} has no __cuda_array_interface__; give a CUDA array, or none")

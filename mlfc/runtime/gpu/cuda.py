@@ -76,7 +76,10 @@ _MAX_GRAPHS = 64
 
 
 class CudaDriver:
-    """Calling it calls an entry point by name, and raises unless that succeeds."""
+    """The NVIDIA driver's library.
+
+    Calling it calls an entry point by name, and raises unless that succeeds.
+    """
 
     def __init__(self, path: str) -> None:
         try:
@@ -160,7 +163,7 @@ def devices() -> list[DeviceInfo]:
 
 
 class CudaSession:
-    """It is made and used with `context` current."""
+    """The `Session` of a CUDA device. It is made and used with `context` current."""
 
     def __init__(
         self,

@@ -13,7 +13,10 @@ class DriverError(ArchiveError):
 
 
 def refuse_fork(owner: int) -> None:
-    """`owner` is the process that started the driver. In another, a call may wait for ever."""
+    """Raise `DriverError` in any process but `owner`.
+
+    `owner` is the process that started the driver. In another, a call may wait for ever.
+    """
     if os.getpid() != owner:
         raise DriverError("a GPU's driver does not survive fork; start the process with spawn")
 

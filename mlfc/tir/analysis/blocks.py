@@ -39,7 +39,7 @@ def by_position(axis: Axis, formulas: Sequence[Expr]) -> Expr:
 
 
 def blocks_of(stage: Stage) -> Blocks:
-    """Those that `by_position` made, if they can be unrolled around a vector."""
+    """The blocks that `by_position` made in the stage, if they can be unrolled around a vector."""
     sides: dict[Axis, int] = {}
     for node in walk(stage.value) if isinstance(stage, Map) else ():
         match node:

@@ -33,6 +33,8 @@ _MIN_TILE_ROWS = 12
 
 @dataclass(frozen=True)
 class Blocking:
+    """One way to cut a chain into blocks, with what it costs in traffic and in repeated work."""
+
     depth: int
     """Which axis of the result the blocks are stretches of."""
     size: int
@@ -45,6 +47,7 @@ class Blocking:
 
 
 def links_of(chain: Kernel) -> list[Kernel]:
+    """Each link of a chain as a kernel of its own, in order."""
     links = []
     for start, stop in pairwise(accumulate(chain.links, initial=0)):
         stages = chain.stages[start:stop]
@@ -55,7 +58,7 @@ def links_of(chain: Kernel) -> list[Kernel]:
 
 
 def typical_bytes(stage: Stage, limits: Mapping[Axis, int] | None = None) -> int:
-    """Of the stage's result, or of as much of it as `limits` allows."""
+    """The bytes of the stage's result in a typical run, or of as much as `limits` allows."""
     return _count(stage, stage.axes, limits or {}) * stage.output.dtype.bytes
 
 

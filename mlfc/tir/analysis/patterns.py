@@ -22,6 +22,7 @@ class Contraction(NamedTuple):
 
 
 def iteration_count(stage: Stage) -> int:
+    """How many points the stage has, counting the axes that it reduces."""
     return math.prod(extents(stage.all_axes))
 
 
@@ -31,14 +32,17 @@ def last_axis(stage: Stage) -> Axis | None:
 
 
 def offset_in(stage: Stage, load: Load) -> Expr:
+    """The row-major offset that a load reads, simplified by the ranges of the stage's axes."""
     return stage.analyzer.simplify(offset_of(load))
 
 
 def stride_along(stage: Stage, load: Load, axis: Axis) -> int | None:
+    """How many elements the load moves for a step along `axis`, or None if that varies."""
     return coefficient(offset_in(stage, load), axis)
 
 
 def reads_affinely(stage: Stage, load: Load) -> bool:
+    """Whether the load's offset is a constant plus multiples of the axes."""
     return is_affine(offset_in(stage, load))
 
 
@@ -64,6 +68,7 @@ def nesting(stage: Stage, names: Container[str] | None = None) -> int:
 
 
 def division_depth(stage: Stage) -> int:
+    """How deeply the stage nests integer divisions and remainders."""
     return nesting(stage, ("floordiv", "mod"))
 
 
@@ -76,6 +81,7 @@ def _element(value: Expr) -> Expr:
 
 
 def as_contraction(stage: Stage) -> Contraction | None:
+    """The data and the weights of the stage, if it is a `Contraction`."""
     if not isinstance(stage, Reduce) or stage.reducer != "add":
         return None
     if not isinstance(stage.value, Op) or stage.value.name != "mul":

@@ -25,10 +25,12 @@ Spans = Mapping[Axis, Span]
 
 
 def whole(extent: int) -> Span:
+    """The span of every position of an axis of `extent`."""
     return Span(ZERO, const(extent))
 
 
 def whole_spans(stage: Stage) -> dict[Axis, Span]:
+    """Spans that cover all of the stage, with the axes that it reduces."""
     return {axis: whole(axis.extent) for axis in stage.all_axes}
 
 
@@ -49,7 +51,10 @@ def spans_needed(
 
 
 def greatest_extents(stage: Stage, spans: Spans, analyzer: Analyzer) -> dict[Axis, int]:
-    """A proof can see that the two ends of a clipped span move together. Bounds cannot."""
+    """For each axis, a constant that the extent of its span cannot exceed.
+
+    A proof can see that the two ends of a clipped span move together. Bounds cannot.
+    """
 
     def bounded(axis: Axis) -> int:
         return int(max(0, min(analyzer.bounds(spans[axis].extent).high, axis.extent)))

@@ -8,10 +8,13 @@ from mlfc.tir.dtype import INT8, INT16, INT32, INT64, UINT8, Array, DType
 from mlfc.tir.expr import Expr, cast, op
 
 Packer = Callable[[Sequence[Expr]], Expr]
+"""Makes one word of an instruction's operand from the elements that it holds."""
 
 
 @dataclass(frozen=True)
 class DotInstruction:
+    """An instruction that sums products of narrow integers: its operands, its form and its cost."""
+
     data_types: tuple[DType, ...]
     weight_types: tuple[DType, ...]
     depth: int

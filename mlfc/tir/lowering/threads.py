@@ -42,6 +42,7 @@ _MAX_UNROLLED_TURNS = 8
 
 
 def can_fail(function: Function) -> bool:
+    """Whether a GPU's function may report a failed check, by writing `STATUS`."""
     return STATUS in written(function.body)
 
 

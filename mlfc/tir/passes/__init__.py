@@ -13,8 +13,10 @@ from mlfc.tir.passes.vectorize import Vectorize
 
 
 def generic_passes(lanes: int | None = None) -> list[Pass]:
+    """The passes that every target runs first. `lanes` is its only length of vector, if any."""
     return [FlattenBuffers(), Simplify(), HoistGuards(), Vectorize(lanes), Unroll(), Simplify()]
 
 
 def target_passes(keys: Sequence[str], *, threads: int, alignment: int, stack: int) -> list[Pass]:
+    """The passes that follow on a CPU: they plan scratch memory, and apply the rules of `keys`."""
     return [PlanScratch(threads, alignment, stack), LowerIntrinsics(tuple(keys))]

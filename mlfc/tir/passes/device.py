@@ -31,7 +31,7 @@ _MAX_PRIVATE_BYTES = 1024
 
 
 class LaunchOnOneThread(FunctionPass):
-    """Applies to functions whose schedule said nothing of threads."""
+    """Gives a launch of one thread to each function whose schedule said nothing of threads."""
 
     def run(self, function: Function) -> Function:
         if function.launch:
@@ -71,7 +71,10 @@ def _peak(stmt: Stmt) -> int:
 
 
 class NarrowIndices(FunctionPass):
-    """A GPU takes several instructions over 64-bit arithmetic, so it is kept for where needed."""
+    """Gives a function 32-bit indices, if they all provably fit.
+
+    A GPU takes several instructions over 64-bit arithmetic, so it is kept for where needed.
+    """
 
     def run(self, function: Function) -> Function:
         fits = True

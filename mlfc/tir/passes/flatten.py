@@ -11,6 +11,8 @@ from mlfc.tir.visit import rewrite_accesses
 
 
 class FlattenBuffers(FunctionPass):
+    """Gives each buffer one axis, and each load and store its row-major offset."""
+
     def run(self, function: Function) -> Function:
         @cache
         def flat(buffer: Buffer) -> Buffer:

@@ -19,7 +19,10 @@ from mlfc.tir.stmt import (
 
 
 class HoistGuards(FunctionPass):
-    """Applies to nests around one store, whose value is guarded as a whole, as padding is."""
+    """Turns a guard into a branch around the loops that do not change it.
+
+    Applies to nests around one store, whose value is guarded as a whole, as padding is.
+    """
 
     def run(self, function: Function) -> Function:
         return replace(function, body=_visit(function.body))

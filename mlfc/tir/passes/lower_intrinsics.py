@@ -16,6 +16,8 @@ from mlfc.tir.stmt import Function, Stmt, map_own_exprs
 
 @dataclass(frozen=True)
 class LowerIntrinsics(FunctionPass):
+    """Rewrites each primitive by the rules under `keys`, into what the back end can print."""
+
     keys: tuple[str, ...]
 
     def run(self, function: Function) -> Function:

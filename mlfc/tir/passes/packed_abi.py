@@ -12,10 +12,12 @@ from mlfc.tir.stmt import Evaluate, Stmt
 
 INTEGER, REAL, HANDLE, NULL, TENSOR, NDARRAY = 0, 2, 3, 4, 7, 13
 TENSOR_BYTES = 48
+"""The size of an `mlfc_tensor` where pointers have 64 bits."""
 
 ARGS, CODES, COUNT = Var("args", POINTER), Var("type_codes", POINTER), Var("num_args", INT32)
 RESULT, RESULT_CODE = Var("result", POINTER), Var("result_code", POINTER)
 SIGNATURE = ARGS, CODES, COUNT, RESULT, RESULT_CODE, Var("resource", POINTER)
+"""The parameters of every packed function."""
 
 
 class Field(NamedTuple):
@@ -54,20 +56,24 @@ NULL_POINTER = call("null_pointer", POINTER)
 
 
 def read(field: str, records: Expr, index: Operand = 0) -> Expr:
+    """The member `field` of one record in an array, through that member's accessor."""
     return call(f"read_{field}", FIELDS[field].dtype, records, as_expr(index))
 
 
 def write(field: str, records: Expr, value: Operand, index: int = 0) -> Stmt:
+    """A statement that sets the member `field` of one record in an array, cast to its type."""
     dtype = FIELDS[field].dtype
     stored = cast(as_expr(value, dtype), dtype)
     return Evaluate(call(f"write_{field}", INT32, records, as_expr(index), stored))
 
 
 def is_null(pointer: Expr) -> Expr:
+    """The condition that a pointer is null, as a call of an accessor."""
     return call("is_null", BOOL, pointer)
 
 
 def is_misaligned(pointer: Expr, dtype: DType) -> Expr:
+    """The condition that an address is no multiple of the size of `dtype`."""
     return call("is_misaligned", BOOL, pointer, as_expr(dtype.bytes))
 
 

@@ -40,6 +40,7 @@ _RETURN = "packed.return"
 
 
 def is_packed(function: Function) -> bool:
+    """Whether the function has the packed signature, which `MakePackedAPI` gives."""
     return function.params is abi.SIGNATURE
 
 
@@ -50,7 +51,9 @@ def return_value(value: Expr) -> Stmt:
 
 @dataclass(frozen=True)
 class MakePackedAPI:
-    """A buffer becomes a tensor argument, and a variable a scalar one.
+    """Gives each function the packed signature, and code that unpacks its arguments.
+
+    A buffer becomes a tensor argument, and a variable a scalar one.
 
     Without `checks`, a function reads nothing of a tensor but its data pointer.
     """

@@ -60,7 +60,10 @@ def packed_callees(body: Stmt) -> list[str]:
 
 @dataclass(frozen=True)
 class LowerPackedCalls(FunctionPass):
-    """Each call has a stack of its own, and its value a variable, so calls nest freely."""
+    """Replaces each `call_packed` by stores of its arguments and a plain call.
+
+    Each call has a stack of its own, and its value a variable, so calls nest freely.
+    """
 
     device_type: int
 
@@ -131,4 +134,5 @@ class LowerPackedCalls(FunctionPass):
 
 
 def packed_calls(*roots: Expr) -> list[Call]:
+    """The calls under `roots` that `call_packed` made, if not yet lowered, innermost first."""
     return [x for x in walk(*roots) if isinstance(x, Call) and x.name.startswith(_PREFIX)]

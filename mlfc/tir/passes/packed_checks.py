@@ -17,7 +17,9 @@ _FAILURE = Return(const(-1, INT32))
 
 @dataclass
 class ArgumentChecks:
-    """Tensors of one shape and dtype share a function, which keeps code small and quick to compile.
+    """Writes the statements with which the packed functions of a module refuse wrong arguments.
+
+    Tensors of one shape and dtype share a function, which keeps code small and quick to compile.
 
     Each check reads only what those before it have shown to exist.
     """

@@ -16,7 +16,10 @@ _DIVISIONS = {"floordiv": np.floor_divide, "mod": np.mod}
 
 
 class PickGathers(FunctionPass):
-    """The load is masked to the elements that are picked, so it never leaves the buffer."""
+    """Replaces each gather of nearby elements by one load and a `pick` of its lanes.
+
+    The load is masked to the elements that are picked, so it never leaves the buffer.
+    """
 
     def run(self, function: Function) -> Function:
         if not any(map(_is_gather, loads(*all_expressions(function.body)))):

@@ -11,7 +11,9 @@ from mlfc.tir.stmt import SLOT, Allocate, For, Function, LoopKind, Stmt, childre
 
 @dataclass(frozen=True)
 class PlanScratch(FunctionPass):
-    """Each thread has its own copy of what is allocated in a parallel loop.
+    """Places each large allocation in a scratch buffer, which becomes the last parameter.
+
+    Each thread has its own copy of what is allocated in a parallel loop.
 
     A parallel loop inside another becomes serial.
     """

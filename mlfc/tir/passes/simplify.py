@@ -44,6 +44,8 @@ def map_children_knowing(
 
 
 class Simplify(FunctionPass):
+    """Simplifies a function's expressions by the ranges of its loops and the tests around them."""
+
     def run(self, function: Function) -> Function:
         return replace(function, body=_simplify(function.body, Analyzer()))
 

@@ -10,7 +10,10 @@ from mlfc.tir.visit import loads, rewrite_loads, walk
 
 
 class TransposeGathers(FunctionPass):
-    """A gather costs a cycle or two for each element, and a shuffle one for a whole vector."""
+    """Reads a square block by rows and transposes it, where its columns were gathered.
+
+    A gather costs a cycle or two for each element, and a shuffle one for a whole vector.
+    """
 
     def run(self, function: Function) -> Function:
         return replace(function, body=_visit(function.body))

@@ -10,7 +10,10 @@ from mlfc.tir.visit import substitute
 
 
 class Unroll(FunctionPass):
-    """A loop whose bounds are not constants stays a loop."""
+    """Replaces each unrolled loop by a copy of its body for each iteration.
+
+    A loop whose bounds are not constants stays a loop.
+    """
 
     def run(self, function: Function) -> Function:
         return replace(function, body=_unroll(function.body, {}))

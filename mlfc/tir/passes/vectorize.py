@@ -12,7 +12,10 @@ from mlfc.tir.visit import substitute
 
 @dataclass(frozen=True)
 class Vectorize(FunctionPass):
-    """A loop that has no vector form, such as one of unknown length, stays a loop."""
+    """Replaces each vectorized loop by its body on vectors.
+
+    A loop that has no vector form, such as one of unknown length, stays a loop.
+    """
 
     lanes: int | None = None
     """The length of the target's vectors, if it has only one."""

@@ -32,6 +32,8 @@ Axes = tuple[Axis, ...]
 
 
 class BlockTiling(NamedTuple):
+    """How a block of a GPU's threads divides its tile of a matmul, and the sum over that tile."""
+
     rows: int
     columns: int
     """With `rows`, the tile of results that one thread keeps in registers."""
@@ -78,6 +80,8 @@ class Operand(NamedTuple):
 
 
 class Matmul(NamedTuple):
+    """A contraction and its epilogue, with the axes sorted into those of a batched matmul."""
+
     stage: Reduce
     epilogue: Stage
     batch: Axes
@@ -87,6 +91,7 @@ class Matmul(NamedTuple):
 
 
 def size(axes: Axes) -> int:
+    """How many points the axes have together."""
     return math.prod(extents(axes))
 
 
@@ -148,7 +153,10 @@ def _operand(
 
 
 def tiled(matmul: Matmul, tiling: BlockTiling) -> Procedure:
-    """While a block multiplies one step's tiles, the next step's are on their way to registers."""
+    """The matmul as a procedure in which each block of threads computes one tile.
+
+    While a block multiplies one step's tiles, the next step's are on their way to registers.
+    """
     code = _Writer()
     down = ceil_div(size(matmul.data.axes), tiling.height)
     across = ceil_div(size(matmul.weights.axes), tiling.width)

@@ -28,6 +28,8 @@ class ScheduleError(ValueError):
 
 @dataclass(eq=False)
 class Loop:
+    """One loop of a nest, which walks an axis in strides of `step`."""
+
     name: str
     axis: Axis
     step: int = 1
@@ -39,6 +41,8 @@ class Loop:
 
 
 class Prefetch(NamedTuple):
+    """Each iteration of `loop` asks for `step` elements of the next panel that `source` reads."""
+
     source: Load
     panels: Loop
     loop: Loop

@@ -22,6 +22,8 @@ MAX_UNROLLED_DEPTH = 64
 
 
 class Operands(NamedTuple):
+    """The two factors of an integer contraction, as they are before being widened."""
+
     data: Expr
     weights: Expr
     taps: tuple[Axis, ...]
@@ -29,7 +31,7 @@ class Operands(NamedTuple):
 
 
 def operands_of(stage: Reduce) -> Operands | None:
-    """For a sum of products of narrow integers, in which all columns share the data."""
+    """The factors of a sum of narrow integers' products, if all its columns share the data."""
     contraction = as_contraction(stage)
     if contraction is None or not stage.over or not stage.axes or conjuncts(stage.where):
         return None
@@ -44,6 +46,7 @@ def operands_of(stage: Reduce) -> Operands | None:
 
 
 def fits(instruction: DotInstruction, operands: Operands, kernel: Kernel) -> bool:
+    """Whether the instruction takes the operands' types, and is exact for the kernel's weights."""
     return (
         (instruction.max_weight is None or operands.weights.buffers <= kernel.small)
         and operands.data.dtype in instruction.data_types
@@ -60,6 +63,7 @@ def padded_taps(instruction: DotInstruction, operands: Operands) -> tuple[int, .
 
 
 def step_count(instruction: DotInstruction, operands: Operands) -> int:
+    """How many words of each operand one sum takes, filled up to the instruction's lanes."""
     words = ceil_div(math.prod(padded_taps(instruction, operands)), instruction.depth)
     return round_up(words, instruction.lanes)
 

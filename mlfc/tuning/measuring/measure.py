@@ -61,7 +61,7 @@ class Job:
 
 
 class Measurement(NamedTuple):
-    """In seconds, or on an emulated board in instructions."""
+    """A candidate's cost and the default's: seconds, or instructions on an emulated board."""
 
     cost: float
     default_cost: float
@@ -89,7 +89,10 @@ def check_answer(actual: Sequence[Array], expected: Sequence[Array]) -> None:
 
 
 def time_job(job: Job) -> Measurement:
-    """The machine's speed drifts, so each round gives a ratio of its own."""
+    """Check the candidate's answer if the job asks for that, and time it and the default in turn.
+
+    The machine's speed drifts, so each round gives a ratio of its own.
+    """
     arrays = job.inputs()
     inputs = [_aligned(info, arrays[info.name]) for info in job.default.inputs]
     outputs = [_aligned(info, 0) for info in job.default.outputs]

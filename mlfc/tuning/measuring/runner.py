@@ -36,7 +36,10 @@ class Runner(Protocol):
 
 
 def timing_pool() -> PopenPoolExecutor:
-    """After a fault on a GPU, such as CUDA's 700 or 702, its driver fails for the whole process."""
+    """A pool of one process to time jobs in, which is replaced after a device's error.
+
+    After a fault on a GPU, such as CUDA's 700 or 702, its driver fails for the whole process.
+    """
     return PopenPoolExecutor(1, fatal=(DriverError, DeviceError))
 
 

@@ -190,7 +190,10 @@ class TaskScheduler(ABC):
 
 
 def default_verdict(context: TuneContext) -> Record:
-    """It also keeps the kernel from borrowing a schedule that was never timed on it."""
+    """The record that settles a task on its default schedule.
+
+    It also keeps the kernel from borrowing a schedule that was never timed on it.
+    """
     return replace(context.record({}, context.default), verdict=True)
 
 

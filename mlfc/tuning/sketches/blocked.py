@@ -13,6 +13,8 @@ from mlfc.tuning.sketches.sketch import Candidate, Choices, SketchInput, paralle
 
 
 class BlockedSketch:
+    """The one schedule of a map of blocks: each is unrolled, around a vector on the last axis."""
+
     def __init__(self, task: SketchInput) -> None:
         self._task = task
 

@@ -25,6 +25,8 @@ _TAIL_COST = 0.02
 
 
 class ChainSketch:
+    """Schedules for a chain. It chooses a `Blocking`, and the choices of each link's own sketch."""
+
     def __init__(self, task: SketchInput, sketch_for: Callable[[SketchInput], Sketch]) -> None:
         self._task, self._sketch_for, self._links = task, sketch_for, links_of(task.kernel)
 

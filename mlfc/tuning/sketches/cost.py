@@ -42,12 +42,18 @@ class MatmulShape:
 
 
 class RegisterTiling(NamedTuple):
+    """A tile of `rows` by `vectors` in registers, and the size of a block of such tiles.
+
+    A `block` counts positions of the last outer axis of rows, or else tiles. Zero means no blocks.
+    """
+
     rows: int
     vectors: int
     block: int
 
 
 def fits_registers(work: MatmulShape, rows: int, vectors: int, machine: Machine) -> bool:
+    """Whether a tile's sums and the operands of one step all fit in the machine's registers."""
     if work.broadcasts:
         operands = (vectors if rows > 1 else 1) + 1 + (not machine.fma)
     else:
@@ -59,6 +65,7 @@ def fits_registers(work: MatmulShape, rows: int, vectors: int, machine: Machine)
 def estimate_cycles(
     work: MatmulShape, tiling: RegisterTiling, machine: Machine, threads: int
 ) -> float:
+    """About how long the tiled work takes on `threads`, with its packing and cache misses."""
     width = tiling.vectors * work.lanes
     panels = ceil_div(work.columns, width)
     images = math.prod(work.outer_rows)

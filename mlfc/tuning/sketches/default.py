@@ -29,6 +29,7 @@ SKETCH_NAMES: dict[type, str] = {
 
 
 def sketch_for(task: SketchInput) -> Sketch:
+    """The sketch that suits the kernel's structure and the machine."""
     if task.machine.gpu:
         return _gpu_sketch(task)
     if task.kernel.links:
@@ -60,5 +61,6 @@ def _gpu_sketch(task: SketchInput) -> Sketch:
 
 
 def default_schedule(task: SketchInput) -> Schedule:
+    """The schedule of the candidate with the best estimate, which an untuned build uses."""
     sketch = sketch_for(task)
     return sketch.schedule(min(sketch.candidates(), key=lambda x: x.cycles).choices)

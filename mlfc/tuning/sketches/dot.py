@@ -60,6 +60,8 @@ def instruction_for(task: SketchInput) -> str | None:
 
 
 class DotSketch:
+    """Schedules for an integer contraction on one instruction, by tile and order of loops."""
+
     def __init__(self, task: SketchInput, instruction: str) -> None:
         stage = task.kernel.stages[0]
         assert isinstance(stage, Reduce)

@@ -12,12 +12,13 @@ _MAX_UNROLLED_WINDOW = 27
 
 
 def gpu_of(task: SketchInput) -> Gpu:
+    """The limits of the task's device, which must be a GPU."""
     assert task.machine.gpu
     return task.machine.gpu
 
 
 def block_sizes(task: SketchInput, *sizes: int) -> list[int]:
-    """Those sizes, cut down to what the device allows."""
+    """The distinct sizes of block among `sizes`, each cut down to what the device allows."""
     return list(dict.fromkeys(min(size, gpu_of(task).max_threads) for size in sizes))
 
 
@@ -34,7 +35,9 @@ def row_axes(task: SketchInput) -> tuple[Axis, ...]:
 
 
 class ThreadSketch:
-    """Neighbouring threads take neighbouring outputs, so channels-last windows read coalesced.
+    """Schedules that give a GPU's thread to each output, or to each row.
+
+    Neighbouring threads take neighbouring outputs, so channels-last windows read coalesced.
 
     `threads` is the size of a block. `unroll` is whether a small window, such as that of a pool or
     a depthwise convolution, is written out, so that its loads are in flight together.

@@ -19,7 +19,10 @@ _MEETING_COST = 4
 
 
 class RowSketch:
-    """The block's `threads` reduce strided parts of the row, and combine them in shared memory."""
+    """Schedules that give a block of a GPU's threads to each row.
+
+    The block's `threads` reduce strided parts of the row, and combine them in shared memory.
+    """
 
     def __init__(self, task: SketchInput) -> None:
         self._task = task

@@ -26,7 +26,10 @@ _FETCH_COST = 12
 
 
 class BlockTileSketch:
-    """Its choices are the fields of `BlockTiling`. Constant weights are packed as a matrix."""
+    """Schedules that give a block of a GPU's threads to each tile of a `Matmul`.
+
+    Its choices are the fields of `BlockTiling`. Constant weights are packed as a matrix.
+    """
 
     def __init__(self, task: SketchInput, matmul: Matmul) -> None:
         self._task, self._matmul = task, matmul

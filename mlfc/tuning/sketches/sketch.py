@@ -16,6 +16,7 @@ from mlfc.tir.visit import node_count, walk
 from mlfc.tuning.sketches.words import runs_in_words
 
 Choices = Mapping[str, int]
+"""A value for each of a sketch's named choices, such as `rows`."""
 
 _MIN_PARALLEL_CYCLES = 4000
 """Less work than this is done before another thread could have fetched its share."""
@@ -54,6 +55,8 @@ class SketchInput:
 
 
 class Candidate(NamedTuple):
+    """One schedule of a sketch, as the choices that make it, with its expected cost."""
+
     cycles: float
     """An estimate, good only for comparing the candidates of one task."""
     choices: Choices

@@ -26,7 +26,9 @@ _MAX_VERSIONS = 27
 
 
 class StreamingSketch:
-    """Every stage is vectorised along its dense axis, and runs inside the loop over rows if any.
+    """Schedules for a kernel that passes over its data once, with no tiles.
+
+    Every stage is vectorised along its dense axis, and runs inside the loop over rows if any.
 
     `chains` is how many vectors of partial results a reduction along a row keeps, so that one
     addition need not wait for the last. For the same reason, each stage does several `rows` before

@@ -97,6 +97,8 @@ def _assign_roles(stage: Reduce, lanes: int) -> _Roles:
 
 
 class TiledSketch:
+    """Schedules for a reduction and its epilogue, one for each `RegisterTiling` that fits."""
+
     def __init__(self, task: SketchInput) -> None:
         stage = task.kernel.stages[0]
         assert isinstance(stage, Reduce)

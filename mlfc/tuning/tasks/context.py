@@ -18,6 +18,7 @@ from mlfc.tuning.tasks.keys import target_key
 from mlfc.tuning.tasks.workload import Workload
 
 SpaceGenerator = Callable[[SketchInput], Sketch]
+"""Gives the sketch whose schedules the tuner searches, for a kernel on a machine."""
 
 
 class SearchStrategy(Protocol):
@@ -32,6 +33,8 @@ class SearchStrategy(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class TuneContext:
+    """A workload to tune for a target, with its space of schedules and how to search that."""
+
     workload: Workload
     target: Target
     strategy: SearchStrategy

@@ -26,6 +26,8 @@ _CLEAR_GAIN = 0.9
 
 
 class Key(NamedTuple):
+    """What a record is for: the hash of a kernel, the text of a target, and a number of threads."""
+
     kernel: str
     target: str
     threads: int
@@ -163,6 +165,7 @@ class JSONDatabase(Database):
 
 
 def as_database(records: str | os.PathLike[str] | Database, *, create: bool) -> Database:
+    """A database as it is, or the `JSONDatabase` at a path."""
     return records if isinstance(records, Database) else JSONDatabase(records, create=create)
 
 
@@ -173,6 +176,7 @@ def contents(database: Database) -> object:
 
 
 def record_files(path: Path) -> list[Path]:
+    """The files that hold the records at `path`: itself, or the `.jsonl` files of a folder."""
     # Editors and file servers keep hidden files of their own beside those of the user.
     return sorted(path.glob("[!.]*.jsonl")) if os.path.isdir(path) else [path]
 

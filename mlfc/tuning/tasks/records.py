@@ -97,7 +97,10 @@ class RecordScheduler:
 
 
 def recorded_schedule(record: Record, task: SketchInput) -> Schedule | None:
-    """Choices come before the trace, because they carry over to another thread count."""
+    """The record's schedule, applied to the task, or None if it does not fit.
+
+    Choices come before the trace, because they carry over to another thread count.
+    """
     sketch = sketch_for(task)
     if record.sketch not in (None, SKETCH_NAMES[type(sketch)]):
         return None
