@@ -1,9 +1,10 @@
-"""Imports run one way, as the folder map of docs/architecture.md says."""
+"""Imports run one way, as docs/architecture.md says, and what is imported is described."""
 
 import ast
 import graphlib
 import importlib
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -122,3 +123,34 @@ def test_no_cycle():
 def test_public_names_stay_where_they_were(module):
     found = importlib.import_module(module)
     assert [x for x in PUBLIC[module].split() if not callable(getattr(found, x, None))] == []
+
+
+def names_imported_by(tree):
+    """The dotted names that it imports, and those that it reaches as `module.name`."""
+    nodes = list(ast.walk(tree))
+    statements = (x for x in nodes if isinstance(x, ast.ImportFrom))
+    imported = [(y.asname or y.name, f"{x.module}.{y.name}") for x in statements for y in x.names]
+    modules = {alias: name for alias, name in imported if name in FILES}
+    yield from (name for _, name in imported)
+    for node in nodes:
+        match node:
+            case ast.Attribute(ast.Name(alias), name) if alias in modules:
+                yield f"{modules[alias]}.{name}"
+
+
+def test_each_module_and_each_definition_that_another_imports_has_a_docstring():
+    imported = {name for tree in TREES.values() for name in names_imported_by(tree)}
+    definitions = {
+        f"{module}.{node.name}": node
+        for module, tree in TREES.items()
+        for node in tree.body
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and f"{module}.{node.name}" in imported
+    }
+    nodes = [*TREES.items(), *definitions.items()]
+    assert [name for name, node in nodes if not ast.get_docstring(node)] == []
+
+
+def test_no_two_public_classes_have_one_name():
+    classes = (x for tree in TREES.values() for x in tree.body if isinstance(x, ast.ClassDef))
+    counts = Counter(x.name for x in classes if not x.name.startswith("_"))
+    assert [name for name, count in counts.items() if count > 1] == []
