@@ -43,7 +43,7 @@ class _TimedExecutor:
         self._marks = np.zeros((calls + 2, 2), np.int64)
         marks = self._marks.ctypes.data
         text = _MARK.format(last=calls + 1, marks=marks, clock=time.CLOCK_MONOTONIC)
-        self._library = link([compile_object(text, parse_target("llvm"))], {}, ["mark"])
+        self._library = link([compile_object([text], parse_target("llvm"))], {}, ["mark"])
         self._mark = Hook(self._library["mark"])
         self._executor = executor_for(module, threads, self._library["mark"])
 

@@ -71,5 +71,5 @@ def test_narrow_groups_need_no_gather():
         target="llvm -mcpu=skylake-avx512",
         dump=lambda kind, _, text: kind == "ll" and texts.append(text()),
     )
-    assert "masked.load.v16f32" in texts[-1]
-    assert "masked.gather" not in texts[-1]
+    assert "masked.load.v16f32" in "".join(texts)
+    assert "masked.gather" not in "".join(texts)

@@ -118,7 +118,7 @@ def test_a_network_in_float16(target):
     x = net.Softmax(net.MatMul(x, normal(64, 24).astype(np.float16) / 8))
     net.Cast(net.Concat(x, net.Relu(x), axis=0), to=TensorProto.FLOAT)
     model = net.model()
-    graph = import_model(model)
+    graph = legalize_types(import_model(model))
     assert not any(x.dtype.encoding for node in graph.nodes for x in walk(*node.stage.exprs))
     assert_same(run(model, net.feeds, target=target), reference(model, net.feeds), 2**-9)
 

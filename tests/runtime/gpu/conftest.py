@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from mlfc.codegen.gpu import backend
+from mlfc.codegen.gpu import compilers
 from mlfc.codegen.gpu.host_nvrtc import compile_cuda
 from mlfc.runtime.gpu import cuda
 from tests.external import unavailable
@@ -27,7 +27,7 @@ def double(built_double, monkeypatch):
         built_double.add(source, ptx)
         return cubin, ptx
 
-    monkeypatch.setattr(backend, "compile_cuda", compile_for_both)
+    monkeypatch.setattr(compilers, "compile_cuda", compile_for_both)
     monkeypatch.setattr(cuda, "LIBRARY", str(built_double.path))
     monkeypatch.setenv("FAKE_CUDA_KERNELS", str(built_double.folder))
     monkeypatch.setenv("LD_LIBRARY_PATH", str(built_double.folder), prepend=":")

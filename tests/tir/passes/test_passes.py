@@ -31,7 +31,8 @@ def test_observer_sees_the_module_after_each_pass():
     dumps = []
     module = LoopModule((Function("f", (y,), loop),))
     result = run_passes(module, generic_passes(), lambda *dump: dumps.append(dump))
-    assert [title for title, _ in dumps] == [f"after {type(x).__name__}" for x in generic_passes()]
+    titles = ["as lowered", *(f"after {type(x).__name__}" for x in generic_passes())]
+    assert [title for title, _ in dumps] == titles
     texts = {title: text() for title, text in dumps}
     assert "y[i + 4] = i" in texts["after FlattenBuffers"]
     assert "ramp<indexx4>(4, 1)" in texts["after Vectorize"]

@@ -35,6 +35,7 @@ _MIN_GAIN = 1.1
 
 
 def use_winograd(graph: Graph, machine: Machine) -> Graph:
+    """The graph with Winograd's three steps for each 3x3 convolution where that should pay."""
     constants = dict(graph.constants)
     reductions = (node for node in graph.nodes if isinstance(node.stage, Reduce))
     reduced = {node.stage.output for node in reductions if len(graph.readers_of(node)) == 1}
