@@ -20,7 +20,7 @@ LOWEST_TESTS := tests/test_dependencies.py tests/cli tests/test_quantize.py test
 	tests/apps/test_benchmarks.py::test_the_command
 
 .PHONY: demo test test-quick test-full test-gpu test-lowest lint zoo
-.PHONY: benchmark benchmark-general benchmark-pairs benchmark-gpu benchmark-boards
+.PHONY: benchmark benchmark-general benchmark-pairs benchmark-compile benchmark-gpu benchmark-boards
 
 demo: $(VENV)/.has-mlfc
 	$(BIN)/python -m apps.digits.demo
@@ -57,6 +57,9 @@ benchmark-general: $(VENV)/.has-benchmark
 
 benchmark-pairs: $(VENV)/.has-benchmark zoo
 	$(BIN)/python -m apps.benchmarks.pairs --folder $(ZOO) $(ARGS)
+
+benchmark-compile: $(VENV)/.has-mlfc zoo
+	$(BIN)/python -m apps.benchmarks.compile_time --folder $(ZOO) $(ARGS)
 
 # It runs PyTorch and mlfc in one process, and so in the environment that has PyTorch.
 benchmark-gpu:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from mlfc.codegen.gpu.nvrtc import nvrtc_version
 from mlfc.codegen.options import Options, settle_options
 from mlfc.frontend import Binding, import_model, read_model
 from mlfc.frontend.common.model_entry import ModelEntry
@@ -69,7 +70,8 @@ def build(
     binding = Binding(shapes, dims, constants, bounds)
     database = None if records is None else as_database(records, create=False)
     cache = None if dump else open_cache()
-    entry = ModelEntry(cache, model, options, binding, database and contents(database))
+    nvrtc = options.target.kind == "cuda" and nvrtc_version()
+    entry = ModelEntry(cache, model, options, binding, database and contents(database), nvrtc)
     if hit := entry.get():
         module, sources = hit
     else:

@@ -13,6 +13,7 @@ import pytest
 
 import mlfc
 from mlfc.codegen import kernels
+from mlfc.codegen.gpu import compilers
 from mlfc.codegen.options import settle_options
 from mlfc.frontend.common import fingerprint
 from mlfc.frontend.onnx import importer, registry
@@ -138,6 +139,15 @@ def test_every_argument_is_part_of_the_key(work):
     for options in settings * 2:
         mlfc.build(model, **options)
     assert work.count("import") == len(settings)
+
+
+def test_the_version_of_nvrtc_is_part_of_the_key(monkeypatch, work):
+    model = layer().model()
+    monkeypatch.setattr(compilers, "compile_cuda", lambda *_: (b"cubin", b"ptx"))
+    for version in [(13, 0), (13, 1)] * 2:
+        monkeypatch.setattr(sys.modules["mlfc.build"], "nvrtc_version", lambda x=version: x)
+        mlfc.build(model, target="cuda")
+    assert work.count("import") == 2
 
 
 def test_records_are_part_of_both_keys(folder, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
@@ -88,9 +89,10 @@ def read_case(path: Path) -> Case:
 
 
 def compile_archive(case: Case, threads: int, archive: Path) -> float:
-    """Seconds from the ONNX file to the archive on disk."""
+    """Seconds from the ONNX file to the archive on disk, for a process of its own."""
     import mlfc
 
+    os.environ["MLFC_CACHE"] = "off"
     start = time.perf_counter()
     mlfc.build(case.path, threads=threads, **_build_options(case)).export(archive)
     return time.perf_counter() - start

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import pytest
 
-from apps.benchmarks import networks, pairs
+from apps.benchmarks import compile_time, networks, pairs
 from apps.benchmarks.compare import Comparison, Measurement, mean_speeds
 from apps.benchmarks.engines import (
     JobError,
@@ -94,6 +94,21 @@ def test_the_command(tmp_path):
     ours = row["engines"]["mlfc"]
     assert f" {row['ms_at_peak'] / ours['latency_ms']:.0%} |" in result.stdout
     assert ours["first_s"] >= ours["load_s"] and 10 < ours["memory_mb"] < 1000
+
+
+def test_compile_times_are_set_against_the_other_checkout(monkeypatch, capsys, tmp_path):
+    (tmp_path / "mlfc").mkdir()
+    seconds = iter([2, 1, 4, 1, 0.5, 8])
+    monkeypatch.setattr(compile_time, "compile_seconds", lambda *_: next(seconds))
+    monkeypatch.setattr(compile_time.compileall, "compile_dir", lambda *_, quiet: None)
+    compile_time.main(["a", "b", "--rounds=1", f"--against={tmp_path}"])
+    assert capsys.readouterr().out.replace("|", "").split()[-2:] == ["4.00x", "8.00x"]
+
+
+@pytest.mark.slow
+def test_a_timed_compile_fills_a_cache_of_its_own(tmp_path):
+    compile_time.compile_seconds(ROOT, [str(ROOT / "apps/digits/digits.onnx")], tmp_path)
+    assert (tmp_path / "model.tar").is_file() and any((tmp_path / "cache").iterdir())
 
 
 def saved(net, folder):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from mlfc.codegen.gpu.host_nvrtc import compile_cuda
+from mlfc.codegen.gpu.nvrtc import compile_cuda
 from mlfc.codegen.gpu.source import device_source, kernel_source
 from mlfc.codegen.options import Options
 from mlfc.codegen.program import KernelCode

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 from mlfc.codegen.gpu import compilers
-from mlfc.codegen.gpu.host_nvrtc import compile_cuda
+from mlfc.codegen.gpu.nvrtc import compile_cuda
 from mlfc.runtime.gpu import cuda
 from tests.external import unavailable
 from tests.runtime.gpu.double import Double

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mlfc.codegen.gpu import host_nvrtc
+from mlfc.codegen.gpu import nvrtc
 from mlfc.mlf.device import DeviceKernel, Launch
 from mlfc.runtime.gpu import cuda
 from mlfc.tir.indexing import round_up
@@ -26,7 +26,7 @@ def run_on_cuda(cases, target):
     """The outputs of each pair of a schedule and its inputs. All compile together."""
     given = [lower(schedule, f"kernel{n}") for n, (schedule, _) in enumerate(cases)]
     functions, source = for_device(given, target)
-    images, driver = host_nvrtc.compile_cuda(source, target.partition("=")[2]), cuda.driver()
+    images, driver = nvrtc.compile_cuda(source, target.partition("=")[2]), cuda.driver()
     kernels = [DeviceKernel(x.name, x.name, x.launch.grid, x.launch.block, 0) for x in functions]
     lists = list(map(parameters, given, functions))
     room = [np.cumsum([0, *(round_up(x.nbytes, 16) for x in params)]).tolist() for params in lists]
@@ -68,7 +68,7 @@ def test_the_ptx_needs_no_more_than_the_version_that_it_states(tmp_path):
     """The assembler is the one inside the oldest driver that is supported, that of CUDA 12.0."""
     ptxas = packaged("nvidia-cuda-nvcc-cu12", "ptxas")
     functions = [lower(all_primitives(dtype)[0], f"of_{dtype}") for dtype in SOME_TYPES]
-    _, ptx = host_nvrtc.compile_cuda(for_device(functions, "cuda")[1], "sm_75")
+    _, ptx = nvrtc.compile_cuda(for_device(functions, "cuda")[1], "sm_75")
     assert b"\n.version 8.0\n" in ptx
     (tmp_path / "kernels.ptx").write_bytes(ptx)
     subprocess.run([ptxas, "-arch=sm_90", "kernels.ptx"], check=True, cwd=tmp_path)

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import mlfc
-from mlfc.codegen.gpu.host_nvrtc import compile_cuda
+from mlfc.codegen.gpu.nvrtc import compile_cuda
 from tests.models import Net, assert_same, convolved, normal, reference, run
 from tests.node_suite.cases import FAULTY, PASS, REFUSED, case_names, run_case
 from tests.relay_ir.passes.test_sparse import layer

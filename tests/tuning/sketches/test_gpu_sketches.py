@@ -44,8 +44,14 @@ def pruned(depth, columns):
     return normal(depth, columns) * np.repeat(normal(depth, columns // 4) > 1, 4, axis=1)
 
 
+def with_nan(array):
+    array = array.copy()
+    array[3, 5] = np.nan
+    return array
+
+
 TILES = {
-    "block_sparse": lambda n: n.MatMul(n.input(normal(21, 131)), pruned(131, 36)),
+    "block_sparse": lambda n: n.MatMul(n.input(with_nan(normal(21, 131))), pruned(131, 36)),
     "matmul": lambda n: n.Relu(
         n.Add(n.MatMul(n.input(normal(23, 19)), normal(19, 53)), normal(53))
     ),
@@ -100,7 +106,11 @@ def evaluated(model, feeds, target):
         known = {x: np.reshape(values[arg], x.shape) for x, arg in pairs}
         inputs = dict(known)
         for stage in kernel.stages:
-            evaluate = interpret if isinstance(stage, Procedure) else evaluate_stage
+            evaluate = evaluate_stage
+            if isinstance(stage, Procedure):
+                # It need not set every element, and the interpreter starts from zeros.
+                inputs |= {x: np.zeros(x.shape, x.dtype.numpy) for x in stage.outputs}
+                evaluate = interpret
             known.update(zip(stage.outputs, evaluate(stage, known), strict=True))
         outputs = [known[x] for x in kernel.outputs]
         values.update(zip(call.results, outputs, strict=True))

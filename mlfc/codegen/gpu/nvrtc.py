@@ -11,6 +11,16 @@ _IN_OLDEST_PTX = ("sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_90a"
 """The architectures that CUDA 12.0 knows."""
 
 
+def nvrtc_version() -> tuple[int, ...] | None:
+    """That of the library which is found, whether pip or a toolkit installed it."""
+    try:
+        from cuda.bindings import nvrtc
+
+        return _checked(nvrtc.nvrtcVersion())
+    except (ImportError, RuntimeError):
+        return None
+
+
 def compile_cuda(source: str, arch: str) -> tuple[bytes, bytes]:
     """The machine code and the PTX."""
     try:
