@@ -6,10 +6,8 @@ the cache needs none of it.
 
 from __future__ import annotations
 
-import gc
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -20,6 +18,7 @@ from mlfc.frontend.common.model_entry import ModelEntry
 from mlfc.library import Library
 from mlfc.mlf import Module
 from mlfc.support.cache import Cache, open_cache
+from mlfc.support.collecting import collecting_rarely
 from mlfc.support.forking import fork_waits
 from mlfc.tuning.tasks.database import Database, as_database, contents
 
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
     from mlfc.tuning.tasks.records import RecordScheduler
 
 
+@collecting_rarely()
 def build(
     model: ModelSource,
     *,
@@ -77,11 +77,12 @@ def build(
     else:
         file = read_model(model)
         sources = file.sources
-        with entry.recording(file.locations), _collecting_rarely():
+        with entry.recording(file.locations):
             kernels = to_kernels(file, binding, options, dump)
-            del file  # It holds a copy of the weights.
+            del file  # It holds a copy of the weights, and so do the kernels.
             scheduler = _record_scheduler(database, options)
             module = to_module(kernels, scheduler, options, dump, cache)
+            del kernels
             scheduler.report()
         entry.put(module)
     return Library(module, sources.union(database.sources if database else ()))
@@ -135,14 +136,3 @@ def _record_scheduler(database: Database | None, options: Options) -> RecordSche
     with fork_waits():
         from mlfc.tuning.tasks.records import RecordScheduler
     return RecordScheduler(database, options.target, options.threads)
-
-
-@contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Compiling makes millions of small objects. Searching them for cycles can take 20%."""
-    young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, 1_000_000), *older)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, *older)

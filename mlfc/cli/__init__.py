@@ -1,5 +1,7 @@
 """The `mlfc` command: its subcommands, and how notes and errors reach the terminal."""
 
+import atexit
+import gc
 import logging
 import sys
 from collections.abc import Sequence
@@ -19,6 +21,7 @@ from mlfc.cli.tune import tune_model
 from mlfc.cli.tvmc import TvmcCommand
 from mlfc.cli.verify import verify_model
 from mlfc.errors import Error
+from mlfc.support.collecting import RARE_COLLECTION
 from mlfc.support.files import NO_ROOM, write_remedy
 
 app = typer.Typer(
@@ -82,6 +85,10 @@ def _fail(message: str) -> NoReturn:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs one command and exits: 0 on success, 1 on an error and 2 on wrong usage."""
+    if arguments is None:
+        # The process is ours. Searching for cycles, on the way and at exit, takes 15% of a compile.
+        gc.set_threshold(RARE_COLLECTION)
+        atexit.register(gc.freeze)
     notes = _Notes()
     log = logging.getLogger("mlfc")
     log.addHandler(notes)

@@ -8,11 +8,17 @@ import hashlib
 import struct
 from dataclasses import is_dataclass
 from enum import Enum
+from functools import cache
 from typing import Any
 
+from mlfc.tir.dtype import DType
 from mlfc.tir.expr import Address, Buffer, Call, Const, Expr, Load, Op, String, Sum, Var
 
 _DERIVED = ("rank", "vars")
+_PLAIN = {int, bool, str, type(None)}
+_NUMBERED = (Expr, Buffer)
+_ATOMS = (int, str, Enum)
+_type_name = cache(DType.__str__)
 
 
 def digest(*values: object) -> str:
@@ -20,24 +26,23 @@ def digest(*values: object) -> str:
     words: list[object] = []
     numbers: dict[object, int] = {}
 
-    def visit(value: Any) -> None:
-        if isinstance(value, Expr | Buffer):
-            if (number := numbers.get(value)) is not None:
-                words.append([number])
-                return
-            numbers[value] = len(numbers)
-        words.append(type(value).__name__)
-        if isinstance(value, float):
-            words.append(struct.pack("d", value))
-        elif value is None or isinstance(value, int | str | Enum):
+    pending: list[Any] = [values]
+    while pending:
+        value = pending.pop()
+        if (kind := type(value)) in _PLAIN:
             words.append(value)
+        elif isinstance(value, _NUMBERED) and value in numbers:
+            words.append((numbers[value],))
+        elif isinstance(value, float):
+            words.append(struct.pack("d", value))
+        elif isinstance(value, _ATOMS):
+            words.append([value])
         else:
+            if isinstance(value, _NUMBERED):
+                numbers[value] = len(numbers)
             parts = _parts(value, numbers)
-            words.append(len(parts))
-            for part in parts:
-                visit(part)
-
-    visit(values)
+            words.append((kind.__name__, len(parts)))
+            pending += reversed(parts)
     # A sum orders its variables by age.
     variables = sorted((x for x in numbers if isinstance(x, Var)), key=lambda x: x.rank)
     return hashlib.sha256(repr([words, [numbers[x] for x in variables]]).encode()).hexdigest()
@@ -45,16 +50,16 @@ def digest(*values: object) -> str:
 
 def _parts(value: Any, numbers: dict[object, int]) -> Any:
     match value:
+        case Op() | Call():
+            return value.name, _type_name(value.dtype), *value.args
         case Var():
             return [x for name, x in vars(value).items() if name not in _DERIVED]
         case Const():
-            return value.value, str(value.dtype)
+            return value.value, _type_name(value.dtype)
         case Sum():
             return value.constant, *value.args, *(factor for _, factor in value.terms)
         case Load():
             return value.buffer, *value.args
-        case Op(name, args) | Call(name, args):
-            return name, str(value.dtype), *args
         case Address(buffer, offset):
             return buffer, offset
         case String(text):

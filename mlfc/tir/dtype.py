@@ -34,8 +34,7 @@ class DType(NamedTuple):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        letter = {"bool": "b", "uint": "u", "float": "f"}.get(self.kind, "i")
-        return np.dtype(self.encoding or f"{letter}{self.bits // 8}")
+        return _numpy(self)
 
     @property
     def bytes(self) -> int:
@@ -67,12 +66,18 @@ class DType(NamedTuple):
         return float(info.min), float(info.max)
 
     def with_lanes(self, lanes: int) -> DType:
-        return DType(self.kind, self.bits, lanes, self.encoding)
+        return self if lanes == self.lanes else DType(self.kind, self.bits, lanes, self.encoding)
 
     def __str__(self) -> str:
         sized = self.kind in ("int", "uint", "float")
         name = self.encoding or (f"{self.kind}{self.bits}" if sized else self.kind)
         return name if self.lanes == 1 else f"{name}x{self.lanes}"
+
+
+@cache
+def _numpy(dtype: DType) -> np.dtype[Any]:
+    letter = {"bool": "b", "uint": "u", "float": "f"}.get(dtype.kind, "i")
+    return np.dtype(dtype.encoding or f"{letter}{dtype.bits // 8}")
 
 
 @cache

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from operator import attrgetter
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -248,16 +248,19 @@ class String(Expr):
 
 
 _Node = TypeVar("_Node", bound=Expr)
-_interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_interned: dict[Hashable, weakref.ref[Any]] = {}
+"""A `WeakValueDictionary` does the same in Python, at a tenth of the time to compile."""
 _RANK = attrgetter("rank")
 
 
 def intern(kind: type[_Node], *fields: Hashable, key: Hashable = None) -> _Node:
     """The one node of `kind` with these fields, or with `key` if they cannot tell nodes apart."""
     identity: tuple[type, Hashable] = kind, fields if key is None else key
-    node: _Node | None = _interned.get(identity)
+    found = _interned.get(identity)
+    node: _Node | None = found() if found else None
     if node is None:
-        node = _interned[identity] = kind(*fields)
+        node = kind(*fields)
+        _interned[identity] = weakref.ref(node, partial(_interned.pop, identity))
     return node
 
 
@@ -269,6 +272,8 @@ def _index(value: int) -> Const:
 
 def const(value: Any, dtype: DType = INDEX) -> Expr:
     """A number as an expression of `dtype`, in every lane if that is a vector."""
+    if type(value) is int and dtype == INDEX:
+        return _index(value)
     if isinstance(value, Symbolic):
         return cast(value.expr, dtype)
     if dtype.lanes > 1:
@@ -345,7 +350,7 @@ def linear(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
         else:
             factors[index] = factors.get(index, 0) + scale
     atoms = sorted(factors, key=_RANK) if len(factors) > 1 else factors
-    terms = tuple([(atom, factors[atom]) for atom in atoms if factors[atom]])
+    terms = tuple([(atom, factor) for atom in atoms if (factor := factors[atom])])
     if not terms:
         return const(constant)
     if len(terms) == 1 and terms[0][1] == 1 and not constant:
@@ -355,16 +360,19 @@ def linear(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
 
 def op(name: str, *operands: Operand, dtype: DType | None = None) -> Expr:
     """Apply a primitive. Python numbers take the type of the expressions beside them."""
-    conditions = 1 if name in ("select", "guard") else 0
-    types = [x.dtype for x in operands[conditions:] if isinstance(x, Expr)]
-    common = types[0] if types else INDEX
-    assert dtype or types.count(common) == len(types), f"{name} of mixed types"
+    common = None
+    for x in operands[1:] if name in ("select", "guard") else operands:
+        if isinstance(x, Expr):
+            common = common or x.dtype
+            assert dtype or x.dtype == common, f"{name} of mixed types"
+    common = common or INDEX
     args = tuple([x if isinstance(x, Expr) else const(x, common) for x in operands])
     if dtype is None:
         dtype = BOOL.with_lanes(common.lanes) if name in primitives.COMPARISONS else common
     return _applied(name, args, dtype)
 
 
+@lru_cache(maxsize=1 << 11)
 def _applied(name: str, args: tuple[Expr, ...], dtype: DType) -> Expr:
     folded = _fold_index(name, args) if args[0].dtype == INDEX else None
     if folded is None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self
 
 from mlfc.tir.analyzer import Analyzer, Bounds
 from mlfc.tir.dtype import INDEX, DType
 from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Var, const, op
-from mlfc.tir.visit import loads, replace_node, rewrite_loads, substitute
+from mlfc.tir.visit import AccessRewrite, Substitution, loads, replace_node, substitute
 
 
 class AxisRole(Enum):
@@ -54,6 +54,12 @@ def positions(axes: Iterable[Axis]) -> tuple[Expr, ...]:
 
 def analyzer_over(axes: Iterable[Axis]) -> Analyzer:
     """An analyzer that knows that each of the axes stays within its extent."""
+    return _shared_analyzer(frozenset(axes))
+
+
+@lru_cache(maxsize=1 << 5)
+def _shared_analyzer(axes: frozenset[Axis]) -> Analyzer:
+    """A rewritten stage keeps its axes and most of its nodes, and so what is known of them."""
     return Analyzer({axis: Bounds(0, axis.extent - 1) for axis in axes})
 
 
@@ -104,10 +110,10 @@ class Stage:
         return replace(self, values=tuple(map(function, self.values)), domain=function(self.domain))
 
     def map_loads(self, rule: Callable[[Load], Expr]) -> Self:
-        return self.map_exprs(lambda expr: rewrite_loads(expr, rule))
+        return self.map_exprs(AccessRewrite(Load, rule).apply)
 
     def substituted(self, values: Mapping[Var, Expr]) -> Self:
-        return self.map_exprs(lambda expr: substitute(expr, values))
+        return self.map_exprs(Substitution(values).apply)
 
     def replacing(self, node: Expr, replacement: Expr) -> Self:
         return self.map_exprs(lambda expr: replace_node(expr, node, replacement))

@@ -224,7 +224,7 @@ def escaping_buffers(expr: Expr) -> set[Buffer]:
     """The buffers whose addresses a call receives, and which it may therefore write."""
     if isinstance(expr, Op) and expr.name == "prefetch":
         return set()
-    return {node.buffer for node in walk(expr) if isinstance(node, Address)}
+    return {node.buffer for node in walk(expr, reading=True) if isinstance(node, Address)}
 
 
 def map_children(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:

@@ -1,21 +1,22 @@
 """Walking and rewriting expressions. Each shared node is visited once."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from itertools import repeat
+from typing import Generic, TypeVar
 
 from mlfc.tir.expr import TRUE, Address, Const, Expr, Load, Op, Var
 
 _Access = TypeVar("_Access", Load, Address)
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
-    """Every node under `roots`, operands first."""
+def walk(*roots: Expr, reading: bool = False) -> Iterator[Expr]:
+    """Every node under `roots`, operands first. With `reading`, only those that name a buffer."""
     seen: set[Expr] = set()
     path: list[Expr] = []
     pending = [iter(roots)]
     while pending:
         for node in pending[-1]:
-            if node not in seen:
+            if (node.buffers or not reading) and node not in seen:
                 seen.add(node)
                 path.append(node)
                 pending.append(iter(node.args))
@@ -33,44 +34,31 @@ def node_count(*roots: Expr) -> int:
 
 def loads(*roots: Expr) -> list[Load]:
     """The distinct loads under `roots`, each after those in its indices."""
-    return [node for node in walk(*roots) if isinstance(node, Load)]
+    return [node for node in walk(*roots, reading=True) if isinstance(node, Load)]
 
 
-def _rewrite(
-    root: Expr, rule: Callable[[Expr, Expr], Expr], affects: Callable[[Expr], bool]
-) -> Expr:
-    """`rule` gets each node as it was, and as rebuilt from its rewritten operands."""
-    done: dict[Expr, Expr] = {}
+class Substitution:
+    """Puts values for variables, and leaves out the side of each choice that is not taken."""
 
-    def visit(node: Expr) -> Expr:
-        if node not in done:
-            if not affects(node):
-                return node
-            args = tuple(map(visit, node.args))
-            done[node] = rule(node, node if args == node.args else node.with_args(args))
-        return done[node]
+    def __init__(self, values: Mapping[Var, Expr]) -> None:
+        self._replaced = set(values)
+        self._done: dict[Expr, Expr] = dict(values.items())
 
-    return visit(root)
+    def apply(self, node: Expr) -> Expr:
+        if node.vars.isdisjoint(self._replaced):
+            return node
+        if (new := self._done.get(node)) is None:
+            if _is_choice(node) and type(condition := self.apply(node.args[0])) is Const:
+                new = self.apply(node.args[1 if condition.value else 2])
+            else:
+                new = node.with_args(tuple(map(self.apply, node.args)))
+            self._done[node] = new
+        return new
 
 
 def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
-    """`root` with `values` for its variables, less the side of each choice that is not taken."""
-    done: dict[Expr, Expr] = dict(values.items())
-
-    def visit(node: Expr) -> Expr:
-        if (new := done.get(node)) is not None:
-            return new
-        if node.vars.isdisjoint(replaced):
-            return node
-        if _is_choice(node) and type(condition := visit(node.args[0])) is Const:
-            new = visit(node.args[1 if condition.value else 2])
-        else:
-            new = node.with_args(tuple(map(visit, node.args)))
-        done[node] = new
-        return new
-
-    replaced = set(values)
-    return visit(root)
+    """`root` after a `Substitution` of `values`."""
+    return Substitution(values).apply(root)
 
 
 def _is_choice(node: Expr) -> bool:
@@ -79,21 +67,41 @@ def _is_choice(node: Expr) -> bool:
 
 def replace_node(root: Expr, node: Expr, replacement: Expr) -> Expr:
     """`root` with `replacement` wherever it has `node`."""
-    return _rewrite(root, lambda old, new: replacement if old is node else new, lambda _: True)
+    return _replaced(root, node, {node: replacement})
 
 
-def rewrite_accesses(root: Expr, kind: type[_Access], rule: Callable[[_Access], Expr]) -> Expr:
-    """Replace each load, or each address, after those in its indices."""
-    return _rewrite(
-        root,
-        lambda old, new: rule(new) if isinstance(old, kind) and isinstance(new, kind) else new,
-        lambda node: bool(node.buffers),
-    )
+def _replaced(root: Expr, node: Expr, done: dict[Expr, Expr]) -> Expr:
+    if not (node.vars <= root.vars and node.buffers <= root.buffers):
+        return root
+    if root not in done:
+        args = tuple(map(_replaced, root.args, repeat(node), repeat(done)))
+        done[root] = root if args == root.args else root.with_args(args)
+    return done[root]
+
+
+class AccessRewrite(Generic[_Access]):
+    """Replaces each load, or each address, by what `rule` gives, after those in its indices."""
+
+    def __init__(self, kind: type[_Access], rule: Callable[[_Access], Expr]) -> None:
+        self._kind: type[_Access] = kind
+        self._rule: Callable[[_Access], Expr] = rule
+        self._done: dict[Expr, Expr] = {}
+
+    def apply(self, node: Expr) -> Expr:
+        if not node.buffers:
+            return node
+        if (new := self._done.get(node)) is None:
+            args = tuple(map(self.apply, node.args))
+            new = node if args == node.args else node.with_args(args)
+            if isinstance(node, self._kind) and isinstance(new, self._kind):
+                new = self._rule(new)
+            self._done[node] = new
+        return new
 
 
 def rewrite_loads(root: Expr, rule: Callable[[Load], Expr]) -> Expr:
     """`root` with what `rule` gives for each load, after those in its indices."""
-    return rewrite_accesses(root, Load, rule)
+    return AccessRewrite(Load, rule).apply(root)
 
 
 def conjuncts(condition: Expr) -> list[Expr]:

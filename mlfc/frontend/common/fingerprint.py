@@ -1,6 +1,7 @@
 """Tells whether a model is one that was compiled before, without parsing it."""
 
 import hashlib
+import io
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -24,9 +25,12 @@ class Fingerprint:
         """That of the model's own bytes. None if they cannot be had, or do not decide its code."""
         # The reader says what is wrong with a source that is of no use.
         with suppress(Exception):
-            data = self._bytes(source)
-            if data and not any(domain.encode() in data for domain in custom_domains):
-                self.digest = hashlib.sha256(data).hexdigest()
+            if file := self._open(source):
+                with file:
+                    data = file.read() if custom_domains else b""
+                    if not any(domain.encode() in data for domain in custom_domains):
+                        file.seek(0)
+                        self.digest = hashlib.file_digest(file, "sha256").hexdigest()
 
     def data_digests(self, locations: Iterable[str]) -> dict[str, str | None]:
         """For each file of external data its hash, or None if the model cannot read it."""
@@ -49,17 +53,17 @@ class Fingerprint:
             return all(_stamp(path) == stamp for path, stamp in self._stamps.items())
         return False
 
-    def _bytes(self, source: object) -> bytes | None:
+    def _open(self, source: object) -> io.BufferedIOBase | None:
         if isinstance(source, bytes | bytearray | memoryview):
-            return bytes(source)
+            return io.BytesIO(source)
         if isinstance(source, str | os.PathLike):
             # A pipe can be read only once.
             if not (path := Path(source)).is_file() or path.stat().st_size > _MAX_BYTES:
                 return None
             self._folder = DataFolder(path)
-            return self._watched(path).read_bytes()
+            return self._watched(path).open("rb")
         serialize = getattr(source, "SerializeToString", None)
-        return serialize(deterministic=True) if serialize else None
+        return io.BytesIO(serialize(deterministic=True)) if serialize else None
 
     def _watched(self, path: Path) -> Path:
         self._stamps.setdefault(path, _stamp(path))

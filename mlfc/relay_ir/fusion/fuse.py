@@ -7,6 +7,7 @@ same *rows*, as those of softmax do, run one row at a time.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import accumulate
 from operator import mul
 
@@ -66,6 +67,12 @@ def fuse(graph: Graph, machine: Machine, goal: Goal) -> FusedGraph:
     links = {node: groups[node].link for node in graph.nodes if node is groups[node].nodes[-1]}
     fast, extractor = goal is Goal.SPEED, Extractor(graph.constants)
     kernels: dict[str, Kernel] = {}
+
+    @cache
+    def finished(kernel: Kernel, small: frozenset[Buffer]) -> Kernel:
+        kernel = replace(merge_groups(kernel, machine), small=small) if fast else kernel
+        return kernels.setdefault(digest(kernel), kernel)
+
     calls = []
     for chain in (
         find_chains(graph, links, machine, extractor) if fast else [[node] for node in links]
@@ -73,12 +80,10 @@ def fuse(graph: Graph, machine: Machine, goal: Goal) -> FusedGraph:
         kernel, args = extractor.kernel([links[x] for x in chain])
         pairs = zip(kernel.inputs, args, strict=True)
         weights = {x: graph.constants[arg] for x, arg in pairs if x in kernel.constants}
-        if fast:
-            small = (x for x, values in weights.items() if is_small(values, machine.dot_products))
-            kernel = replace(merge_groups(kernel, machine), small=frozenset(small))
         if machine.gpu:
             kernel = _without_special_weights(kernel, weights)
-        kernel = kernels.setdefault(digest(kernel), kernel)
+        small = (x for x in weights if fast and is_small(weights[x], machine.dot_products))
+        kernel = finished(kernel, frozenset(small))
         origins = merge_origins(node for last in chain for node in groups[last].nodes)
         calls.append(KernelCall(kernel, args, chain[-1].stage.outputs, origins, chain[-1].fault))
     return FusedGraph(graph.inputs, graph.outputs, graph.constants, tuple(calls))

@@ -1,7 +1,6 @@
 """Reads a small tensor as sizes, by following the arithmetic on shapes that made it."""
 
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 
@@ -29,89 +28,102 @@ class _NotASizeError(Exception):
 
 def sizes_in(x: Tensor) -> list[int] | None:
     """The elements of a small tensor of whole numbers made from constants and shapes alone."""
-    builder, analyzer = current_builder(), Analyzer()
+    lifter = _Lifter()
     if is_dynamic(*x.shape) or x.size > _MAX_SIZES or x.dtype.encoding:
         return None
+    try:
+        lifted = [lifter.lift(x[at]) for at in np.ndindex(*x.shape)]
+    except (_NotASizeError, RecursionError):
+        return None
+    return [size_of(op("select", n, 1, 0) if n.dtype == BOOL else n) for n in lifted]
 
-    @cache
-    def lift(expr: Expr) -> Expr:
+
+class _Lifter:
+    def __init__(self) -> None:
+        self._builder, self._analyzer = current_builder(), Analyzer()
+        self._lifted: dict[Expr, Expr] = {}
+
+    def lift(self, expr: Expr) -> Expr:
         """The same integer as an index, or the same truth as a condition on indices."""
+        if expr not in self._lifted:
+            self._lifted[expr] = self._lift(expr)
+        return self._lifted[expr]
+
+    def _lift(self, expr: Expr) -> Expr:
         if expr.dtype == INDEX:
             # An index that reads memory is a size only if something has bounded it.
-            if not np.isfinite(analyzer.bounds(expr)).all():
+            if not np.isfinite(self._analyzer.bounds(expr)).all():
                 raise _NotASizeError
-            return analyzer.simplify(expr)
+            return self._analyzer.simplify(expr)
         if expr.dtype.is_float:
-            return whole(expr)
+            return self._whole(expr)
         match expr:
             case Const(value):
                 return expr if expr.dtype == BOOL else const(value)
             case Load():
-                return element(expr)
+                return self._element(expr)
             case Op("cast", (a,)) if a.dtype.is_float and expr.dtype != INT64:
                 pass
             case Op("cast", (a,)) if expr.dtype == BOOL:
-                return op("ne", cast(lift(a), INDEX), 0)
+                return op("ne", cast(self.lift(a), INDEX), 0)
             case Op("cast", (a,)) if expr.dtype.bits >= 32:
-                return op("select", lift(a), 1, 0) if a.dtype == BOOL else lift(a)
+                return op("select", self.lift(a), 1, 0) if a.dtype == BOOL else self.lift(a)
             case Op("select" | "guard", (test, a, b)):
-                if isinstance(test := lift(test), Const):
-                    return lift(a if test.value else b)
-                return op("select", test, lift(a), lift(b))
-            case Op("div", (a, b)) if analyzer.proves((lift(a) >= 0) & (lift(b) > 0)):
-                return as_expr(size_of(lift(a)) // size_of(lift(b)))
+                if isinstance(test := self.lift(test), Const):
+                    return self.lift(a if test.value else b)
+                return op("select", test, self.lift(a), self.lift(b))
+            case Op("div", (a, b)) if self._analyzer.proves(
+                (self.lift(a) >= 0) & (self.lift(b) > 0)
+            ):
+                return as_expr(size_of(self.lift(a)) // size_of(self.lift(b)))
             case _ if expr.dtype not in (BOOL, INT32, INT64):
                 pass
             case Op(name, args) if name in _ARITHMETIC + (_LOGIC if expr.dtype == BOOL else ()):
-                return analyzer.simplify(op(name, *map(lift, args)))
+                return self._analyzer.simplify(op(name, *map(self.lift, args)))
         raise _NotASizeError
 
-    def whole(expr: Expr) -> Expr:
+    def _whole(self, expr: Expr) -> Expr:
         """A float that is a whole number, and so small that no step has rounded it."""
         match expr:
             case Const(value) if float(value).is_integer() and abs(value) <= _EXACT_FLOATS:
                 size = const(int(value))
             case Load():
-                size = element(expr)
+                size = self._element(expr)
             case Op("cast", (a,)) if a.dtype != BOOL:
-                size = lift(a)
+                size = self.lift(a)
             case Op("add" | "sub" | "mul" | "min" | "max" as name, args):
-                size = analyzer.simplify(op(name, *map(lift, args)))
+                size = self._analyzer.simplify(op(name, *map(self.lift, args)))
             case _:
                 raise _NotASizeError
-        if expr.dtype.bits < 32 or max(map(abs, analyzer.bounds(size))) > _EXACT_FLOATS:
+        if expr.dtype.bits < 32 or max(map(abs, self._analyzer.bounds(size))) > _EXACT_FLOATS:
             raise _NotASizeError
         return size
 
-    def looked_up(load: Load) -> Expr:
-        if (at := fixed_position(load)) is not None and load.buffer in builder.constants:
-            return const(builder.constants[load.buffer][at], load.dtype)
+    def _looked_up(self, load: Load) -> Expr:
+        if (at := fixed_position(load)) is not None and load.buffer in self._builder.constants:
+            return const(self._builder.constants[load.buffer][at], load.dtype)
         return load
 
-    def element(load: Load) -> Expr:
-        indices = [analyzer.simplify(rewrite_loads(index, looked_up)) for index in load.indices]
-        stage = builder.producers.get(load.buffer)
+    def _element(self, load: Load) -> Expr:
+        indices = [
+            self._analyzer.simplify(rewrite_loads(index, self._looked_up)) for index in load.indices
+        ]
+        stage = self._builder.producers.get(load.buffer)
         if fixed_position(load.buffer[indices]) is None:
             raise _NotASizeError
-        if load.buffer in builder.constants:
-            return lift(looked_up(load.buffer[indices]))
+        if load.buffer in self._builder.constants:
+            return self.lift(self._looked_up(load.buffer[indices]))
         if isinstance(stage, Map):
-            return lift(element_of(stage, indices))
+            return self.lift(element_of(stage, indices))
         if isinstance(stage, Reduce) and len(stage.values) == 1:
-            return combined(stage, indices)
+            return self._combined(stage, indices)
         raise _NotASizeError
 
-    def combined(stage: Reduce, indices: Sequence[Expr]) -> Expr:
+    def _combined(self, stage: Reduce, indices: Sequence[Expr]) -> Expr:
         if np.prod(extents(stage.over)) > _MAX_SIZES or stage.where.buffers or stage.where.vars:
             raise _NotASizeError
         total = stage.identity
         for at in np.ndindex(*extents(stage.over)):
             values = dict(zip(stage.all_axes, [*indices, *map(const, at)], strict=True))
             total = stage.combine(total, [substitute(stage.value, dict(values.items()))])
-        return lift(total[0])
-
-    try:
-        lifted = [lift(x[at]) for at in np.ndindex(*x.shape)]
-    except (_NotASizeError, RecursionError):
-        return None
-    return [size_of(op("select", n, 1, 0) if n.dtype == BOOL else n) for n in lifted]
+        return self.lift(total[0])

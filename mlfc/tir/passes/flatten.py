@@ -1,5 +1,6 @@
 """Makes every buffer one-dimensional."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
@@ -7,7 +8,7 @@ from mlfc.tir.expr import Address, Buffer, Expr, Load, address, load
 from mlfc.tir.indexing import offset_of, ravel
 from mlfc.tir.passes.manager import FunctionPass
 from mlfc.tir.stmt import Allocate, Function, Stmt, Store, map_children, map_own_exprs
-from mlfc.tir.visit import rewrite_accesses
+from mlfc.tir.visit import AccessRewrite
 
 
 class FlattenBuffers(FunctionPass):
@@ -18,23 +19,20 @@ class FlattenBuffers(FunctionPass):
         def flat(buffer: Buffer) -> Buffer:
             return buffer if len(buffer.shape) == 1 else replace(buffer, shape=(buffer.size,))
 
-        def flat_load(old: Load) -> Expr:
-            return load(flat(old.buffer), [offset_of(old)], old.mask)
-
-        def flat_expr(expr: Expr) -> Expr:
-            expr = rewrite_accesses(expr, Address, lambda x: address(flat(x.buffer), x.offset))
-            return rewrite_accesses(expr, Load, flat_load)
-
-        def visit(stmt: Stmt) -> Stmt:
-            stmt = map_children(map_own_exprs(stmt, flat_expr), visit)
-            match stmt:
-                case Store(buffer, indices):
-                    return replace(
-                        stmt, buffer=flat(buffer), indices=(ravel(indices, buffer.shape),)
-                    )
-                case Allocate(buffer):
-                    return replace(stmt, buffer=flat(buffer))
-            return stmt
-
+        addresses = AccessRewrite(Address, lambda x: address(flat(x.buffer), x.offset))
+        loads = AccessRewrite(Load, lambda x: load(flat(x.buffer), [offset_of(x)], x.mask))
+        body = _flatten(function.body, lambda expr: loads.apply(addresses.apply(expr)), flat)
         params = tuple(flat(x) if isinstance(x, Buffer) else x for x in function.params)
-        return replace(function, params=params, body=visit(function.body))
+        return replace(function, params=params, body=body)
+
+
+def _flatten(
+    stmt: Stmt, flat_expr: Callable[[Expr], Expr], flat: Callable[[Buffer], Buffer]
+) -> Stmt:
+    stmt = map_children(map_own_exprs(stmt, flat_expr), lambda x: _flatten(x, flat_expr, flat))
+    match stmt:
+        case Store(buffer, indices, value, mask):
+            return Store(flat(buffer), (ravel(indices, buffer.shape),), value, mask)
+        case Allocate(buffer):
+            return replace(stmt, buffer=flat(buffer))
+    return stmt

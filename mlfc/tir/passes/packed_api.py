@@ -34,7 +34,7 @@ from mlfc.tir.stmt import (
     seq,
     written,
 )
-from mlfc.tir.visit import rewrite_accesses, walk
+from mlfc.tir.visit import AccessRewrite, walk
 
 _RETURN = "packed.return"
 
@@ -103,7 +103,7 @@ def _passed_on(body: Stmt, data: Mapping[Buffer, Expr]) -> Stmt:
     def pointer(place: Address) -> Expr:
         return data.get(place.buffer, place) if place.offset is ZERO else place
 
-    return map_exprs(body, lambda root: rewrite_accesses(root, Address, pointer))
+    return map_exprs(body, AccessRewrite(Address, pointer).apply)
 
 
 def _with_results(stmt: Stmt) -> Stmt:

@@ -1,7 +1,7 @@
 """Estimates the cycles of a tiled reduction from the machine's figures."""
 
 import math
-from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from mlfc.target import Machine
@@ -17,8 +17,7 @@ _TILE_CYCLES = 25
 _TASK_CYCLES = 100
 
 
-@dataclass(frozen=True)
-class MatmulShape:
+class MatmulShape(NamedTuple):
     """For each of `groups`: results of `outer_rows` by `rows` by `columns`, of `depth` terms."""
 
     groups: int
@@ -86,11 +85,7 @@ def estimate_cycles(
         work.broadcasts and block_bytes + panel_bytes > machine.l1_bytes * 0.75,
     )
 
-    cycles = images * sum(
-        row_count * column_count * _tile_cycles(work, rows, columns, streamed, machine)
-        for rows, row_count in tile_sizes(work.rows, tiling.rows)
-        for columns, column_count in tile_sizes(work.columns, width)
-    )
+    cycles = images * _image_cycles(work, tiling.rows, width, streamed, machine)
     if work.packs:
         cycles += blocks * weight_bytes / work.element_bytes
 
@@ -117,6 +112,18 @@ def estimate_cycles(
 def tile_sizes(extent: int, size: int) -> list[tuple[int, int]]:
     """The sizes of the tiles along an axis, and how many there are of each."""
     return [part for part in ((size, extent // size), (extent % size, 1)) if all(part)]
+
+
+@lru_cache(maxsize=16)
+def _image_cycles(
+    work: MatmulShape, height: int, width: int, streamed: tuple[bool, bool], machine: Machine
+) -> float:
+    """The same for most sizes of block, which are tried one after another."""
+    return sum(
+        row_count * column_count * _tile_cycles(work, rows, columns, streamed, machine)
+        for rows, row_count in tile_sizes(work.rows, height)
+        for columns, column_count in tile_sizes(work.columns, width)
+    )
 
 
 def _tile_cycles(

@@ -184,7 +184,7 @@ class TiledSketch:
                 for block in sorted(blocks if work.packs else blocks | {0}):
                     tiling = RegisterTiling(rows, vectors, block)
                     cycles = estimate_cycles(work, tiling, machine, self._threads)
-                    yield Candidate(cycles, tiling._asdict())
+                    yield Candidate(cycles, {"rows": rows, "vectors": vectors, "block": block})
 
     def schedule(self, choices: Choices) -> Schedule:
         tiling, roles = RegisterTiling(**choices), self._roles

@@ -14,7 +14,7 @@ import numpy as np
 
 from mlfc.relay_ir.graph import Graph, Node, merge_origins
 from mlfc.relay_ir.passes.winograd.convolution import TAPS, Convolution, recognize
-from mlfc.relay_ir.passes.winograd.outliers import Outliers, are_even, find_outliers
+from mlfc.relay_ir.passes.winograd.outliers import Outliers, find_outliers, importances_of
 from mlfc.relay_ir.tensors.operations import MAX_OPERANDS
 from mlfc.target import Machine
 from mlfc.tir.analysis.blocks import by_position
@@ -43,10 +43,14 @@ def use_winograd(graph: Graph, machine: Machine) -> Graph:
     for node in graph.nodes if machine.vector_bytes else ():
         conv = recognize(node.stage, graph)
         size = conv and _best_size(conv, machine)
-        if not conv or not size or not are_even(taps := conv.taps(constants)):
+        if not conv or not size:
+            continue
+        if (importances := importances_of(taps := conv.taps(constants))) is None:
             continue
         image, products, result = _transformed(conv, size, taps, constants)
-        outliers = find_outliers(conv, size, taps, machine.vector_bytes // 4, constants)
+        outliers = find_outliers(
+            conv, size, taps, importances, machine.vector_bytes // 4, constants
+        )
         changed[node] = [node.with_stage(x) for x in (*outliers.stages, image, products)]
         reader, *others = graph.readers_of(node) or [node]
         if others or result.output in graph.results or not _absorbs(reader.stage, result, reduced):

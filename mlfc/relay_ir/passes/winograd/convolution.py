@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from mlfc.relay_ir.graph import Graph
 from mlfc.tir.analysis.patterns import as_contraction, last_axis, stride_along
 from mlfc.tir.dtype import FLOAT32, Array
@@ -45,7 +47,8 @@ class Convolution:
     def taps(self, constants: Mapping[Buffer, Array]) -> Array:
         """The weights by row, column, channel and filter."""
         axes = [*(tap for _, tap in self.window), self.channel, self.filter]
-        return evaluate_stage(make_map("taps", axes, self.weights), constants)[0]
+        (taps,) = evaluate_stage(make_map("taps", axes, self.weights), constants)
+        return np.ascontiguousarray(taps)
 
 
 def recognize(stage: Stage, graph: Graph) -> Convolution | None:

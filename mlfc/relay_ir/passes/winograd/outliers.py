@@ -37,23 +37,31 @@ class Outliers(NamedTuple):
     """The direct result, which may be read only where `found` holds."""
 
 
-def are_even(taps: Array) -> bool:
-    """Whether the weights suit the method.
+def importances_of(taps: Array) -> Array | None:
+    """How much each channel weighs, or None if the weights do not suit the method.
 
     None may spoil the results that meet it only in the padding, and some channel must matter to
     every filter, or no tile could be judged fit.
     """
-    peaks = np.abs(taps).max(axis=(2, 3))
+    magnitudes = np.abs(taps)
+    peaks = magnitudes.max(axis=(2, 3))
     least = peaks.min(where=peaks > 0, initial=_MAX_WEIGHT)
-    bounded = peaks.max() <= min(least * _MAX_TAP_RATIO, _MAX_WEIGHT)
-    return bool(bounded and _importances(taps)[-1].max() > 1 / 2)
+    if not peaks.max() <= min(least * _MAX_TAP_RATIO, _MAX_WEIGHT):
+        return None
+    importances = _importances(magnitudes.max(axis=(0, 1)))
+    return importances if importances[-1].max() > 1 / 2 else None
 
 
 def find_outliers(
-    conv: Convolution, size: int, taps: Array, lanes: int, constants: dict[Buffer, Array]
+    conv: Convolution,
+    size: int,
+    taps: Array,
+    importances: Array,
+    lanes: int,
+    constants: dict[Buffer, Array],
 ) -> Outliers:
     """For tiles of the side `size`. The tables that the stages need are added to `constants`."""
-    magnitudes = _magnitudes(conv, size, _table(_importances(taps), constants))
+    magnitudes = _magnitudes(conv, size, _table(importances, constants))
     weights = _table(_in_panels(taps, lanes * max(2, _ACCUMULATORS // size)), constants)
     batch, (rows, columns) = extents(conv.batch), extents(conv.tiles(size))
     filters = weights.shape[0] * weights.shape[-1]
@@ -85,13 +93,12 @@ def _table(values: Array, constants: dict[Buffer, Array]) -> Buffer:
     return buffer
 
 
-def _importances(taps: Array) -> Array:
-    """By channel: the most that it weighs in a filter, and then the least, if that is far less.
+def _importances(peaks: Array) -> Array:
+    """From peaks by channel and filter: the most that each weighs, and the least if far less.
 
     A large channel may have small weights. One that is large for only some filters must not make
     an outlier look ordinary to the others.
     """
-    peaks = np.abs(taps).max(axis=(0, 1))
     heights = peaks.max(axis=0)
     alive = heights >= np.quantile(heights, 0.75) * _DEAD_FILTER
     shares = peaks[:, alive] / np.maximum(heights[alive], np.finfo(np.float32).tiny)
@@ -102,8 +109,9 @@ def _importances(taps: Array) -> Array:
 
 def _in_panels(taps: Array, width: int) -> Array:
     panels = ceil_div(taps.shape[-1], width)
-    padded = np.pad(taps, [(0, 0)] * 3 + [(0, panels * width - taps.shape[-1])])
-    return np.moveaxis(padded.reshape(*taps.shape[:3], panels, width), 3, 0)
+    if padding := panels * width - taps.shape[-1]:
+        taps = np.pad(taps, [(0, 0)] * 3 + [(0, padding)])
+    return np.moveaxis(taps.reshape(*taps.shape[:3], panels, width), 3, 0)
 
 
 def _bits(magnitude: Expr) -> Expr:
