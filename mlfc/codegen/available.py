@@ -23,7 +23,8 @@ class Available(Generic[_Value]):
         return self._values.get(expr)
 
     def add(self, expr: Expr, value: _Value) -> None:
-        if any(isinstance(node, Call) and escaping_buffers(node) for node in (expr, *expr.args)):
+        nodes = expr, *expr.args
+        if Call in map(type, nodes) and any(type(x) is Call and escaping_buffers(x) for x in nodes):
             return
         self._values[expr] = value
         self._blocks[-1].append(expr)

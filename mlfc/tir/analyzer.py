@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import NamedTuple, TypeGuard
 
 from mlfc.tir.dtype import INDEX
@@ -46,6 +47,9 @@ class Bounds(NamedTuple):
         return Bounds(min(ends), max(ends))
 
 
+_UNKNOWN = Bounds()
+
+
 class Analyzer:
     """What is known at one place in a program. Learning more makes a new analyzer."""
 
@@ -85,7 +89,9 @@ class Analyzer:
     def bounds(self, index: Expr) -> Bounds:
         if (found := self._bounds.get(index)) is None:
             found, known = self._infer(index), self._known.get(index)
-            found = self._bounds[index] = found & known if known else found
+            if known:
+                found = known if found is _UNKNOWN else found & known
+            self._bounds[index] = found
         return found
 
     def _infer(self, index: Expr) -> Bounds:
@@ -100,21 +106,27 @@ class Analyzer:
                 return Bounds(low, high)
             case Const():
                 return Bounds(index.value, index.value)
-            case Op("floordiv", (a, Const(divisor))) if divisor > 0:
+            case Op():
+                return self._infer_primitive(index)
+        return _UNKNOWN
+
+    def _infer_primitive(self, index: Op) -> Bounds:
+        match index.name, index.args:
+            case "floordiv", (a, Const(divisor)) if divisor > 0:
                 return Bounds(*(x if math.isinf(x) else x // divisor for x in self.bounds(a)))
-            case Op("mod", (_, Const(divisor))) if divisor > 0:
+            case "mod", (_, Const(divisor)) if divisor > 0:
                 return Bounds(0, divisor - 1)
-            case Op("min", (a, b)):
+            case "min", (a, b):
                 return Bounds(*map(min, self.bounds(a), self.bounds(b)))
-            case Op("max", (a, b)):
+            case "max", (a, b):
                 return Bounds(*map(max, self.bounds(a), self.bounds(b)))
-            case Op("select" | "guard", (_, a, b)):
+            case "select" | "guard", (_, a, b):
                 first, second = self.bounds(a), self.bounds(b)
                 return Bounds(min(first.low, second.low), max(first.high, second.high))
-            case Op("mul", (a, b)):
+            case "mul", (a, b):
                 ends = [x * y if x and y else 0 for x in self.bounds(a) for y in self.bounds(b)]
                 return Bounds(min(ends), max(ends))
-        return Bounds()
+        return _UNKNOWN
 
     def proves(self, condition: Expr) -> bool:
         """Whether `condition` certainly holds. False means only that no proof was found."""
@@ -194,19 +206,19 @@ class Analyzer:
             return _recombine(expr) if Op in map(type, expr.args) else expr
         if not isinstance(expr, Op) or expr.args[0].dtype != INDEX:
             return expr
-        match expr:
-            case Op("floordiv" | "mod" as name, (a, Const(divisor))) if divisor > 0:
+        match expr.name, expr.args:
+            case "floordiv" | "mod" as name, (a, Const(divisor)) if divisor > 0:
                 return self._divide(name, a, divisor)
-            case Op("min" | "max" as name, (a, b)):
+            case "min" | "max" as name, (a, b):
                 for small, large in ((a, b), (b, a)):
                     if self._is_nonnegative(large - small):
                         return small if name == "min" else large
-            case Op("le", (a, b)):
+            case "le", (a, b):
                 if self._is_nonnegative(gap := b if a is ZERO else b - a):
                     return TRUE
                 if self._is_nonnegative(linear([(gap, -1)], -1)):
                     return FALSE
-            case Op("eq" | "ne" as name, (a, b)):
+            case "eq" | "ne" as name, (a, b):
                 low, high = self.bounds(a - b)
                 if low > 0 or high < 0 or low == high:
                     return TRUE if (low == high == 0) == (name == "eq") else FALSE
@@ -233,6 +245,7 @@ def _is_extremum(index: Expr) -> TypeGuard[Op]:
     return isinstance(index, Op) and index.name in ("min", "max")
 
 
+@lru_cache(maxsize=1 << 6)
 def _is_clamped_load(index: Expr) -> bool:
     """A run-time size has this form. Its cases say no more than its bounds do."""
     match index:

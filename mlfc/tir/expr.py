@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -165,14 +165,14 @@ class Sum(Expr):
 
     def __init__(self, terms: Terms, constant: int) -> None:
         self.terms, self.constant = terms, constant
-        self._set_args(tuple([atom for atom, _ in terms]))
+        self._set_args(tuple(map(_ATOM, terms)))
 
     @cached_property
     def rank(self) -> tuple[Any, ...]:
         return 3, tuple((atom.rank, factor) for atom, factor in self.terms), self.constant
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
-        return linear(zip(args, (factor for _, factor in self.terms), strict=True), self.constant)
+        return linear(zip(args, map(_FACTOR, self.terms), strict=True), self.constant)
 
 
 class Op(Expr):
@@ -206,8 +206,9 @@ class Load(Expr):
         self.dtype = buffer.dtype.with_lanes(indices[-1].dtype.lanes if indices else 1)
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
-        rank = len(self.indices)
-        return load(self.buffer, args[:rank], *args[rank:])
+        if self.mask is None:
+            return intern(Load, self.buffer, tuple(args), None)
+        return intern(Load, self.buffer, tuple(args[:-1]), args[-1])
 
 
 class Address(Expr):
@@ -250,7 +251,7 @@ class String(Expr):
 _Node = TypeVar("_Node", bound=Expr)
 _interned: dict[Hashable, weakref.ref[Any]] = {}
 """A `WeakValueDictionary` does the same in Python, at a tenth of the time to compile."""
-_RANK = attrgetter("rank")
+_RANK, _ATOM, _FACTOR = attrgetter("rank"), itemgetter(0), itemgetter(1)
 
 
 def intern(kind: type[_Node], *fields: Hashable, key: Hashable = None) -> _Node:
@@ -358,8 +359,19 @@ def linear(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
     return intern(Sum, terms, constant)
 
 
+_INDEX_ARITHMETIC = {"add", "sub", "mul", "floordiv", "mod"}
+
+
 def op(name: str, *operands: Operand, dtype: DType | None = None) -> Expr:
     """Apply a primitive. Python numbers take the type of the expressions beside them."""
+    # Arithmetic on indices is most of what a compile builds.
+    if name in _INDEX_ARITHMETIC and dtype is None:
+        a, b = operands
+        if isinstance(a, Expr) and a.dtype == INDEX:
+            if type(b) is int:
+                return _applied(name, (a, _index(b)), INDEX)
+            if isinstance(b, Expr) and b.dtype == INDEX:
+                return _applied(name, (a, b), INDEX)
     common = None
     for x in operands[1:] if name in ("select", "guard") else operands:
         if isinstance(x, Expr):

@@ -234,7 +234,9 @@ def map_children(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
             return seq(*map(function, stmts))
         case If(condition, body, otherwise):
             return branch(condition, function(body), function(otherwise))
-        case For() | Let() | Allocate():
+        case For(var, start, stop, body, kind):
+            return For(var, start, stop, function(body), kind)
+        case Let() | Allocate():
             return replace(stmt, body=function(stmt.body))
     return stmt
 

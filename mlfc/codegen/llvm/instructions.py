@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from mlfc.tir.dtype import BOOL, INT16, INT32, DType
@@ -17,6 +18,7 @@ class Value(NamedTuple):
         return f"{self.type} {self.name}"
 
 
+@cache
 def type_of(dtype: DType, *, in_memory: bool = False) -> str:
     """The LLVM type of a `dtype`. A bool is a bit in a register, and a byte `in_memory`."""
     match dtype.kind:

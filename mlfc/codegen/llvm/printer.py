@@ -134,18 +134,17 @@ class _Body:
     def _fresh(self, stem: str) -> str:
         return f"{stem}{next(self._numbers)}"
 
-    def _do(self, what: str | Instruction) -> None:
+    def _do(self, what: str | Instruction, assignment: str = "") -> None:
         if isinstance(what, Instruction):
             if what.declaration:
                 self._module.declare(what.declaration)
             what = what.text
-        self._lines.append(f"  {what}")
+        self._lines.append(f"  {assignment}{what}")
 
     def _compute(self, kind: str, what: str | Instruction) -> Value:
-        result = Value(kind, f"%{self._fresh('v')}")
-        text, declaration = what if isinstance(what, Instruction) else Instruction(what)
-        self._do(Instruction(f"{result.name} = {text}", declaration))
-        return result
+        name = self._fresh("%v")
+        self._do(what, f"{name} = ")
+        return Value(kind, name)
 
     def _alloca(self, kind: str) -> Value:
         result = Value("ptr", f"%{self._fresh('stack')}")

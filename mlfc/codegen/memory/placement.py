@@ -52,8 +52,12 @@ def place(spans: Mapping[Buffer, Lifetime], clashes: Clashes, alignment: int) ->
     plans = [_Placement(rivals, order, lifts=False) for order in starts]
     met = sum(map(len, rivals.values()))
     tries = min(_MAX_TRIES, _EFFORT // (len(spans) + 1), _MAX_RIVALS // (met + 1))
+    tried: set[tuple[Buffer, ...]] = set()
     for order in starts:
         for _ in range(tries):
+            if tuple(order) in tried:
+                break
+            tried.add(tuple(order))
             plans.append(_Placement(rivals, order, lifts=True))
             # Whichever buffer found it hardest to fit chooses first the next time.
             order.sort(key=lambda x: x is not plans[-1].misfit)

@@ -16,14 +16,14 @@ from mlfc.tir.primitives import LIBRARY_FUNCTIONS
 
 Rule = Callable[..., Expr | None]
 """From a primitive's operands to what replaces it, or to None if the rule does not serve them."""
-_RULES: dict[tuple[str, str], Rule] = {}
+_RULES: dict[str, dict[str, Rule]] = {}
 
 
 def intrinsic(primitive: str, target: str = "default") -> Callable[[Rule], Rule]:
     """A decorator that makes a function the rule for a primitive, under one key of a target."""
 
     def register(rule: Rule) -> Rule:
-        _RULES[primitive, target] = rule
+        _RULES.setdefault(primitive, {})[target] = rule
         return rule
 
     return register
@@ -31,8 +31,9 @@ def intrinsic(primitive: str, target: str = "default") -> Callable[[Rule], Rule]
 
 def apply_rule(node: Op, keys: Sequence[str]) -> Expr | None:
     """The result of the first rule under `keys` that has one for the node, or else None."""
-    for key in keys:
-        rule = _RULES.get((node.name, key))
+    rules = _RULES.get(node.name, {})
+    for key in keys if rules else ():
+        rule = rules.get(key)
         if rule and (result := rule(*node.args)) is not None:
             return result
     return None

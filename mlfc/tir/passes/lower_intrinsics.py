@@ -31,22 +31,24 @@ class LowerIntrinsics(FunctionPass):
         return map_own_exprs(stmt, lambda expr: self._expr(expr, analyzer, done))
 
     def _expr(self, expr: Expr, analyzer: Analyzer, done: dict[Expr, Expr]) -> Expr:
-        if expr not in done:
-            better = _unsigned_division(expr, analyzer)
-            if better is None and isinstance(expr, Op):
-                better = apply_rule(expr, self.keys)
-            if better is not None:
-                done[expr] = self._expr(better, analyzer, done)
+        if not expr.args:
+            return expr
+        if (new := done.get(expr)) is None:
+            if isinstance(expr, Op) and (new := _unsigned_division(expr, analyzer)) is None:
+                new = apply_rule(expr, self.keys)
+            if new is not None:
+                new = self._expr(new, analyzer, done)
             else:
-                args = tuple(self._expr(arg, analyzer, done) for arg in expr.args)
-                done[expr] = expr if args == expr.args else expr.with_args(args)
-        return done[expr]
+                args = tuple([self._expr(arg, analyzer, done) for arg in expr.args])
+                new = expr if args == expr.args else expr.with_args(args)
+            done[expr] = new
+        return new
 
 
-def _unsigned_division(expr: Expr, analyzer: Analyzer) -> Expr | None:
+def _unsigned_division(expr: Op, analyzer: Analyzer) -> Expr | None:
     """Where nothing is negative, rounding down needs no correction."""
-    match expr:
-        case Op("floordiv" | "mod" as name, (a, Const(divisor) as b)) if a.dtype == INDEX:
+    match expr.name, expr.args:
+        case "floordiv" | "mod" as name, (a, Const(divisor) as b) if a.dtype == INDEX:
             if divisor > 0 and analyzer.bounds(a).low >= 0:
                 return op("raw_div" if name == "floordiv" else "raw_rem", a, b)
     return None

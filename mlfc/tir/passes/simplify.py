@@ -14,6 +14,7 @@ from mlfc.tir.stmt import (
     If,
     Let,
     Stmt,
+    Store,
     branch,
     expressions,
     map_children,
@@ -28,6 +29,8 @@ def map_children_knowing(
     stmt: Stmt, analyzer: Analyzer, function: Callable[[Stmt, Analyzer], Stmt]
 ) -> Stmt:
     """Rewrite the statement's children, each with the analyzer that holds inside it."""
+    if isinstance(stmt, Store):
+        return stmt
     read = frozenset().union(*(expr.buffers for expr in expressions(stmt)))
     match stmt:
         case For() | Let() | If() if read and read & written(stmt):
@@ -53,6 +56,8 @@ class Simplify(FunctionPass):
 def _simplify(stmt: Stmt, analyzer: Analyzer) -> Stmt:
     stmt = map_own_exprs(stmt, analyzer.simplify)
     match stmt:
+        case Store():
+            return stmt
         case If(Const(holds), body, otherwise):
             return _simplify(body if holds else otherwise, analyzer)
         case For(_, start, stop) if analyzer.proves(stop <= start):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -10,10 +11,10 @@ from mlfc.relay_ir.graph import Graph
 from mlfc.tir.analysis.patterns import as_contraction, last_axis, stride_along
 from mlfc.tir.dtype import FLOAT32, Array
 from mlfc.tir.evaluate import evaluate_stage
-from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Var
+from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op
 from mlfc.tir.indexing import ceil_div, coefficient
 from mlfc.tir.stage import Axis, Reduce, Stage, make_map
-from mlfc.tir.visit import conjuncts, substitute
+from mlfc.tir.visit import Substitution, conjuncts
 
 TAPS = 3
 
@@ -37,12 +38,17 @@ class Convolution:
 
     def pixel(self, row: Expr, column: Expr) -> tuple[Expr, Expr]:
         """At a place in the padded image: whether there is data, and the load of it."""
-        at: dict[Var, Expr] = {tap: ZERO for _, tap in self.window}
+        (height, _), (width, _) = self.window
+        at, (inside, data) = Substitution({height: row, width: column}), self._first_tap
+        return at.apply(inside), at.apply(data)
+
+    @cached_property
+    def _first_tap(self) -> tuple[Expr, Expr]:
+        at = Substitution({tap: ZERO for _, tap in self.window})
         inside = self.stage.where
-        for (axis, _), place in zip(self.window, (row, column), strict=True):
-            at[axis] = place
+        for axis, _ in self.window:
             inside &= axis < axis.extent + TAPS - 1
-        return substitute(inside, at), substitute(self.data, at)
+        return at.apply(inside), at.apply(self.data)
 
     def taps(self, constants: Mapping[Buffer, Array]) -> Array:
         """The weights by row, column, channel and filter."""
