@@ -16,12 +16,14 @@ from mlfc.tir.stmt import (
     map_children,
     written,
 )
+from mlfc.tir.visit import replace_node, walk
 
 
 class HoistGuards(FunctionPass):
     """Turns a guard into a branch around the loops that do not change it.
 
-    Applies to nests around one store, whose value is guarded as a whole, as padding is.
+    Applies to nests around one store, whose value is guarded as a whole, as padding is, or in
+    part by a flag in memory.
     """
 
     def run(self, function: Function) -> Function:
@@ -37,7 +39,9 @@ def _visit(stmt: Stmt) -> Stmt:
 
 def _hoist(loop: For) -> Stmt:
     match loop.body:
-        case Store(value=Op("guard", (condition, then, otherwise))) as store:
+        case Store() as store if (guard := _guard_of(store.value)) is not None:
+            condition, *values = guard.args
+            then, otherwise = (replace_node(store.value, guard, x) for x in values)
             arms: tuple[Stmt, Stmt] = replace(store, value=then), replace(store, value=otherwise)
         case If(condition, body, other) if other != NOTHING:
             arms = body, other
@@ -47,6 +51,15 @@ def _hoist(loop: For) -> Stmt:
         return loop
     first, second = (_hoist(replace(loop, body=arm)) for arm in arms)
     return If(condition, first, second)
+
+
+def _guard_of(value: Expr) -> Expr | None:
+    """One around the whole value, or else one on a flag in memory that the value always tests."""
+    # Operands come first, so the last guard lies under no other.
+    match [x for x in walk(value) if isinstance(x, Op) and x.name == "guard"]:
+        case [*_, last] if last is value or (last.args[0].buffers and not last.args[0].vars):
+            return last
+    return None
 
 
 def _may_read_first(loop: For, condition: Expr) -> bool:

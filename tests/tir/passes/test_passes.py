@@ -6,7 +6,7 @@ import pytest
 from mlfc.tir.dtype import FLOAT32, FLOAT64, INDEX, UINT8
 from mlfc.tir.expr import ONE, ZERO, Buffer, Call, Var, const, op
 from mlfc.tir.instructions import intrinsics
-from mlfc.tir.passes import LowerIntrinsics, PlanScratch, generic_passes
+from mlfc.tir.passes import HoistGuards, LowerIntrinsics, PlanScratch, generic_passes
 from mlfc.tir.passes.manager import run_passes
 from mlfc.tir.stmt import (
     SLOT,
@@ -39,13 +39,25 @@ def test_observer_sees_the_module_after_each_pass():
     assert dumps[-1][1]() == module_text(result)
 
 
+def test_a_flag_is_tested_outside_a_loop_only_if_every_turn_reads_it():
+    x, flag, i = Buffer("x", (4,), FLOAT32), Buffer("flag", (1,), INDEX), Var("i")
+    flagged = x[i] + op("guard", flag[0] > 0, x[i], 1)
+
+    def hoisted(value):
+        loop = For(i, ZERO, const(4), Store(x, (i,), value))
+        return HoistGuards().run(Function("f", (x, flag), loop)).body
+
+    assert hoisted(flagged).otherwise.body.value is x[i] + 1
+    assert isinstance(hoisted(op("guard", i < 2, flagged, 0) * 2), For)
+
+
 def lowered(value, *keys):
     y = Buffer("y", (1,), value.dtype)
     return LowerIntrinsics(keys).run(Function("f", (y,), Store(y, (ZERO,), value))).body.value
 
 
 def test_intrinsics_fall_back_to_the_default_rule(monkeypatch):
-    monkeypatch.setattr(intrinsics, "_RULES", dict(intrinsics._RULES))
+    monkeypatch.setattr(intrinsics, "_RULES", {k: dict(v) for k, v in intrinsics._RULES.items()})
     intrinsics.intrinsic("log", "board")(lambda x: x - 1 if x.dtype == FLOAT32 else None)
     single, double = Var("x", FLOAT32), Var("x", FLOAT64)
     assert lowered(op("log", single), "board", "default") is single - 1
