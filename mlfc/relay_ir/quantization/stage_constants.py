@@ -41,7 +41,7 @@ class StageConstants:
 
     def table(self, values: Array, dtype: DType) -> Buffer:
         buffer = Buffer("constant", values.shape, dtype)
-        self.made[buffer] = self.known[buffer] = np.ascontiguousarray(values, dtype.numpy)
+        self.made[buffer] = self.known[buffer] = np.asarray(values, dtype.numpy, order="C")
         return buffer
 
 

@@ -55,6 +55,17 @@ def pytorch_casts_and_float_weights(net):
 
 
 @pattern
+def one_weight(net):
+    w = net.DequantizeLinear(np.full((1, 1, 1, 1), 23, i8), f32(0.03), i8(0))
+    net.q(net.Conv(net.real(1, 1, 4, 4), w))
+
+
+@pattern
+def one_weight_in_a_matrix(net):
+    net.q(net.MatMul(net.real(5, 1), net.DequantizeLinear(i8([[23]]), f32(0.03), i8(0))))
+
+
+@pattern
 def transposed_weights_and_float_bias(net):
     w = net.Transpose(net.filters(6, 20))
     net.q(net.Add(normal(6), net.MatMul(net.real(2, 3, 20), w)))
