@@ -1,6 +1,7 @@
 """Whatever flags compile the C, its results have the same bits and its stack the same size."""
 
 import subprocess
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -184,3 +185,26 @@ def test_cmake_keeps_the_stack_in_a_debug_build(name, build_type, tmp_path):
     for arguments in configure, ["--build", "build"]:
         subprocess.run([tool("cmake"), *arguments], cwd=tmp_path, check=True)
     assert deepest_frame(tmp_path / "build") < 256
+
+
+@pytest.mark.parametrize("name", ["gcc", "clang"])
+@pytest.mark.parametrize(
+    ("flags", "instructions"),
+    [
+        ("-march=armv5te -marm", set()),
+        ("-march=armv6 -marm", {"smlad", "ssat"}),
+        ("-march=armv6 -mthumb", set()),
+        ("-mcpu=cortex-m23 -mthumb", set()),
+        ("-mcpu=cortex-m3 -mthumb", {"ssat"}),
+    ],
+)
+def test_each_core_gets_the_instructions_that_it_has(name, flags, instructions, tmp_path):
+    net = Net()
+    x = net.DequantizeLinear(net.input(integers(1, 8)), f32(0.05), i8(3))
+    y = net.MatMul(x, net.DequantizeLinear(integers(8, 2), f32(0.002)))
+    net.QuantizeLinear(y, f32(0.03), i8(0))
+    write_project(mlfc.build(net.model(), target=M4.target).module, M4.name, tmp_path)
+    command = [*compiler(name, replace(M4, flags=flags)), "-O1", KERNELS]
+    subprocess.run([*command, "-c"], cwd=tmp_path, check=True)
+    source = subprocess.check_output([*command, "-E"], cwd=tmp_path, text=True)
+    assert {x for x in ("smlad", "ssat") if f'"{x} %0' in source} == instructions

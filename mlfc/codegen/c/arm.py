@@ -16,6 +16,8 @@ class Spelling(NamedTuple):
     """`%0` is the result, and `%1` on are the arguments."""
     portable: str
     """The result, from the arguments `a`, `b` and `c`."""
+    feature: str = "SIMD32"
+    """ACLE's name for it. `DSP` is not enough: Armv5TE has that, and none of these instructions."""
 
 
 _PRODUCT = "(int32_t)(((int64_t)a * b + 0x80000000) >> 32)"
@@ -31,8 +33,8 @@ DSP = {
     ),
     "arm_smmulr": Spelling("smmulr %0, %1, %2", _PRODUCT),
     "arm_smmlar": Spelling("smmlar %0, %1, %2, %3", f"(int32_t)((uint32_t)c + {_PRODUCT})"),
-    "arm_ssat8": Spelling("ssat %0, #8, %1", "a < -128 ? -128 : a > 127 ? 127 : a"),
-    "arm_usat8": Spelling("usat %0, #8, %1", "a < 0 ? 0 : a > 255 ? 255 : a"),
+    "arm_ssat8": Spelling("ssat %0, #8, %1", "a < -128 ? -128 : a > 127 ? 127 : a", "SAT"),
+    "arm_usat8": Spelling("usat %0, #8, %1", "a < 0 ? 0 : a > 255 ? 255 : a", "SAT"),
 }
 """The assembly and the portable C of each DSP instruction, by its primitive's name."""
 
@@ -42,7 +44,9 @@ def dsp_function(name: str, count: int) -> str:
     spelling, params = DSP[name], "abc"[:count]
     signature = f"int32_t {name}({', '.join(f'int32_t {x}' for x in params)})"
     operands = ", ".join(f'"r"({x})' for x in params)
-    return f"""#if defined(__ARM_FEATURE_DSP) && defined(__GNUC__)
+    # clang also defines the features where code is Thumb-1, which cannot encode them.
+    return f"""#if defined(__ARM_FEATURE_{spelling.feature}) && defined(__GNUC__) && \\
+    (defined(__thumb2__) || !defined(__thumb__))
 static inline __attribute__((always_inline)) {signature} {{
   int32_t result;
   __asm__("{spelling.assembly}" : "=r"(result) : {operands});
