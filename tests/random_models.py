@@ -2,38 +2,75 @@
 
 import math
 import random
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto
+from onnx import ModelProto, TensorProto
 
 from tests.models import Net, i64, reference
 
 _EXTENTS = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 33, 64)
+_OPEN_EXTENTS = (11, 13, 19, 37)
+"""Primes that `_EXTENTS` lacks, so that an extent tells whether it comes from the open size."""
 _MAX_SIZE = 30_000
+
+
+class RandomCase(NamedTuple):
+    """A model, the inputs of each run, and the `dims` with which one build serves them all."""
+
+    model: ModelProto
+    runs: list[dict[str, np.ndarray]]
+    dims: dict[str, range]
 
 
 def random_model(seed):
     """A model and its inputs."""
-    return _Generator(seed).generate()
+    model, (feeds,), _ = _Generator(seed).generate()
+    return model, feeds
+
+
+def random_case(seed, kind, *, open_size=False):
+    """A `RandomCase`. Unless `kind` is "float", onnxruntime's results are right to the bit."""
+    kinds = {"float": _Generator, "quantized": _QuantizedGenerator, "int32": _Int32Generator}
+    return kinds[kind](seed, open_size).generate()
 
 
 class _Generator:
     """Each node is run as it is added, which gives its shape and weeds out the invalid ones."""
 
-    def __init__(self, seed):
+    largest = 100
+    """Of the values in a tensor."""
+
+    def __init__(self, seed, open_size=False):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.pick = self.random.choice
         self.net, self.values = Net(19), {}
+        self.open = self.pick(_OPEN_EXTENTS) if open_size else None
+        sizes = self.random.sample(range(1, self.open), 2) if open_size else []
+        # `values` has the tensors at the largest size, and this has them at each other one.
+        self.smaller = {size: {} for size in sizes}
 
-    def generate(self):
+    def first_shape(self):
         shape = [self.pick(_EXTENTS) for _ in range(self.pick([0, 1, 2, 2, 3, 3, 4, 4, 4, 4, 5]))]
         while math.prod(shape) > _MAX_SIZE // 3:
             shape[shape.index(max(shape))] //= 2
         if shape and self.chance(0.04):
             shape[self.random.randrange(len(shape))] = 0
-        made = [self.operand(shape, fed=True)]
+        return shape
+
+    def steps(self):
         steps = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
-        steps += [self.add_conv, self.add_binary, self.add_transpose, self.add_reshape]
+        return [*steps, self.add_conv, self.add_binary, self.add_transpose, self.add_reshape]
+
+    def generate(self):
+        shape = self.first_shape()
+        if self.open:
+            shape = [n or 1 for n in shape or [1]]
+            shape[self.random.randrange(len(shape))] = self.open
+            while math.prod(shape) > _MAX_SIZE // 3:
+                shape[shape.index(max(n for n in shape if n != self.open))] //= 2
+        made, steps = [self.operand(shape, fed=True)], self.steps()
         wanted = self.random.randint(3, 14)
         for _ in range(100):
             x, count = made[-1] if self.chance(0.8) else self.pick(made), len(self.net.nodes)
@@ -52,7 +89,10 @@ class _Generator:
             outputs.append(self.net.Identity(self.pick(outputs)))
         if self.chance(0.1):
             outputs.append(self.operand([3]))
-        return self.net.model(*dict.fromkeys(outputs)), self.net.feeds
+        feeds = self.net.feeds
+        runs = [feeds, *({x: values[x] for x in feeds} for values in self.smaller.values())]
+        dims = {"n": range(min(self.smaller), self.open + 1)} if self.open else {}
+        return RandomCase(self.net.model(*dict.fromkeys(outputs)), runs, dims)
 
     def is_defined(self, name):
         return not name.startswith("t") or any(name in node.output for node in self.net.nodes)
@@ -68,29 +108,45 @@ class _Generator:
 
     def leaf(self, value, fed=None):
         fed = self.chance(0.3) if fed is None else fed
-        name = self.net.input(value) if fed else self.net.constant(value)
+        declared = ["n" if n == self.open else n for n in value.shape]
+        fed = fed or "n" in declared
+        name = self.net.input(value, declared=declared) if fed else self.net.constant(value)
         self.values[name] = value
+        for size, values in self.smaller.items():
+            values[name] = value[(*(slice(size if n == "n" else n) for n in declared), ...)].copy()
         return name
 
     def node(self, op, *operands, outputs=1, **attributes):
+        every_size = [self.values, *self.smaller.values()]
+        results = [self.evaluate(x, op, operands, outputs, attributes) for x in every_size]
+        names = self.net.node(op, *operands, outputs=outputs, **attributes)
+        for values, result in zip(every_size, results, strict=True):
+            values |= zip([names] if outputs == 1 else names, result, strict=True)
+        return names
+
+    def evaluate(self, values, op, operands, outputs, attributes):
         alone = Net(self.net.opset)
-        fed = [alone.input(self.values[x]) if isinstance(x, str) else x for x in operands]
+        fed = [alone.input(values[x]) if isinstance(x, str) else x for x in operands]
         alone.node(op, *fed, outputs=outputs, **attributes)
         try:
             results = list(reference(alone.model(), alone.feeds).values())
         except Exception as error:  # onnxruntime's errors have no other base
             raise _UnsuitedError from error
         for value in results:
-            _need(value.size <= _MAX_SIZE and value.ndim <= 6 and np.all(np.abs(value) < 100))
-        names = self.net.node(op, *operands, outputs=outputs, **attributes)
-        self.values |= zip([names] if outputs == 1 else names, results, strict=True)
-        return names
+            _need(value.size <= _MAX_SIZE and value.ndim <= 6 and (value.size or not self.open))
+            _need(np.all(np.abs(np.float64(value)) < self.largest))
+        return results
+
+    def shapes(self, x):
+        """At each size."""
+        return [values[x].shape for values in (self.values, *self.smaller.values())]
 
     def axis(self, shape):
         _need(shape)
         return self.random.randrange(-len(shape), len(shape))
 
-    def window(self, shape):
+    def window(self, x):
+        shape = [min(extents) for extents in zip(*self.shapes(x), strict=True)]
         _need(3 <= len(shape) <= 5 and 0 not in shape)
         size = [self.pick([1, 1, 2, 3, 3, 3, 5]) for _ in shape[2:]]
         window = {"kernel_shape": size, "strides": [self.pick([1, 1, 2, 3]) for _ in size]}
@@ -112,7 +168,8 @@ class _Generator:
 
     def add_binary(self, x, shape):
         if self.chance(0.5):
-            twins = [k for k, v in self.values.items() if v.dtype == np.float32 and k[0] == "t"]
+            dtype = self.values[x].dtype
+            twins = [k for k, v in self.values.items() if v.dtype == dtype and k[0] == "t"]
             same = [k for k in twins if list(self.values[k].shape) == shape]
             other = self.pick(self.pick([twins, same, same]) or [x])
         else:
@@ -142,7 +199,10 @@ class _Generator:
         size = math.prod(shape[start:stop])
         factor = self.pick([n for n in range(1, size + 1) if size % n == 0])
         middle = self.pick([[size], [factor, -1], [factor, -1]])
-        return self.node("Reshape", x, i64(*shape[:start], *middle, *shape[stop:]))
+        wanted = [*shape[:start], *middle, *shape[stop:]]
+        if self.open:
+            wanted = [0] * start + [-1 if n % self.open == 0 else n for n in wanted[start:]]
+        return self.node("Reshape", x, i64(*wanted))
 
     def add_repeat(self, x, shape):
         _need(shape)
@@ -174,6 +234,7 @@ class _Generator:
     def add_pad(self, x, shape):
         _need(shape and 0 not in shape)
         mode = self.pick(["constant", "constant", "reflect", "edge", "wrap"])
+        shape = [min(extents) for extents in zip(*self.shapes(x), strict=True)]
         pads = [min(self.pick([0, 0, 1, 2]), n - 1) for n in shape * 2]
         if mode == "constant" and shape[-1] > 2 and self.chance(0.2):
             pads[-1] = -1
@@ -183,7 +244,8 @@ class _Generator:
         axis = self.axis(shape)
         _need(shape[axis])
         size = self.pick([(), (1,), (5,), (18,), (2, 3)])
-        indices = self.numbers.integers(-shape[axis], shape[axis], size)
+        extent = min(each[axis] for each in self.shapes(x))
+        indices = self.numbers.integers(-extent, extent, size)
         indices = np.asarray(indices, self.pick([np.int32, np.int64]))
         return self.node("Gather", x, self.leaf(indices), axis=axis)
 
@@ -214,7 +276,7 @@ class _Generator:
         return self.node("BatchNormalization", x, *vectors, variance)
 
     def add_conv(self, x, shape):
-        window = self.window(shape)
+        window = self.window(x)
         group = self.pick([1, shape[1], self.pick([n for n in _EXTENTS if shape[1] % n == 0])])
         filters = group * self.pick(_EXTENTS if group == 1 else [1, 1, 1, 2, 3, 8])
         taps = [shape[1] // group, *window["kernel_shape"]]
@@ -224,7 +286,7 @@ class _Generator:
         return self.add_batch_norm(y, self.values[y].shape) if self.chance(0.3) else y
 
     def add_pool(self, x, shape):
-        window = self.window(shape)
+        window = self.window(x)
         if self.chance(0.15):
             return self.node(self.pick(["GlobalAveragePool", "GlobalMaxPool"]), x)
         if "pads" in window and self.chance(0.5):
@@ -253,6 +315,133 @@ class _Generator:
         b = self.operand([shape[1 - first], extent][:: 1 - 2 * second], max(shape) ** -0.5)
         c = self.operand(self.pick([[], [extent], [shape[first], 1], [shape[first], extent]]))
         return self.node("Gemm", x, b, c, transA=first, transB=second, alpha=0.5, beta=-2.0)
+
+
+class _QuantizedGenerator(_Generator):
+    """Layers between QuantizeLinear and DequantizeLinear, on views of their operands.
+
+    Every float is a whole number, and every quantiser divides by an odd one or a power of two. So a
+    quotient is a half or is far from one, and floats round as integers do.
+    """
+
+    largest = 2**19
+
+    def first_shape(self):
+        shape = [self.pick([*_EXTENTS, 16, 32, 48]) for _ in range(self.pick([2, 2, 3, 3, 4]))]
+        while math.prod(shape) > _MAX_SIZE // 6:
+            shape[shape.index(max(shape))] //= 2
+        return shape
+
+    def steps(self):
+        views = [self.add_transpose, self.add_slice, self.add_reshape, self.add_repeat]
+        views += [self.add_transpose, self.add_slice, self.add_concat, self.add_pad]
+        layers = [self.add_conv, self.add_matmul] * 3 + [self.add_gemm, self.add_binary] * 2
+        layers += [self.add_pool, self.add_reduce, self.add_unary, self.add_where]
+        return [*views, self.add_gather, *(partial(self.layer, step) for step in layers)]
+
+    def layer(self, step, x, shape):
+        y = step(x, shape)
+        if self.chance(0.3):
+            y = self.node("Relu", y)
+        least = max(1, math.ceil(np.abs(self.values[y]).max(initial=0) / 160))
+        scale = 1 << least.bit_length() - 1 if self.chance(0.2) else least | 1
+        zero = self.integers(self.pick([np.int8, np.int8, np.uint8]), []) // 4
+        zero += zero.dtype.type(96 * (zero.dtype == np.uint8))
+        return self.real(self.node("QuantizeLinear", y, np.float32(scale), zero), zero)
+
+    def integers(self, dtype, shape):
+        limits = np.iinfo(dtype)
+        return np.asarray(self.numbers.integers(limits.min, limits.max, shape, dtype, True))
+
+    def real(self, x, zero):
+        return self.node("DequantizeLinear", x, np.float32(1), zero)
+
+    def operand(self, shape, scale=1.0, *, fed=None):
+        """Often a view of what is stored, taken before or after it is dequantised."""
+        dtype = self.pick([np.int8, np.int8, np.int8, np.uint8])
+        zero = self.integers(dtype, []) if self.chance(0.3) else dtype(128 * (dtype == np.uint8))
+        stored, view = self.view(list(shape))
+        x = self.leaf(self.integers(dtype, stored), fed)
+        return view(self.real(x, zero)) if self.chance(0.5) else self.real(view(x), zero)
+
+    def view(self, shape):
+        """A shape to store, and the function that makes a tensor of that into one of `shape`."""
+        fixed = [n for n, extent in enumerate(shape) if extent and extent != self.open]
+        kind = self.pick(["plain", "plain", "transposed", "sliced", "broadcast"])
+        if kind == "plain" or not fixed or math.prod(shape) > _MAX_SIZE // 8:
+            return shape, lambda x: x
+        if kind == "transposed":
+            order = self.random.sample(range(len(shape)), len(shape))
+            stored = [shape[order.index(n)] for n in range(len(shape))]
+            return stored, lambda x: self.node("Transpose", x, perm=order)
+        axis = self.pick(fixed)
+        extent, before, after = shape[axis], shape[:axis], shape[axis + 1 :]
+        if kind == "broadcast":
+            wanted = i64(extent, *[1] * len(after))
+            return [*before, 1, *after], lambda x: self.node("Expand", x, wanted)
+        step, margin = self.pick([1, 1, 2, -1]), self.pick([1, 3, 4])
+        size = extent * abs(step) + margin
+        size += size == self.open
+        start = margin if step > 0 else size - 1
+        bounds = [i64(n) for n in (start, start + extent * step, axis, step)]
+        return [*before, size, *after], lambda x: self.node("Slice", x, *bounds)
+
+    def bias(self, shape):
+        values = self.numbers.integers(-5000, 5000, shape, np.int32)
+        return self.real(self.leaf(np.asarray(values), fed=False), np.int32(0))
+
+    def add_unary(self, x, shape):
+        return self.node(self.pick(["Relu", "Neg", "Abs"]), x)
+
+    def add_reduce(self, x, shape):
+        _need(len(shape) > 1 and 0 not in shape)
+        op, axis = self.pick(["ReduceSum", "ReduceMax", "ReduceMin"]), self.axis(shape)
+        return self.node(op, x, i64(axis), keepdims=self.pick([0, 1]))
+
+    def add_pool(self, x, shape):
+        return self.node("MaxPool", x, **self.window(x))
+
+    def add_conv(self, x, shape):
+        window = self.window(x)
+        if len(shape) == 3 and shape[2] > 16 and self.chance(0.3):
+            window = {"kernel_shape": [16], "pads": [self.pick([0, 7]), self.pick([0, 8])]}
+        group = self.pick([1, 1, shape[1], self.pick([n for n in _EXTENTS if shape[1] % n == 0])])
+        filters = group * self.pick(_EXTENTS if group == 1 else [1, 1, 1, 2, 3, 8])
+        operands = [self.operand([filters, shape[1] // group, *window["kernel_shape"]])]
+        operands += [self.bias([filters])] * self.chance(0.5)
+        return self.node("Conv", x, *operands, group=group, **window)
+
+    def add_matmul(self, x, shape):
+        _need(len(shape) > 1 and 0 not in shape)
+        if self.chance(0.15):
+            order = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+            return self.node("MatMul", x, self.node("Transpose", x, perm=order))
+        batch = [self.pick([n, 1]) for n in shape[:-2]] * self.chance(0.3)
+        if self.chance(0.25):
+            return self.node("MatMul", self.operand([*batch, self.pick(_EXTENTS), shape[-2]]), x)
+        return self.node("MatMul", x, self.operand([*batch, shape[-1], self.pick(_EXTENTS)]))
+
+    def add_gemm(self, x, shape):
+        _need(len(shape) == 2 and 0 not in shape)
+        first, second, extent = self.pick([0, 1]), self.pick([0, 1]), self.pick(_EXTENTS)
+        b = self.operand([shape[1 - first], extent][:: 1 - 2 * second])
+        return self.node("Gemm", x, b, self.bias([extent]), transA=first, transB=second)
+
+
+class _Int32Generator(_QuantizedGenerator):
+    """Plain arithmetic on integers, which Helium takes four at a time."""
+
+    def layer(self, step, x, shape):
+        y = step(x, shape)
+        return self.node("Clip", y, np.int32(-100), np.int32(99)) if self.chance(0.7) else y
+
+    def real(self, x, zero):
+        wide = self.node("Cast", x, to=TensorProto.INT32)
+        return self.node("Sub", wide, np.int32(zero)) if zero else wide
+
+    def steps(self):
+        sums = [partial(self.layer, step) for step in (self.add_reduce, self.add_binary)]
+        return [*super().steps(), *sums * 2]
 
 
 class _UnsuitedError(Exception):

@@ -1,12 +1,49 @@
-"""Random graphs give onnxruntime's answers, whatever the CPU and the number of threads."""
+"""Random graphs give onnxruntime's answers, whatever the processor and its threads."""
 
 import pytest
 
-from tests.models import TARGETS, check
-from tests.random_models import random_model
+import mlfc
+from mlfc.boards import run_on_board
+from tests.external import tool
+from tests.models import TARGETS, assert_same, check, reference
+from tests.random_models import random_case, random_model
 from tests.sampling import seeds
+
+HELIUM, SMLAD = "c -mcpu=cortex-m55", "c -mcpu=cortex-m4"
+INTEGER_KINDS = ("quantized", "quantized", "quantized", "int32")
 
 
 @pytest.mark.parametrize("seed", seeds(60, 1500))
 def test_agrees_with_onnxruntime(seed):
     check(*random_model(seed), target=TARGETS[seed // 2 % len(TARGETS)], threads=1 + seed % 2)
+
+
+def check_case(case, tolerance, **options):
+    compiled = mlfc.load(mlfc.build(case.model, dims=case.dims, **options))
+    for feeds in case.runs:
+        assert_same(compiled.run(feeds), reference(case.model, feeds), tolerance)
+
+
+@pytest.mark.parametrize("seed", seeds(12, 600))
+def test_floats_of_an_open_size(seed):
+    case = random_case(seed, "float", open_size=True)
+    check_case(case, 1e-4, target=TARGETS[seed // 2 % len(TARGETS)], threads=1 + seed % 2)
+
+
+@pytest.mark.parametrize("open_size", [False, True], ids=["fixed", "open"])
+@pytest.mark.parametrize("seed", seeds(8, 400))
+def test_integers(seed, open_size):
+    """The source for a microcontroller runs here through its fallbacks."""
+    tool("cc")
+    case = random_case(seed, INTEGER_KINDS[seed % 4], open_size=open_size)
+    check_case(case, 0, target=[HELIUM, SMLAD, HELIUM, "llvm", HELIUM][seed % 5])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("board", ["cortex-m4", "cortex-m55"])
+@pytest.mark.parametrize("seed", seeds(3, 100))
+def test_integers_on_a_board(seed, board):
+    tool("arm-none-eabi-gcc"), tool("qemu-system-arm")
+    model, (feeds,), _ = random_case(1000 + seed, INTEGER_KINDS[seed % 4])
+    module = mlfc.build(model, target=f"c -mcpu={board}").module
+    assert_same(run_on_board(module, board, feeds).outputs, reference(model, feeds), 0)

@@ -9,7 +9,7 @@ is packed beforehand, and each panel serves all of it while the next is prefetch
 import math
 from collections.abc import Iterator
 
-from mlfc.tir.analysis.patterns import iteration_count, stride_along
+from mlfc.tir.analysis.patterns import iteration_count
 from mlfc.tir.expr import Load
 from mlfc.tir.indexing import ceil_div
 from mlfc.tir.instructions.dot import INSTRUCTIONS
@@ -35,6 +35,7 @@ from mlfc.tuning.sketches.sketch import (
     prefetch_panels,
     vectorize,
 )
+from mlfc.tuning.sketches.words import is_dense
 
 _MAX_ROWS = 14
 _MAX_VECTORS = 8
@@ -197,9 +198,13 @@ class DotSketch:
             isinstance(data, Load)
             and not (outer or instruction.widens)
             and (instruction.lanes > 1 or data.dtype != instruction.offset_type)
-            and stride_along(self._stage, data, inner) == 1
+            and self._is_dense()
             and inner.extent % (instruction.depth * instruction.lanes) == 0
         )
+
+    def _is_dense(self) -> bool:
+        """Whether the innermost taps read consecutive elements, or else only padding."""
+        return is_dense(self._stage, self._operands.data, self._operands.taps[-1])
 
     def _pack_weights(self, schedule: Schedule, total: str, width: int) -> None:
         if not self._has_constant_weights():
@@ -249,7 +254,9 @@ class DotSketch:
         if self._lanes > 1 and whole >= _MIN_VECTOR_COPY:
             vectorize(schedule, data, loop, self._lanes)
             return
-        if whole % instruction.lanes == 0 and whole * instruction.depth == inner:
+        fills_vectors = whole % instruction.lanes == 0 and whole * instruction.depth == inner
+        # Helium cannot gather bytes into words, nor choose between lanes.
+        if fills_vectors and (instruction.lanes == 1 or self._is_dense()):
             loop = vectorize(schedule, data, loop, instruction.lanes)
         _, copies = schedule.split(data, loop, _MAX_UNROLLED_COPY)
         schedule.unroll(data, copies)

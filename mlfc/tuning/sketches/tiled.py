@@ -35,6 +35,7 @@ from mlfc.tuning.sketches.sketch import (
     vectorize,
     vectorize_copy,
 )
+from mlfc.tuning.sketches.words import is_packed_when_compiling
 
 _MAX_UNROLLED_WINDOW = 7
 _MAX_ROWS = 16
@@ -155,14 +156,15 @@ class TiledSketch:
 
     def _packs(self) -> bool:
         roles = self._roles
-        if roles.weights is None or not is_always_read(roles.stage, roles.weights):
+        if roles.weights is None:
             return False
         if self._has_constant_weights():
-            # Packing would store an element once for each point that reads it.
-            used = math.prod(x.extent for x in roles.stage.all_axes if x in roles.weights.vars)
-            return used <= 2 * roles.weights.buffer.size
+            return is_packed_when_compiling(roles.stage, roles.weights, self._task.kernel.constants)
+        # Helium's weights are dense already, and it has no masks to fill a panel with.
         return (
             self._lanes > 1
+            and not self._task.machine.word_registers
+            and is_always_read(roles.stage, roles.weights)
             and roles.row is not None
             and roles.data is not None
             and roles.column not in roles.data.vars

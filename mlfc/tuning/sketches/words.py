@@ -1,13 +1,33 @@
 """Says which kernels a microcontroller's integer vectors can run, four channels at a time."""
 
-from collections.abc import Container
+import math
+from collections.abc import Set
 
-from mlfc.tir.analysis.patterns import as_contraction, stride_along
+from mlfc.tir.analysis.patterns import as_contraction, row_axis, stride_along
 from mlfc.tir.dtype import INT8, INT32, UINT8
 from mlfc.tir.expr import Buffer, Const, Expr, Load, Op
-from mlfc.tir.stage import Kernel, Map, Reduce, Stage
+from mlfc.tir.scheduling.rewrites import is_always_read
+from mlfc.tir.stage import Axis, Kernel, Map, Reduce, Stage
 
 _OPERATIONS = ("add", "sub", "mul", "and", "min", "max", "mul_high")
+
+
+def is_dense(stage: Stage, element: Expr, axis: Axis) -> bool:
+    """Whether steps along `axis` give consecutive elements of a buffer, or else only padding."""
+    match element:
+        case Load() as load:
+            return stride_along(stage, load, axis) == 1
+        case Op("guard", (inside, then, Const())):
+            return axis not in inside.vars and is_dense(stage, then, axis)
+    return False
+
+
+def is_packed_when_compiling(stage: Stage, weights: Load, constants: Set[Buffer]) -> bool:
+    """Whether a tile reads these weights from a constant copy that is laid out for it."""
+    # Packing would store an element once for each point that reads it.
+    used = math.prod(x.extent for x in stage.all_axes if x in weights.vars)
+    compact = used <= 2 * weights.buffer.size
+    return weights.buffers <= constants and compact and is_always_read(stage, weights)
 
 
 def runs_in_words(kernel: Kernel) -> bool:
@@ -20,30 +40,36 @@ def runs_in_words(kernel: Kernel) -> bool:
         return False
     if isinstance(first, Reduce) and first.axes[-1] in first.where.vars:
         return False
+    # Lanes lie along the last axis, and nothing sums across them.
+    if row_axis(first, kernel.constants) is not None or any(axis.is_row for axis in first.axes):
+        return False
     return all(_is_stored_from_words(stage, kernel.constants) for stage in kernel.stages)
 
 
-def _is_stored_from_words(stage: Stage, constants: Container[Buffer]) -> bool:
+def _is_stored_from_words(stage: Stage, constants: Set[Buffer]) -> bool:
     column, contraction = stage.axes[-1], as_contraction(stage)
 
-    def is_dense(load: Load) -> bool:
-        packed = contraction and load is contraction.weights and load.buffer in constants
-        return bool(packed) or stride_along(stage, load, column) == 1
+    def is_loadable(load: Load) -> bool:
+        is_weights = contraction is not None and load is contraction.weights
+        packed = is_weights and is_packed_when_compiling(stage, load, constants)
+        return packed or is_dense(stage, load, column)
 
     def is_word(expr: Expr) -> bool:
         match expr:
             case _ if expr.dtype != INT32 or column not in expr.vars:
                 return expr.dtype == INT32
             case Load() as load:
-                return is_dense(load)
+                return is_loadable(load)
             case Op("cast", (Load() as load,)):
-                return load.dtype in (INT8, UINT8) and is_dense(load)
+                return load.dtype in (INT8, UINT8) and is_loadable(load)
             case Op("shr", (a, Const(count))):
                 return 0 <= count < 32 and is_word(a)
             case Op(name, args):
                 return name in _OPERATIONS and all(map(is_word, args))
         return False
 
+    if len(stage.values) > 1:
+        return False
     match stage.value:
         case Op("cast", (value,)) if stage.value.dtype in (INT8, UINT8) and column in value.vars:
             return isinstance(stage, Map) and is_word(value)
