@@ -14,7 +14,16 @@ def tensor_infos(ports: Iterable[Port]) -> tuple[TensorInfo, ...]:
 def _tensor_info(port: Port) -> TensorInfo:
     quantization = Quantization(*port.quantization) if port.quantization else None
     dtype = port.encodes or port.buffer.dtype
-    return TensorInfo(port.name, port.shape, dtype.numpy, quantization, port.dims)
+    return TensorInfo(
+        port.name,
+        port.shape,
+        dtype.numpy,
+        quantization,
+        port.dims,
+        port.labels,
+        string_keys=tuple(key for key in port.keys if isinstance(key, str)),
+        integer_keys=tuple(key for key in port.keys if isinstance(key, int)),
+    )
 
 
 def size_infos(ports: Iterable[Port]) -> tuple[SizeInfo, ...]:

@@ -34,6 +34,15 @@ class TensorInfo:
     quantization: Quantization | None = None
     dims: tuple[str | None, ...] = ()
     """Where sizes vary: for each axis, the name of its size, if any. `shape` is the greatest."""
+    labels: tuple[str, ...] = ()
+    """If the model has strings here: those whose positions the elements are."""
+    string_keys: tuple[str, ...] = ()
+    integer_keys: tuple[int, ...] = ()
+
+    @property
+    def keys(self) -> tuple[str, ...] | tuple[int, ...]:
+        """If the model has a map for each row here: the key of each column."""
+        return self.string_keys or self.integer_keys
 
     @property
     def nbytes(self) -> int:

@@ -46,6 +46,10 @@ class Port(NamedTuple):
     """Where sizes vary: for each axis, the name of its size, if any. `shape` is the capacity."""
     sizes: tuple[tuple[str, int, int], ...] = ()
     """For the last input or output, if it carries such sizes: their names and bounds."""
+    labels: tuple[str, ...] = ()
+    """If the model has strings here: those whose positions the elements are."""
+    keys: tuple[str, ...] | tuple[int, ...] = ()
+    """If the model has a map for each row here: the key of each column."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,6 +17,7 @@ from mlfc.runtime.gpu.arrays import DeviceArray, device_array, is_on_device
 from mlfc.runtime.gpu.executor import GpuExecutor
 from mlfc.runtime.graph import GraphExecutor
 from mlfc.runtime.inputs import check_names, checked_input, checked_inputs
+from mlfc.runtime.labels import as_tensor, from_tensor
 from mlfc.runtime.sizes import input_sizes, trimmed
 from mlfc.target import thread_count
 
@@ -55,6 +56,8 @@ class Model:
         self.inputs, self.outputs = module.inputs, module.outputs
         self._module, self._executor = module, executor
         self._turns = _Turns()
+        self._labelled = [x for x in self.outputs if x.labels or x.keys]
+        self._looked_up = [x for x in self.inputs if x.labels or x.keys]
 
     def run(
         self, inputs: Mapping[str, Any], *, outputs: Mapping[str, Any] | None = None
@@ -62,7 +65,21 @@ class Model:
         """The outputs by name, in new arrays. Calls from several threads take turns.
 
         On CUDA an input may be a device array, and `outputs` gives device arrays to fill.
+        Strings and maps come and go as in onnxruntime.
         """
+        if self._looked_up:
+            check_names(inputs, self.inputs)
+            inputs = {**inputs, **{x.name: as_tensor(inputs[x.name], x) for x in self._looked_up}}
+        results = self.run_tensors(inputs, outputs=outputs)
+        for info in self._labelled:
+            if info.name not in (outputs or ()):
+                results[info.name] = from_tensor(results[info.name], info)
+        return results
+
+    def run_tensors(
+        self, inputs: Mapping[str, Any], *, outputs: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Like `run`, with what C has: positions for strings, and rows of values for maps."""
         if self._module.device and self._module.device.kind == "cuda":
             return self._run_on_cuda(inputs, {} if outputs is None else outputs)
         if outputs is not None:

@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 
 import mlfc.frontend  # noqa: F401  (registers the definitions)
+from mlfc.frontend.onnx.labels import REWRITTEN
 from mlfc.frontend.onnx.registry import definition_of
 from mlfc.frontend.onnx.schemas import has_function_body
 from tests.node_suite.cases import CRASH, FAULTY, PASS, REFUSED, WRONG, case_names, load_case
@@ -59,7 +60,8 @@ def _operators():
             cases[nodes[0].domain, nodes[0].op_type].append(verdicts[name] in (PASS, SPECIALISED))
     for domain, op in sorted({(x.domain, x.name) for x in onnx.defs.get_all_schemas()}):
         has_body = has_function_body(onnx.NodeProto(op_type=op, domain=domain))
-        how = "native" if definition_of(domain, op) else "function body" if has_body else "no"
+        is_native = definition_of(domain, op) or (domain, op) in REWRITTEN
+        how = "native" if is_native else "function body" if has_body else "no"
         passes = cases[domain, op]
         yield f"{domain}.{op}".lstrip("."), how, f"{sum(passes)} of {len(passes)}" if passes else ""
 

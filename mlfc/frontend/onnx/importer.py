@@ -18,6 +18,7 @@ from mlfc.frontend.onnx.inputs import (
     ranges_of,
     resolve_shapes,
 )
+from mlfc.frontend.onnx.labels import REWRITTEN, numbered
 from mlfc.frontend.onnx.protos import initializers
 from mlfc.frontend.onnx.reader import ModelFile
 from mlfc.frontend.onnx.schemas import opsets_of
@@ -36,10 +37,12 @@ def import_onnx(file: ModelFile, binding: Binding) -> Graph:
     shapes, dims = {} if shapes is None else shapes, {} if dims is None else dims
     constants = {} if constants is None else constants
     graph = file.model.graph
-    opsets, functions = opsets_of(file.model), functions_of(file.model)
+    functions = functions_of(file.model)
     check_extent("the model", graph, functions)
     limits = {} if bounds is None else checked_bounds(bounds, graph)
-    refuse_unsupported(file.model)
+    refuse_unsupported(file.model, REWRITTEN)
+    numbers = numbered(file.model)
+    graph, opsets = numbers.model.graph, opsets_of(numbers.model)
 
     # An input with an initializer is a weight, unless the user gives it another value.
     weights = initializers(graph)
@@ -70,7 +73,7 @@ def import_onnx(file: ModelFile, binding: Binding) -> Graph:
         result = imported(first)
         if limits and (solved := first.solved()):
             result = imported(OpenSizes(solved))
-    return result
+    return numbers.described(result)
 
 
 @contextmanager

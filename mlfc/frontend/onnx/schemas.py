@@ -11,10 +11,14 @@ from mlfc.frontend.onnx.values import Value, describe, spelling, type_of
 from mlfc.relay_ir.tensors.tensor import Tensor
 from mlfc.tir.dtype import DType
 
+ML = "ai.onnx.ml"
+"""The domain of the operators for classical machine learning."""
 OLDEST_OPSET = 7
 """Before it, broadcasting meant something else."""
 _EARLY = {"LayerNormalization": 17, "ThresholdedRelu": 10}
 """onnxruntime and old converters write these into models of the opsets before ONNX had them."""
+_REDEFINED = {"MeanVarianceNormalization": 9}
+"""Before these opsets the name was that of an experimental operator, whose schema is gone."""
 
 
 def domain_of(entry: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
@@ -25,6 +29,8 @@ def domain_of(entry: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdPro
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     """The imported version of each domain. An opset that is newer than `onnx` is refused."""
     opsets = {domain_of(entry): entry.version for entry in owner.opset_import}
+    if isinstance(owner, onnx.ModelProto) and opsets:
+        opsets = _implied_opsets() | opsets
     if opsets.get("", 0) > (newest := onnx.defs.onnx_opset_version()):
         raise UnsupportedError(
             f"the model uses opset {opsets['']}, and the installed onnx knows none after {newest}; "
@@ -33,12 +39,18 @@ def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     return opsets
 
 
+def _implied_opsets() -> dict[str, int]:
+    """onnxruntime takes the newest version of its own domains, if a model imports none."""
+    newest = {"": onnx.defs.onnx_opset_version(), ML: onnx.defs.onnx_ml_opset_version()}
+    return newest | {"com.microsoft": 1}
+
+
 def schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> OpSchema | None:
     """ONNX's description of the node's operator in its opset, or None if it is not ONNX's."""
     name, domain = node.op_type, domain_of(node)
     if domain not in opsets:
         raise ModelError(f"the model imports no opset for {domain or 'ONNX'}; export it again")
-    if not onnx.defs.has(name, domain):
+    if not onnx.defs.has(name, domain) or (not domain and opsets[""] < _REDEFINED.get(name, 0)):
         return None
     if not domain and name in _EARLY:
         return onnx.defs.get_schema(name, max(opsets[domain], _EARLY[name]))

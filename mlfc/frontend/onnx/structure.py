@@ -2,7 +2,7 @@
 
 import graphlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import onnx
 
@@ -90,8 +90,11 @@ def _name_of(node: onnx.NodeProto) -> str:
     return node.name or next(filter(None, node.output))
 
 
-def refuse_unsupported(model: onnx.ModelProto) -> None:
-    """Name every operator that is missing at once, those in subgraphs and functions too."""
+def refuse_unsupported(model: onnx.ModelProto, rewritten: Container[tuple[str, str]] = ()) -> None:
+    """Name every operator that is missing at once, those in subgraphs and functions too.
+
+    Those that are `rewritten`, by domain and name, need no definition in the main graph.
+    """
     functions = functions_of(model)
     missing: dict[str, list[str]] = defaultdict(list)
     visited: set[int] = set()
@@ -104,6 +107,8 @@ def refuse_unsupported(model: onnx.ModelProto) -> None:
                 if id(function) not in visited:
                     visited.add(id(function))
                     visit(function.node, function.output, f"{path}{name}/")
+            elif not path and (domain_of(node), node.op_type) in rewritten:
+                continue
             elif not definition_of(domain_of(node), node.op_type) and not has_function_body(node):
                 missing[f"{domain_of(node)}.{node.op_type}".lstrip(".")].append(repr(path + name))
 
@@ -113,6 +118,4 @@ def refuse_unsupported(model: onnx.ModelProto) -> None:
             f"  {op}: {first_few(names, _NAMES_SHOWN)}" for op, names in sorted(missing.items())
         ]
         remedy = "Export the model without them, or define them with mlfc.register_op."
-        if "ai.onnx.ml.ZipMap" in missing:
-            remedy += " skl2onnx leaves ZipMap out if it has options={'zipmap': False}."
         raise UnsupportedError("\n".join(["these operators are not supported:", *lines, remedy]))

@@ -76,6 +76,31 @@ for kernel, classes in [("LINEAR", 2), ("POLY", 3), ("RBF", 4), ("SIGMOID", 2)]:
     machine |= {"vectors_per_class": [2] * classes, "classlabels_ints": [7, 3, 5, 0][:classes]}
     case("SVMClassifier", ROWS, outputs=2, **machine)
 case("FeatureVectorizer", ROWS, ROWS[:, :2], inputdimensions=[2, 4], fed=2)
+case("FeatureVectorizer", normal(4, 2, 3), i64(*range(8)).reshape(4, 1, 2, 1).astype(f32),
+     inputdimensions=[5, 3], fed=2)  # fmt: skip
+case("FeatureVectorizer", ROWS[0], ROWS[:1], inputdimensions=[3, 3], fed=2)
+case("SVMRegressor", ROWS, coefficients=normal(3).tolist(), rho=[0.2], kernel_params=[0.0] * 3)
+for transform in ("NONE", "SOFTMAX", "LOGISTIC"):
+    options = {"outputs": 2, "post_transform": transform}
+    line = {"coefficients": normal(3).tolist(), "intercepts": [0.1]}
+    case("LinearClassifier", ROWS, classlabels_ints=[4, 6], **line, **options)
+    for classes in (2,) if transform == "LOGISTIC" else (2, 4):
+        options["classlabels_ints"] = [7, 3, 5, 0][:classes]
+        for weights in (normal(classes * 3), abs(normal(classes * 3))):
+            line = {"coefficients": weights.tolist(), "rho": normal(classes).tolist()}
+            case("SVMClassifier", ROWS, kernel_params=[0.0] * 3, **line, **options)
+        pairs = classes * (classes - 1) // 2
+        machine = {"kernel_type": "RBF", "kernel_params": [0.4, 0.0, 3.0]}
+        machine |= {"support_vectors": normal(classes * 6).tolist(), "rho": [0.1] * pairs}
+        machine["coefficients"] = normal(classes * 2 * (classes - 1)).tolist()
+        machine["vectors_per_class"] = [2] * classes
+        case("SVMClassifier", ROWS, **machine, **options)
+        machine |= {"prob_a": (normal(pairs) - 3).tolist(), "prob_b": normal(pairs).tolist()}
+        case("SVMClassifier", ROWS, **machine, **options)
+for transform, x in [("SOFTMAX_ZERO", ROWS[ROWS.any(1)]), ("PROBIT", (ROWS + 4) / 8.5)]:
+    line = {"coefficients": np.eye(3).ravel().tolist(), "intercepts": [0.0] * 3}
+    case("LinearClassifier", x, classlabels_ints=[4, 1, 6], post_transform=transform, outputs=2,
+         **line)  # fmt: skip
 
 OPERATORS = CASES.operators
 
@@ -88,7 +113,6 @@ def test_agrees_with_onnxruntime(model, feeds):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"classlabels_strings": ["a", "b"]}, "labels are strings"),
         ({"classlabels_int64s": [0, 1], "nodes_truenodeids": [9] * 9}, "an id is outside"),
         ({"classlabels_int64s": [0, 1], "nodes_truenodeids": [0] * 9}, "a tree has a cycle"),
         ({"classlabels_int64s": [0, 1], "class_ids": [0]}, "differ in length"),

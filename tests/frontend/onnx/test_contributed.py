@@ -6,7 +6,7 @@ from onnx import helper
 
 import mlfc
 from tests.frontend.onnx.comparing import Cases, single_node
-from tests.models import Net, assert_same, check, normal, reference, run
+from tests.models import Net, assert_same, check, i64, normal, reference, run
 
 f32, i32, u8 = np.float32, np.int32, np.uint8
 MICROSOFT = "com.microsoft", 1
@@ -72,6 +72,85 @@ case("Attention", X, *QKV, MASK, None, normal(1, 2, 5, 5), num_heads=2, scale=0.
 case("MultiHeadAttention", X, *PAST, QKV[1], num_heads=2)
 case("MultiHeadAttention", X, SKIP, -X, None, None, None, *PAST, num_heads=2, unidirectional=1,
      outputs=3)  # fmt: skip
+for queries, keys in [(5, 7), (1, 5), (5, 3)]:
+    case(
+        "MultiHeadAttention", X[:, :queries], *normal(2, 2, keys, 8), num_heads=2, unidirectional=1
+    )
+case("MultiHeadAttention", X[:, :2], *PAST, num_heads=2, unidirectional=1)
+case("Attention", X, *QKV, i32([4, 5, 1, 2]), num_heads=2)
+case("Attention", X, *QKV, i32([[1], [0]]), num_heads=2)
+case("Attention", X, *QKV, i32([[0, 0, 1, 1, 1]] * 2), num_heads=2, unidirectional=1)
+case("MultiHeadAttention", X, SKIP, -X, None, i32([3, 5, 0, 5, 10, 0, 5, 10]), num_heads=2)
+case("FusedGemm", X[0], SKIP[0], transA=1, activation="Selu", activation_alpha=0.7,
+     activation_gamma=1.3)  # fmt: skip
+for name in ("ScaledTanh", "ParametricSoftplus"):
+    case("FusedGemm", X[0], SKIP[0], transA=1, activation=name, activation_alpha=0.7,
+         activation_beta=1.3)  # fmt: skip
+case("FusedGemm", X[0], SKIP[0], transA=1, activation="ThresholdedRelu", activation_alpha=0.7)
+
+# Weights of seven bits, since onnxruntime's products saturate on some CPUs.
+SIGNED, UNSIGNED = np.int8(packed(8, 24) // 2) - 64, packed(8, 24) // 2
+case("QAttention", packed(2, 5, 8), SIGNED, QKV[1], f32(0.01), f32(0.01), num_heads=2)
+case("QAttention", packed(2, 5, 8), UNSIGNED, QKV[1], f32(0.01), abs(normal(24)) / 99, MASK,
+     u8(120), packed(24) // 2, num_heads=4, scale=0.3)  # fmt: skip
+case("QAttention", packed(2, 5, 8), SIGNED, QKV[1], f32(0.01), f32(0.01), None, u8(120),
+     np.int8(3), PAST, num_heads=2, unidirectional=1, outputs=2)  # fmt: skip
+for segments in (True, False):
+    tables = [packed(7, 8), packed(9, 8), packed(2, 8), packed(8), packed(1, 8)[0]]
+    parts = [tables, [*f32([0.1, 0.2, 0.3, 0.01, 0.02])], [*u8([100, 110, 120, 130, 140])]]
+    for part in () if segments else parts:
+        part[2] = None
+    case("QEmbedLayerNormalization", IDS, IDS % 2 if segments else None, *parts[0], MASK,
+         *parts[1], *parts[2], outputs=2)  # fmt: skip
+
+
+def quantized_lstm(ways, weights, columns=(), given=(None,) * 5):
+    """The operands that follow an input with 3 features, for 6 units."""
+    w, r = (packed(ways, n, 24) // 2 for n in (3, 6))
+    scale, zero = abs(normal(ways, *columns)) / 99 + 0.004, np.full((ways, *columns), 60, u8)
+    if weights is np.int8:
+        w, r, zero = (np.int8(x) - 60 for x in (w, r, zero))
+    return w, r, *given, scale, zero, scale / 2, zero
+
+
+SERIES = normal(5, 3, 3)
+case("DynamicQuantizeLSTM", SERIES, *quantized_lstm(1, np.int8), hidden_size=6, outputs=3)
+case("DynamicQuantizeLSTM", SERIES, *quantized_lstm(1, u8, [24]), hidden_size=6, clip=0.5,
+     direction="reverse", input_forget=1, outputs=3)  # fmt: skip
+for lengths in (None, i32([2, 4, 1])):
+    given = normal(2, 48), lengths, normal(2, 3, 6), normal(2, 3, 6, seed=1), normal(2, 18)
+    case("DynamicQuantizeLSTM", SERIES * f32([1, 1, 1, 1, 3])[:, None, None],
+         *quantized_lstm(2, np.int8, [24], given), hidden_size=6, direction="bidirectional",
+         outputs=3)  # fmt: skip
+
+PLACES = np.int64(packed(2, 5) % 9)
+for interleaved in (0, 1):
+    case("RotaryEmbedding", X, PLACES, *normal(2, 9, 2), interleaved=interleaved, fed=2)
+    case("RotaryEmbedding", normal(2, 3, 5, 8), i64(2), *normal(2, 9, 2), interleaved=interleaved,
+         rotary_embedding_dim=4, num_heads=3, fed=2)  # fmt: skip
+case("RotaryEmbedding", normal(2, 5, 12), PLACES, *normal(2, 9, 2), rotary_embedding_dim=4,
+     num_heads=2, scale=2.0)  # fmt: skip
+
+for metric in ("euclidean", "sqeuclidean"):
+    case("CDist", X[0], normal(3, 8), metric=metric)
+case("Trilu", X, np.int64(1), upper=0)
+case("GridSample", IMAGE, normal(2, 3, 3, 2), mode="bilinear", padding_mode="border")
+case("ExpandDims", X, i32(-2))
+case("GatherND", X, i32([[1, 2], [0, 4]]))
+case("Range", i32(2), i32(9), fed=0)
+case("NhwcMaxPool", packed(2, 5, 6, 3), kernel_shape=[2, 3], strides=[2, 1], pads=[1, 0, 0, 1])
+
+CASES.add("Affine", X, alpha=2.0, beta=-1.0, opset=7)
+CASES.add("Scale", X, scale=0.3, opset=7)
+CASES.add("ScaledTanh", X, alpha=2.0, beta=0.3, opset=9)
+CASES.add("ParametricSoftplus", X * 40, alpha=2.0, beta=1.3, opset=8)
+CASES.add("Crop", IMAGE, border=[1, 2, 3, 0], opset=7)
+CASES.add("Crop", IMAGE, border=[2, 1, 0, 0], scale=[2, 3], opset=7)
+CASES.add("DynamicSlice", X, i64(1, -3), i64(9, -1), opset=9)
+CASES.add("DynamicSlice", X, i32([1]), i32([4]), i32([2]), opset=9)
+for across, variance in np.ndindex(2, 2):
+    CASES.add("MeanVarianceNormalization", IMAGE, across_channels=across,
+              normalize_variance=variance, opset=8)  # fmt: skip
 
 OPERATORS = CASES.operators
 
@@ -100,6 +179,30 @@ def test_a_fused_encoder_serves_every_length():
     for n, s in [(1, 1), (2, 5), (1, 4)]:
         feeds = {name: value[:n, :s] for name, value in net.feeds.items()}
         assert_same(loaded.run(feeds), reference(model, feeds))
+
+
+def test_a_quantized_lstm_serves_every_length_and_batch():
+    net = Net()
+    x = net.input(SERIES, declared=["t", "n", 3])
+    net.DynamicQuantizeLSTM(
+        x, *quantized_lstm(2, np.int8), hidden_size=6, direction="bidirectional", outputs=3,
+        domain=MICROSOFT[0],
+    )  # fmt: skip
+    model = with_microsoft(net)
+    loaded = mlfc.load(mlfc.build(model, dims={"t": range(1, 7), "n": range(1, 5)}))
+    for t, n in [(1, 1), (5, 3), (3, 2)]:
+        feeds = {x: SERIES[:t, :n]}
+        assert_same(loaded.run(feeds), reference(model, feeds))
+
+
+@pytest.mark.parametrize(
+    ("op", "domain", "attributes"),
+    [("Gelu", "com.microsoft", {}), ("Binarizer", "ai.onnx.ml", {"threshold": 0.5})],
+)
+def test_a_domain_of_onnxruntime_needs_no_import(op, domain, attributes):
+    net = Net()
+    net.node(op, net.input(X), domain=domain, **attributes)
+    net.check()
 
 
 def test_halves_are_normalised_in_floats():

@@ -9,9 +9,11 @@ import numpy as np
 from mlfc.errors import UnsupportedError
 from mlfc.frontend.common.arguments import fitting, one_of
 from mlfc.frontend.onnx.ops.activation import sigmoid
+from mlfc.frontend.onnx.ops.contributed import contributed
 from mlfc.frontend.onnx.ops.indexing import gather, position
 from mlfc.frontend.onnx.ops.reduction import arg_extreme
 from mlfc.frontend.onnx.registry import onnx_op
+from mlfc.frontend.onnx.schemas import ML
 from mlfc.relay_ir.tensors.nn.pooling import lp_norm
 from mlfc.relay_ir.tensors.nn.softmax import softmax
 from mlfc.relay_ir.tensors.operations import (
@@ -21,6 +23,7 @@ from mlfc.relay_ir.tensors.operations import (
     padded_to,
     reduce_axes,
     reshape,
+    sqrt,
     where,
 )
 from mlfc.relay_ir.tensors.tensor import (
@@ -32,15 +35,14 @@ from mlfc.relay_ir.tensors.tensor import (
     primitive,
     reduce,
     require,
+    same_size,
 )
 from mlfc.tir import expr
 from mlfc.tir.dtype import FLOAT32, INT32, INT64, Array
 from mlfc.tir.expr import Expr, op
 
-ML = "ai.onnx.ml"
-"""The domain of the operators for classical machine learning."""
-TRANSFORMS = "NONE", "SOFTMAX", "LOGISTIC"
-"""The values of `post_transform` that are supported."""
+TRANSFORMS = "NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"
+"""The values of `post_transform`."""
 
 
 def _real(x: Tensor) -> Tensor:
@@ -55,16 +57,34 @@ def as_rows(x: Tensor) -> Tensor:
 
 def transformed(scores: Tensor, name: str) -> Tensor:
     """The scores after the `post_transform` of that name."""
-    if one_of(name, "post_transform", *TRANSFORMS) == "NONE":
-        return scores
-    return softmax(scores, [scores.rank - 1]) if name == "SOFTMAX" else sigmoid(scores)
+    last = [scores.rank - 1]
+    match one_of(name, "post_transform", *TRANSFORMS):
+        case "SOFTMAX":
+            return softmax(scores, last)
+        case "LOGISTIC":
+            return sigmoid(scores)
+        case "SOFTMAX_ZERO":
+            return softmax(where(primitive("abs", scores) > 1e-7, scores, -math.inf), last)
+        case "PROBIT":
+            return _probit(scores)
+    return scores
+
+
+def _probit(p: Tensor) -> Tensor:
+    """With Winitzki's approximation of the inverse error function, as in ONNX's reference."""
+    x, a = p * 2 - 1, 0.147
+    log = primitive("log", (1 - x) * (1 + x))
+    middle = log * 0.5 + 2 / (3.14159 * a)
+    size = sqrt(sqrt(middle * middle - log / a) - middle) * math.sqrt(2)
+    return where(x < 0, -size, size)
 
 
 def integer_labels(labels: Sequence[int]) -> Sequence[int]:
-    """The labels. There are none where the model's are strings, which is refused."""
+    """The labels. Strings have been numbered, except in subgraphs and functions."""
     if not labels:
         raise UnsupportedError(
-            "its labels are strings; train the model on classes that are numbers"
+            "its labels are strings, which only the main graph may have, or are missing; "
+            "train the model on classes that are numbers"
         )
     return labels
 
@@ -75,6 +95,13 @@ def classified(scores: Tensor, labels: Sequence[int], transform: str) -> tuple[T
     best, table = arg_extreme("argmax", scores, axis=1, keepdims=0), constant(labels, INT64)
     label = compute(best.shape, lambda i: table[position(best[i], len(labels))])
     return label, transformed(scores, transform)
+
+
+def both_classes(score: Tensor, transform: str) -> Tensor:
+    """The scores of two classes from the second's. As in onnxruntime, softmax has no effect."""
+    if one_of(transform, "post_transform", *TRANSFORMS[:-1]) == "LOGISTIC":
+        return sigmoid(concatenate([-score, score], 1))
+    return concatenate([1 - score, score], 1)
 
 
 @onnx_op("ArrayFeatureExtractor", domain=ML)
@@ -122,7 +149,7 @@ def normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
 
 
 @onnx_op("OneHotEncoder", domain=ML)
-def one_hot_encoder(x: Tensor, *, cats_int64s: Sequence[int], zeros: int = 1) -> Tensor:
+def one_hot_encoder(x: Tensor, *, cats_int64s: Sequence[int] = (), zeros: int = 1) -> Tensor:
     hot = primitive("eq", reshape(cast(x, INT64), (*x.shape, 1)), constant(cats_int64s, INT64))
     if not zeros:
         require(reduce_axes("max", hot, [x.rank]), "a value is in no category")
@@ -157,6 +184,10 @@ def linear_classifier(
 ) -> tuple[Tensor, Tensor]:
     """`multi_class` only tells how the model was trained."""
     labels = integer_labels(classlabels_ints)
+    if len(labels) == 2 and len(coefficients) == as_rows(x).shape[1]:
+        y = linear_regressor(x, coefficients=coefficients, intercepts=intercepts)
+        label, _ = classified(concatenate([-y, y], 1), labels, "NONE")
+        return label, both_classes(y, post_transform)
     y = linear_regressor(x, coefficients=coefficients, intercepts=intercepts, targets=len(labels))
     return classified(y, labels, post_transform)
 
@@ -188,5 +219,20 @@ def label_encoder(x: Tensor, **attributes: Any) -> Tensor:
 @onnx_op("FeatureVectorizer", domain=ML)
 def feature_vectorizer(*parts: Tensor, inputdimensions: Sequence[int]) -> Tensor:
     expect(len(parts) == len(inputdimensions), "it needs one dimension for each input")
-    rows = zip((cast(as_rows(x), FLOAT32) for x in parts), inputdimensions, strict=True)
+    expect(all(x.rank for x in parts), "a scalar has no features")
+    flat = (reshape(x, (x.shape[0], math.prod(x.shape[1:]))) if x.rank > 1 else x for x in parts)
+    rows = zip((cast(as_rows(x), FLOAT32) for x in flat), inputdimensions, strict=True)
     return concatenate([padded_to(x, (x.shape[0], width)) for x, width in rows], 1)
+
+
+@contributed("CDist")
+def distances(a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Tensor:
+    """The distance from each row of `a` to each row of `b`."""
+    expect(a.rank == b.rank == 2 and a.dtype == b.dtype, "it needs two matrices of one type")
+
+    def squared_gap(i: Index, r: Index) -> Expr:
+        gap = a[i[0], r[0]] - b[i[1], r[0]]
+        return gap * gap
+
+    y = reduce("add", (a.shape[0], b.shape[0]), [same_size(a.shape[1], b.shape[1])], squared_gap)
+    return sqrt(y) if one_of(metric, "metric", "euclidean", "sqeuclidean") == "euclidean" else y

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from mlfc.errors import UnsupportedError
 from mlfc.frontend.common.arguments import fitting, one_of
 from mlfc.frontend.onnx.ops import activation as activations
 from mlfc.frontend.onnx.ops.convolution import conv
@@ -12,12 +13,13 @@ from mlfc.frontend.onnx.ops.elementwise import clip
 from mlfc.frontend.onnx.ops.indexing import gather
 from mlfc.frontend.onnx.ops.integer import matmul_integer
 from mlfc.frontend.onnx.ops.linear import gemm, matmul
-from mlfc.frontend.onnx.ops.normalization import layer_normalization, per_channel, rms_normalization
+from mlfc.frontend.onnx.ops.normalization import layer_normalization, rms_normalization
+from mlfc.frontend.onnx.ops.qlinear import dequantized
 from mlfc.frontend.onnx.ops.quantization import MICROSOFT, dynamic_quantize_linear
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.frontend.onnx.schemas import is_half
 from mlfc.relay_ir.tensors.operations import cast, move_axis, reduce_axes, reshape
-from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, constant, expect, primitive
+from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, expect, primitive
 from mlfc.tir import expr
 from mlfc.tir.dtype import FLOAT32, INT32, INT64, UINT8
 from mlfc.tir.expr import Expr, op
@@ -35,6 +37,9 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "LeakyRelu": lambda x, a, b: activations.leaky_relu(x, alpha=a),
     "Elu": lambda x, a, b: activations.elu(x, alpha=a),
     "HardSigmoid": lambda x, a, b: activations.hard_sigmoid(x, alpha=a, beta=b),
+    "ThresholdedRelu": lambda x, a, b: activations.thresholded_relu(x, alpha=a),
+    "ScaledTanh": lambda x, a, b: primitive("tanh", x * b) * a,
+    "ParametricSoftplus": lambda x, a, b: activations.softplus(x * b) * a,
     "Clip": lambda x, a, b: clip(x, a, b, opset=11),
 }
 
@@ -43,7 +48,8 @@ def contributed(*names: str, domain: str = MICROSOFT) -> Callable[[_Function], _
     """Like `onnx_op`, doing what a schema would: it checks the inputs, and widens halves."""
 
     def register(definition: _Function) -> _Function:
-        parameters = inspect.signature(definition).parameters.values()
+        formals = inspect.signature(definition).parameters.values()
+        parameters = [x for x in formals if x.kind is x.POSITIONAL_OR_KEYWORD]
 
         @functools.wraps(definition)
         def checked(*inputs: Any, **attributes: Any) -> list[Any]:
@@ -69,7 +75,8 @@ def biased(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + fitting(bias, x)
 
 
-def _real(x: Tensor) -> Tensor:
+def of_floats(x: Tensor) -> Tensor:
+    """`x`, which must have floats."""
     expect(x.dtype.is_float, f"its input cannot be {x.dtype}")
     return x
 
@@ -77,28 +84,27 @@ def _real(x: Tensor) -> Tensor:
 def _activated(x: Tensor, name: str | None, a: float = 0.0, b: float = 0.0, *_: float) -> Tensor:
     if name is None:
         return x
-    return _ACTIVATIONS[one_of(name, "activation", *_ACTIVATIONS)](_real(x), a, b)
+    return _ACTIVATIONS[one_of(name, "activation", *_ACTIVATIONS)](of_floats(x), a, b)
 
 
 @contributed("Gelu", "BiasGelu")
 def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return activations.gelu(biased(_real(x), bias))
+    return activations.gelu(biased(of_floats(x), bias))
 
 
 @contributed("FastGelu")
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return activations.gelu(biased(_real(x), bias), approximate="tanh")
+    return activations.gelu(biased(of_floats(x), bias), approximate="tanh")
 
 
 @contributed("QuickGelu")
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    return activations.swish(_real(x), alpha=alpha)
+    return activations.swish(of_floats(x), alpha=alpha)
 
 
-@contributed("ImageScaler", domain="")
-def image_scaler(x: Tensor, *, scale: float = 1.0, bias: Sequence[float]) -> Tensor:
-    """ONNX withdrew it, but models that were converted from Core ML start with it."""
-    return _real(x) * scale + per_channel(x, constant(bias, x.dtype))[0]
+@contributed("GemmFastGelu")
+def gemm_fast_gelu(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    return fast_gelu(matmul(x, w), bias)
 
 
 @contributed("FusedConv")
@@ -127,9 +133,12 @@ def fused_gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None,
     *,
     activation: str | None = None, activation_alpha: float = 0.0, activation_beta: float = 0.0,
+    activation_gamma: float = 0.0,
     alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0,
 ) -> Tensor:  # fmt: skip
     y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB, opset=13)
+    if activation == "Selu":
+        return activations.selu(y, alpha=activation_alpha, gamma=activation_gamma)
     return _activated(y, activation, activation_alpha, activation_beta)
 
 
@@ -144,7 +153,10 @@ def fused_matmul(
         x = move_axis(x, 0, -2) if rows_first and x.rank > 2 else x
         return move_axis(x, -1, -2) if transposed and x.rank > 1 else x
 
-    return _real(matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))) * alpha
+    return (
+        of_floats(matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB)))
+        * alpha
+    )
 
 
 contributed("SimplifiedLayerNormalization", domain="")(rms_normalization)
@@ -157,7 +169,7 @@ def skip_layer_normalization(
     epsilon: float = 1e-12,
 ) -> tuple[Tensor, None, None, Tensor]:  # fmt: skip
     """The two outputs that are None are for training."""
-    total = biased(_real(x), bias) + fitting(skip, x)
+    total = biased(of_floats(x), bias) + fitting(skip, x)
     return layer_normalization(total, gamma, beta, epsilon=epsilon)[0], None, None, total
 
 
@@ -165,7 +177,7 @@ def skip_layer_normalization(
 def skip_rms_normalization(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Tensor, None, None, Tensor]:
-    total = biased(_real(x), bias) + fitting(skip, x)
+    total = biased(of_floats(x), bias) + fitting(skip, x)
     return rms_normalization(total, gamma, epsilon=epsilon), None, None, total
 
 
@@ -179,14 +191,40 @@ def embed_layer_normalization(
     epsilon: float = 1e-12, mask_index_type: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The second output is the length of each sequence."""
-    expect(ids.rank == 2 and (mask or ids).rank == 2, "its ids and mask must be matrices")
-    places = position_ids or compute(ids.shape[1:], lambda i: expr.cast(i[0], INT64))
-    total = gather(_real(words), ids) + gather(positions, places)
+    places, lengths = _places_and_lengths(ids, mask)
+    total = gather(of_floats(words), ids) + gather(positions, position_ids or places)
     if segments and segment_ids:
         total += gather(segments, segment_ids)
+    return layer_normalization(total, gamma, beta, epsilon=epsilon)[0], lengths, total
+
+
+@contributed("QEmbedLayerNormalization")
+def quantized_embed_layer_normalization(
+    ids: Tensor, segment_ids: Tensor | None,
+    words: Tensor, positions: Tensor, segments: Tensor | None,
+    gamma: Tensor, beta: Tensor, mask: Tensor | None,
+    *parameters: Tensor | None,
+    epsilon: float = 1e-12, mask_index_type: int = 1,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`parameters` are the scales of the five tables, and then their zero points."""
+    are_tensors = all(isinstance(x, Tensor | None) for x in parameters)
+    expect(are_tensors and len(parameters) == 10, "each table needs a scale and a zero point")
+
+    def real(n: int, x: Tensor) -> Tensor:
+        return dequantized(x, parameters[n], parameters[n + 5])
+
+    places, lengths = _places_and_lengths(ids, mask)
+    total = real(0, gather(words, ids)) + real(1, gather(positions, places))
+    if segments and segment_ids:
+        total += real(2, gather(segments, segment_ids))
+    return layer_normalization(total, real(3, gamma), real(4, beta), epsilon=epsilon)[0], lengths
+
+
+def _places_and_lengths(ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    expect(ids.rank == 2 and (mask or ids).rank == 2, "its ids and mask must be matrices")
     counted = cast(primitive("eq", mask, 1), INT32) if mask else cast(ids, INT32) * 0
     lengths = reshape(reduce_axes("add", counted, [1]), counted.shape[:1])
-    return layer_normalization(total, gamma, beta, epsilon=epsilon)[0], lengths, total
+    return compute(ids.shape[1:], lambda i: expr.cast(i[0], INT64)), lengths
 
 
 @contributed("MatMulIntegerToFloat")
@@ -194,6 +232,7 @@ def matmul_integer_to_float(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor,
     a_zero: Tensor | None = None, b_zero: Tensor | None = None, bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
+    """The product of quantised matrices in floats, plus the bias."""
     expect({a.dtype.bits, b.dtype.bits} == {8}, "its operands must be quantised")
     y = cast(matmul_integer(a, b, a_zero, b_zero), FLOAT32)
     return biased(y * fitting(a_scale * b_scale, y), bias)
@@ -203,7 +242,7 @@ def matmul_integer_to_float(
 def dynamic_quantize_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    a, a_scale, a_zero = dynamic_quantize_linear(_real(a))
+    a, a_scale, a_zero = dynamic_quantize_linear(of_floats(a))
     return matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
@@ -215,7 +254,8 @@ def matmul_n_bits(
     K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
 ) -> Tensor:  # fmt: skip
     """`accuracy_level` only permits a less exact product."""
-    expect(groups is None, "g_idx is not supported; quantise without reordering")
+    if groups is not None:
+        raise UnsupportedError("g_idx is not supported; quantise without reordering")
     expect(min(K, N, block_size) > 0 and b.dtype == UINT8, "it has no packed matrix")
     each, blocks = 8 // one_of(bits, "bits", 2, 4, 8), ceil_div(K, block_size)
 

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 from mlfc.errors import ModelError
 from mlfc.frontend.common.arguments import fitting, one_of
 from mlfc.frontend.onnx.ops.classical import (
-    ML,
     TRANSFORMS,
     as_rows,
     classified,
@@ -20,6 +19,7 @@ from mlfc.frontend.onnx.ops.classical import (
     transformed,
 )
 from mlfc.frontend.onnx.registry import onnx_op
+from mlfc.frontend.onnx.schemas import ML
 from mlfc.relay_ir.tensors.operations import cast, concatenate, expand, where
 from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, constant, expect, primitive, reduce
 from mlfc.tir import expr

@@ -33,8 +33,10 @@ from mlfc.relay_ir.tensors.tensor import Tensor, constant, expect, primitive
 from mlfc.tir.dtype import INT32
 
 
-def _real(x: Tensor | None, scale: Tensor | None, zero: Tensor | None, axis: int = 1) -> Tensor:
-    """ONNX has no schemas for onnxruntime's operators, so their inputs are checked here."""
+def dequantized(
+    x: Tensor | None, scale: Tensor | None, zero: Tensor | None, axis: int = 1
+) -> Tensor:
+    """The floats that `x` stands for. onnxruntime's operators have no schemas, so this checks."""
     if x is None or scale is None:
         raise ModelError("an operand or its scale is missing")
     expect(x.dtype.kind in ("int", "uint"), f"a {x.dtype} operand is not quantised")
@@ -74,9 +76,9 @@ def qlinear_conv(
 ) -> Tensor:  # fmt: skip
     def layer(image: Tensor) -> Tensor:
         y = conv(
-            _real(image, x_scale, x_zero),
-            _real(w, w_scale, w_zero, axis=0),
-            bias and _real(bias, x_scale * w_scale, None, axis=0),
+            dequantized(image, x_scale, x_zero),
+            dequantized(w, w_scale, w_zero, axis=0),
+            bias and dequantized(bias, x_scale * w_scale, None, axis=0),
             auto_pad=auto_pad, dilations=dilations, group=group,
             kernel_shape=kernel_shape, pads=pads, strides=strides,
         )  # fmt: skip
@@ -113,7 +115,10 @@ def qgemm(
     alpha: float = 1.0, transA: int = 0, transB: int = 0,
 ) -> Tensor:  # fmt: skip
     """Without `y_scale`, the result stays in float."""
-    left, right = _real(a, a_scale, a_zero), _real(b, b_scale, b_zero, axis=0 if transB else 1)
+    left, right = (
+        dequantized(a, a_scale, a_zero),
+        dequantized(b, b_scale, b_zero, axis=0 if transB else 1),
+    )
     bias = c and dequantize(c, a_scale * b_scale, 0)
     y = gemm(left, right, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB, opset=13)
     return y if y_scale is None else _like(a, y, y_scale, y_zero)
@@ -125,7 +130,7 @@ def _binary(
     b: Tensor, b_scale: Tensor, b_zero: Tensor | None,
     y_scale: Tensor, y_zero: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    y = primitive(name, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+    y = primitive(name, dequantized(a, a_scale, a_zero), dequantized(b, b_scale, b_zero))
     return _like(a, y, y_scale, y_zero)
 
 
@@ -141,14 +146,14 @@ def qlinear_where(
     y_scale: Tensor, y_zero: Tensor,
 ) -> Tensor:  # fmt: skip
     expect(condition.dtype.kind == "bool", f"a condition cannot be {condition.dtype}")
-    y = where(condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+    y = where(condition, dequantized(a, a_scale, a_zero), dequantized(b, b_scale, b_zero))
     return _like(a, y, y_scale, y_zero)
 
 
 @onnx_op("QLinearConcat", domain=MICROSOFT)
 def qlinear_concat(y_scale: Tensor, y_zero: Tensor, *operands: Tensor, axis: int) -> Tensor:
     expect(len(operands) > 0 == len(operands) % 3, "each part needs a scale and a zero point")
-    parts = map(_real, operands[::3], operands[1::3], operands[2::3])
+    parts = map(dequantized, operands[::3], operands[1::3], operands[2::3])
     return _like(operands[0], concat(*parts, axis=axis), y_scale, y_zero)
 
 
@@ -156,7 +161,7 @@ def qlinear_concat(y_scale: Tensor, y_zero: Tensor, *operands: Tensor, axis: int
 def qlinear_sigmoid(
     x: Tensor, x_scale: Tensor, x_zero: Tensor | None, y_scale: Tensor, y_zero: Tensor | None = None
 ) -> Tensor:
-    return _like(x, sigmoid(_real(x, x_scale, x_zero)), y_scale, y_zero)
+    return _like(x, sigmoid(dequantized(x, x_scale, x_zero)), y_scale, y_zero)
 
 
 @onnx_op("QLinearLeakyRelu", domain=MICROSOFT)
@@ -166,7 +171,7 @@ def qlinear_leaky_relu(
     *,
     alpha: float = 0.01,
 ) -> Tensor:  # fmt: skip
-    return _like(x, leaky_relu(_real(x, x_scale, x_zero), alpha=alpha), y_scale, y_zero)
+    return _like(x, leaky_relu(dequantized(x, x_scale, x_zero), alpha=alpha), y_scale, y_zero)
 
 
 @onnx_op("QLinearSoftmax", domain=MICROSOFT)
@@ -178,7 +183,7 @@ def qlinear_softmax(
     opset: int,
 ) -> Tensor:  # fmt: skip
     """`opset` is an attribute here: that of the Softmax which this node replaced."""
-    real = _real(x, x_scale, x_zero)
+    real = dequantized(x, x_scale, x_zero)
     return _like(x, softmax(real, softmax_axes(real, axis, opset)), y_scale, y_zero)
 
 
@@ -197,7 +202,7 @@ def qlinear_average_pool(
 ) -> Tensor:  # fmt: skip
     def layer(image: Tensor) -> Tensor:
         y = average_pool(
-            _real(image, x_scale, x_zero),
+            dequantized(image, x_scale, x_zero),
             kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode,
             count_include_pad=count_include_pad, pads=pads, strides=strides,
         )  # fmt: skip
@@ -213,7 +218,7 @@ def qlinear_global_average_pool(
     channels_last: int = 0,
 ) -> Tensor:  # fmt: skip
     def layer(image: Tensor) -> Tensor:
-        return _like(x, global_average_pool(_real(image, x_scale, x_zero)), y_scale, y_zero)
+        return _like(x, global_average_pool(dequantized(image, x_scale, x_zero)), y_scale, y_zero)
 
     return _in_layout(channels_last, x, layer)
 
@@ -227,5 +232,5 @@ def qlinear_reduce_mean(
     keepdims: int = 1,
 ) -> Tensor:  # fmt: skip
     along = axes_in(axes or range(x.rank), x.rank)
-    y = _like(x, mean(_real(x, x_scale, x_zero), along), y_scale, y_zero)
+    y = _like(x, mean(dequantized(x, x_scale, x_zero), along), y_scale, y_zero)
     return y if keepdims else without_axes(y, along)

@@ -50,7 +50,8 @@ def _activations(
         yield partial(function, **given)
 
 
-def _layer(
+def recurrent_layer(
+    run: Callable[..., list[Tensor]],
     kind: CellKind,
     defaults: tuple[str, ...],
     x: Tensor,
@@ -72,7 +73,7 @@ def _layer(
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
-    """The output at every step, then each part of the final state.
+    """The output at every step, then each part of the final state, from a `run` like `recur`.
 
     Each operator's schema has refused the inputs and attributes that only the others take.
     """
@@ -106,10 +107,10 @@ def _layer(
         for n in range(ways)
     ]
     kind = COUPLED_LSTM if input_forget else RESET_AFTER_GRU if linear_before_reset else kind
-    results = recur(kind, directions, Weights(w, r, b, peepholes), x, states, lengths, clip)
+    results = run(kind, directions, Weights(w, r, b, peepholes), x, states, lengths, clip)
     return [move_axis(result, -2, 0) if layout else result for result in results]
 
 
-onnx_op("RNN")(partial(_layer, RNN, ("Tanh",)))
-onnx_op("GRU")(partial(_layer, GRU, ("Sigmoid", "Tanh")))
-onnx_op("LSTM")(partial(_layer, LSTM, ("Sigmoid", "Tanh", "Tanh")))
+onnx_op("RNN")(partial(recurrent_layer, recur, RNN, ("Tanh",)))
+onnx_op("GRU")(partial(recurrent_layer, recur, GRU, ("Sigmoid", "Tanh")))
+onnx_op("LSTM")(partial(recurrent_layer, recur, LSTM, ("Sigmoid", "Tanh", "Tanh")))
