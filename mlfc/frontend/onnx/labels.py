@@ -73,9 +73,9 @@ class Numbered:
 def numbered(model: onnx.ModelProto) -> Numbered:
     """The model without strings and maps, which is a copy if it had any."""
     graph = model.graph
-    names = (x.name for node in graph.node if node.domain == ML for x in node.attribute)
+    attributes = (x for node in graph.node if node.domain == ML for x in node.attribute)
     if not (
-        any("string" in name for name in names)
+        any(x.strings or x.t.string_data for x in attributes)
         or any((node.domain, node.op_type) in REWRITTEN for node in graph.node)
         or any(True for _ in _string_constants(graph))
     ):

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import onnx
+
 from mlfc.errors import UnsupportedError
 from mlfc.frontend.common.arguments import fitting, one_of
 from mlfc.frontend.onnx.ops import activation as activations
@@ -16,7 +18,7 @@ from mlfc.frontend.onnx.ops.linear import gemm, matmul
 from mlfc.frontend.onnx.ops.normalization import layer_normalization, rms_normalization
 from mlfc.frontend.onnx.ops.qlinear import dequantized
 from mlfc.frontend.onnx.ops.quantization import MICROSOFT, dynamic_quantize_linear
-from mlfc.frontend.onnx.registry import onnx_op
+from mlfc.frontend.onnx.registry import Results, apply_definition, definition_of, onnx_op
 from mlfc.frontend.onnx.schemas import is_half
 from mlfc.relay_ir.tensors.operations import cast, move_axis, reduce_axes, reshape
 from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, expect, primitive
@@ -68,6 +70,15 @@ def contributed(*names: str, domain: str = MICROSOFT) -> Callable[[_Function], _
         return definition
 
     return register
+
+
+def standard(name: str, *inputs: Any, results: Results = (), **attributes: Any) -> Tensor:
+    """The result of one of ONNX's own operators, in its newest form."""
+    definition, opset = definition_of("", name), onnx.defs.onnx_opset_version()
+    assert definition
+    (y,) = apply_definition(definition, inputs, attributes, opset=opset, outputs=1, results=results)
+    assert isinstance(y, Tensor)
+    return y
 
 
 def biased(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -138,7 +149,7 @@ def fused_gemm(
 ) -> Tensor:  # fmt: skip
     y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB, opset=13)
     if activation == "Selu":
-        return activations.selu(y, alpha=activation_alpha, gamma=activation_gamma)
+        return standard("Selu", y, alpha=activation_alpha, gamma=activation_gamma)
     return _activated(y, activation, activation_alpha, activation_beta)
 
 

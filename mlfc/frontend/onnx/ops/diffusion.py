@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from mlfc.frontend.common.arguments import fitting, one_of
 from mlfc.frontend.onnx.ops.activation import gelu, swish
-from mlfc.frontend.onnx.ops.contributed import biased, contributed, of_floats
+from mlfc.frontend.onnx.ops.contributed import biased, contributed, of_floats, standard
 from mlfc.frontend.onnx.ops.convolution import conv
 from mlfc.frontend.onnx.ops.indexing import split_along
-from mlfc.frontend.onnx.ops.normalization import group_normalization
 from mlfc.relay_ir.tensors.operations import move_axis, reshape
 from mlfc.relay_ir.tensors.tensor import Tensor, expect
 
@@ -32,7 +31,9 @@ def group_norm(
 ) -> Tensor:  # fmt: skip
     expect(x.rank == 4, f"{x.shape} is not a batch of images")
     x = move_axis(x, 3, 1) if channels_last else x
-    y = group_normalization(of_floats(x), gamma, beta, num_groups=groups, epsilon=epsilon, opset=21)
+    y = standard(
+        "GroupNormalization", of_floats(x), gamma, beta, num_groups=groups, epsilon=epsilon
+    )
     y = swish(y) if one_of(activation, "activation", 0, 1) else y
     return move_axis(y, 1, 3) if channels_last else y
 

@@ -2,30 +2,51 @@
 
 from collections.abc import Sequence
 
-from mlfc.frontend.onnx.ops import arrangement, indexing, sampling, shape
-from mlfc.frontend.onnx.ops.contributed import contributed
-from mlfc.frontend.onnx.ops.pooling import max_pool
+from mlfc.frontend.onnx.ops.contributed import contributed, of_floats, standard
+from mlfc.frontend.onnx.registry import Results
 from mlfc.relay_ir.tensors.operations import move_axis
-from mlfc.relay_ir.tensors.tensor import Shape, Tensor, constant, expect
+from mlfc.relay_ir.tensors.tensor import Tensor, constant, expect
 
-contributed("Trilu")(arrangement.trilu)
-contributed("GridSample")(sampling.grid_sample)
-contributed("ExpandDims")(shape.unsqueeze)
+
+def _integers(x: Tensor) -> Tensor:
+    expect(x.dtype.kind == "int", f"a position cannot be {x.dtype}")
+    return x
+
+
+@contributed("Trilu")
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    return standard("Trilu", x, k and _integers(k), upper=upper)
+
+
+@contributed("GridSample")
+def grid_sample(
+    x: Tensor, grid: Tensor,
+    *,
+    align_corners: int = 0, mode: str = "bilinear", padding_mode: str = "zeros",
+) -> Tensor:  # fmt: skip
+    operands = of_floats(x), of_floats(grid)
+    return standard(
+        "GridSample", *operands, align_corners=align_corners, mode=mode, padding_mode=padding_mode
+    )
+
+
+@contributed("ExpandDims")
+def expand_dims(x: Tensor, axis: Tensor) -> Tensor:
+    return standard("Unsqueeze", x, _integers(axis))
 
 
 @contributed("GatherND")
 def gather_nd(x: Tensor, indices: Tensor) -> Tensor:
-    expect(indices.dtype.kind == "int", f"its indices cannot be {indices.dtype}")
-    return indexing.gather_nd(x, indices)
+    return standard("GatherND", x, _integers(indices))
 
 
 @contributed("Range")
 def range_of(
-    start: Tensor, limit: Tensor, delta: Tensor | None = None, *, bound: Shape | None
+    start: Tensor, limit: Tensor, delta: Tensor | None = None, *, results: Results
 ) -> Tensor:
     delta = delta or constant(1, start.dtype)
     expect(start.dtype == limit.dtype == delta.dtype, "its inputs differ in type")
-    return shape.range_of(start, limit, delta, bound=bound)
+    return standard("Range", start, limit, delta, results=results)
 
 
 @contributed("NhwcMaxPool")
@@ -40,9 +61,8 @@ def nhwc_max_pool(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     expect(x.rank > 2, f"{x.shape} is not a batch of images")
-    y = max_pool(
-        move_axis(x, -1, 1), kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode,
-        dilations=dilations, pads=pads, strides=strides,
+    y = standard(
+        "MaxPool", move_axis(x, -1, 1), kernel_shape=kernel_shape, auto_pad=auto_pad,
+        ceil_mode=ceil_mode, dilations=dilations, pads=pads, strides=strides,
     )  # fmt: skip
-    assert isinstance(y, Tensor)
     return move_axis(y, 1, -1)

@@ -9,13 +9,12 @@ from mlfc.frontend.onnx.ops.contributed import biased, contributed, matmul_integ
 from mlfc.frontend.onnx.ops.linear import matmul
 from mlfc.frontend.onnx.ops.operands import of_shape
 from mlfc.frontend.onnx.ops.sequence import item, stack
-from mlfc.relay_ir.tensors.dynamic import either_size
 from mlfc.relay_ir.tensors.nn.softmax import softmax
 from mlfc.relay_ir.tensors.operations import cast, concatenate, move_axis, reshape, take
 from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, expect
 from mlfc.tir import expr
 from mlfc.tir.dtype import INT64
-from mlfc.tir.expr import TRUE, Expr, as_expr, op
+from mlfc.tir.expr import TRUE, Expr, op
 
 
 def _in_heads(x: Tensor, heads: int) -> Tensor:
@@ -57,7 +56,7 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None,
     scale: float, causal: int, penalty: float, past: int,
 ) -> Tensor:  # fmt: skip
-    """`past` of the keys come before the first query's own. A lone query sees them all."""
+    """`past` of the keys come before the first query's own. The last query sees them all."""
     expect(q.dtype.is_float and q.shape[3] > 0, "its query must have floats")
     raw = biased(matmul(q, move_axis(k, 2, 3)) * (scale or int(q.shape[3]) ** -0.5), bias)
     batch, _, queries, keys = raw.shape
@@ -65,8 +64,12 @@ def _attend(
         raw += fitting(cast(~_visible(mask, batch, queries, keys), raw.dtype) * penalty, raw)
     scores, lowest = raw, raw.dtype.finite_limits[0]
     if causal:
-        first = past if keys - past == queries else either_size(as_expr(queries) > 1, past, keys)
-        scores = compute(raw.shape, lambda i: op("select", i[3] <= i[2] + first, raw[i], lowest))
+
+        def seen(i: Index) -> Expr:
+            earlier = i[3] <= i[2] + past
+            return earlier if keys - past == queries else earlier | (i[2] >= queries - 1)
+
+        scores = compute(raw.shape, lambda i: op("select", seen(i), raw[i], lowest))
     y = move_axis(matmul(softmax(scores, [scores.rank - 1]), v), 1, 2)
     return reshape(y, (*y.shape[:2], y.shape[2] * y.shape[3]))
 

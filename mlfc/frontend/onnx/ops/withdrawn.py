@@ -5,14 +5,15 @@ from typing import Any
 
 from mlfc.frontend.onnx.ops import normalization
 from mlfc.frontend.onnx.ops.activation import softplus
-from mlfc.frontend.onnx.ops.contributed import contributed, of_floats
-from mlfc.frontend.onnx.ops.indexing import slice_of
+from mlfc.frontend.onnx.ops.contributed import contributed, of_floats, standard
 from mlfc.frontend.onnx.ops.operands import expect_at_most
-from mlfc.frontend.onnx.registry import apply_definition, onnx_op
-from mlfc.relay_ir.tensors.dim import greatest
+from mlfc.frontend.onnx.registry import apply_definition, definition_of, onnx_op
+from mlfc.relay_ir.tensors.dim import capacity
 from mlfc.relay_ir.tensors.operations import mean, sqrt
 from mlfc.relay_ir.tensors.tensor import Tensor, constant, expect, primitive
 from mlfc.tir.dtype import FLOAT32
+
+_NEW_NORMALIZATION = definition_of("", "MeanVarianceNormalization")
 
 
 @contributed("Affine", domain="")
@@ -51,8 +52,13 @@ def crop(x: Tensor, *, border: Sequence[int], scale: Sequence[int] = ()) -> Tens
     for n, (before, after) in enumerate([(top, bottom), (left, right)]):
         extent = x.shape[2 + n]
         expect_at_most(before + max(after, *scale[n : n + 1], 0), extent, "the image is too small")
-        end = before + scale[n] if scale else greatest(extent - after, 0)
-        x = slice_of(x, [before], [end], [2 + n])
+        x = standard(
+            "Slice",
+            x,
+            [before],
+            [before + scale[n] if scale else -after or capacity(extent)],
+            [2 + n],
+        )
     return x
 
 
@@ -60,13 +66,14 @@ def crop(x: Tensor, *, border: Sequence[int], scale: Sequence[int] = ()) -> Tens
 def dynamic_slice(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None) -> Tensor:
     positions = (y.dtype for y in (starts, ends, axes) if y)
     expect(all(dtype.kind == "int" for dtype in positions), "its positions must be integers")
-    return slice_of(x, starts, ends, axes)
+    return standard("Slice", x, starts, ends, axes)
 
 
 @onnx_op("MeanVarianceNormalization")
 def mean_variance_normalization(x: Tensor, *, opset: int, **attributes: Any) -> Any:
     """The name is that of a standard operator from opset 9 on."""
-    definition = _old_normalization if opset < 9 else normalization.mean_variance_normalization
+    definition = _old_normalization if opset < 9 else _NEW_NORMALIZATION
+    assert definition
     return apply_definition(definition, [x], attributes, opset=opset, outputs=1)
 
 
