@@ -165,6 +165,7 @@ def linear_regressor(
     post_transform: str = "NONE",
     targets: int = 1,
 ) -> Tensor:
+    """Each row's product with the coefficients of each target, plus its intercept."""
     rows = cast(as_rows(x), FLOAT32)
     expect(len(coefficients) == targets * rows.shape[1], "its coefficients do not suit its input")
     y = matmul(rows, constant(np.reshape(coefficients, (targets, -1)).T, FLOAT32))
