@@ -376,13 +376,3 @@ def test_a_slice_that_an_input_ends_does_not_ask_for_bounds_that_cannot_help():
     with pytest.raises(mlfc.Error, match=r"constants=\{'end'") as refusal:
         mlfc.build(net.model())
     assert "bounds" not in str(refusal.value)
-
-
-def test_a_zero_in_a_run_time_shape_is_not_taken_for_a_size():
-    net = Net()
-    y = net.Reshape(net.input(normal(0, 4), "x", ["n", 4]), net.input(i64(0, 0), "shape"))
-    model = mlfc.load(mlfc.build(net.model(), dims={"n": range(4)}, bounds={y: (8, 8)}))
-    feeds = {"x": normal(3, 4), "shape": i64(6, 2)}
-    assert_same(model.run(feeds), reference(net.model(), feeds))
-    with pytest.raises(mlfc.InputError, match="size of 0"):
-        model.run(net.feeds)

@@ -7,7 +7,8 @@ import typer
 
 _SIZE = r"\s*[0-9]{1,18}\s*"
 _BETWEEN = "[,xX\N{MULTIPLICATION SIGN}]"
-_EXTENTS = re.compile(rf"\s*+([0-9]{{1,18}}+(?![0-9])\s*+(,|{_BETWEEN}(?=\s*[0-9]))?\s*+)*")
+_EXTENT = r"([0-9]{1,18}+)(?![0-9])(?:\s*+:\s*+([0-9]{1,18}+)(?![0-9]))?"
+_EXTENTS = re.compile(rf"\s*+({_EXTENT}\s*+(,|{_BETWEEN}(?=\s*[0-9]))?\s*+)*")
 # A name may hold colons, so it ends only at one that a whole shape follows.
 _SHAPE = re.compile(
     r"(.+?):\s*(?:\[([^\]]*)\]|\(([^)]*)\)"
@@ -17,23 +18,33 @@ _SHAPE = re.compile(
 
 def parse_shapes(
     texts: Iterable[str] | None, flag: str = "--input-shapes"
-) -> dict[str, tuple[int, ...]] | None:
-    """The shapes in texts such as `a:[1,3] input:0:[2] x:1x3x224x224`."""
-    shapes: dict[str, tuple[int, ...]] = {}
+) -> dict[str, tuple[int | range, ...]] | None:
+    """The shapes in texts such as `a:[1,3] input:0:[2] x:1x3x224x224`.
+
+    Within brackets a size may be a range, as in `x:[1,32:1280]`, with both ends included.
+    """
+    shapes: dict[str, tuple[int | range, ...]] = {}
     for rest in texts or ():
         while rest:
             found = _SHAPE.match(rest)
             name, extents = (found[1], found[found.lastindex or 0]) if found else ("", "")
             name = name.lstrip(", ").strip()
-            if not (found and name and _EXTENTS.fullmatch(extents)):
+            ends = re.findall(_EXTENT, extents) if _EXTENTS.fullmatch(extents) else None
+            shape = tuple(_extent(*x) for x in ends or ())
+            if not (found and name) or ends is None or range(0) in shape:
                 raise typer.BadParameter(
-                    f'cannot read {rest!r}; give whole numbers, as in "x:[1,3,224,224] y:[2]"',
+                    f"cannot read {rest!r}; give whole numbers or LOW:HIGH, as in "
+                    '"x:[1,3,224,224] y:[2,1:512]"',
                     param_hint=flag,
                 )
             _refuse_repeat(name, shapes, flag)
-            shapes[name] = tuple(map(int, re.findall(r"\d+", extents)))
+            shapes[name] = shape
             rest = rest[found.end() :]
     return shapes or None
+
+
+def _extent(low: str, high: str | None) -> int | range:
+    return range(int(low), int(high) + 1) if high else int(low)
 
 
 def parse_dims(texts: Iterable[str] | None) -> dict[str, int | range] | None:
@@ -48,7 +59,7 @@ def parse_dims(texts: Iterable[str] | None) -> dict[str, int | range] | None:
             )
         name, low, high = found.groups()
         _refuse_repeat(name, dims, "--dim")
-        dims[name] = int(low) if high is None else range(int(low), int(high) + 1)
+        dims[name] = _extent(low, high)
     return dims or None
 
 

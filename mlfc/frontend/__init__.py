@@ -28,4 +28,8 @@ def import_model(source: ModelSource, binding: Binding | None = None) -> Graph:
     """The model's graph, with the types that the model gives its tensors."""
     with fork_waits():
         from mlfc.frontend.onnx.importer import import_onnx
-    return import_onnx(read_model(source), binding or Binding())
+        from mlfc.frontend.onnx.inputs import blaming_shapes, with_named_ranges
+    file = read_model(source)
+    binding = with_named_ranges(binding or Binding(), file.model.graph)
+    with blaming_shapes(binding.shapes, file.model.graph):
+        return import_onnx(file, binding)

@@ -22,7 +22,8 @@ def input_sizes(module: Module, arrays: Sequence[NDArray[Any]]) -> dict[str, int
             if not size.low <= extent <= size.high:
                 raise InputError(
                     f"{name!r} is {extent} in the input {info.name!r}, but the model was compiled "
-                    f"for {size.low} to {size.high}; compile it again with a wider range in dims="
+                    f"for {size.low} to {size.high}; compile it again with a wider range in "
+                    "dims= or shapes="
                 )
             if found.setdefault(name, extent) != extent:
                 raise InputError(

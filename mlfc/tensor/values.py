@@ -182,10 +182,15 @@ def apply(rule: Callable[..., Expr], *operands: Any, chooses: bool = False) -> A
     if all(x is None for x in masks):
         return UserTensor(result)
 
+    masks = [None if x is None else tensor.stretched(x, result.shape) for x in masks]
+    first = inner[0]
+    if chooses and isinstance(first, tensor.Tensor):
+        first = tensor.stretched(first, result.shape)
+
     def defined(index: tensor.Index) -> Expr:
         parts = [TRUE if x is None else x.broadcast_at(index) for x in masks]
         if chooses:
-            test = inner[0].broadcast_at(index) if isinstance(inner[0], tensor.Tensor) else inner[0]
+            test = first.broadcast_at(index) if isinstance(first, tensor.Tensor) else first
             parts[2:] = [op("select", rules.truth(test), *parts[2:])]
         return conjunction(parts)
 

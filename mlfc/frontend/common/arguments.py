@@ -9,7 +9,7 @@ from mlfc.relay_ir.tensors.bounds import value_bounds
 from mlfc.relay_ir.tensors.dim import bounded, is_dynamic
 from mlfc.relay_ir.tensors.operations import cast, reshape, take
 from mlfc.relay_ir.tensors.sizes import sizes_in
-from mlfc.relay_ir.tensors.tensor import Tensor, broadcast_shapes, require
+from mlfc.relay_ir.tensors.tensor import Tensor, broadcast_onto, require, stretched
 from mlfc.tir.dtype import INT64, Array
 
 Ints = Tensor | Sequence[int]
@@ -53,9 +53,12 @@ def ints(x: Ints, what: str) -> list[int]:
 
 
 def sizes(
-    x: Ints, what: str, bound: Sequence[int] | None = None, *, signed: bool = False
+    x: Ints, what: str, bound: Sequence[int] | None = None, *, floor: int | Sequence[int] = 0
 ) -> list[int]:
-    """Like `ints`, but an element may be a `Dim`. One that depends on data must be bounded."""
+    """Like `ints`, but an element may be a `Dim`. One that depends on data must be bounded.
+
+    A run in which such a one is below `floor`, or below its element of `floor`, fails.
+    """
     if not isinstance(x, Tensor) or x.value is not None:
         return ints(x, what)
     if (found := sizes_in(x)) is not None:
@@ -63,17 +66,20 @@ def sizes(
     if is_dynamic(x.size) or (bound is not None and len(bound) != x.size):
         raise UnboundedSizeError(what, x)
     flat = cast(reshape(x, [x.size]), INT64)
+    floors = [floor] * x.size if isinstance(floor, int) else floor
 
     def size(at: int) -> int:
         element = take(flat, 0, range(at, at + 1))
         if (found := sizes_in(element)) is not None:
             return found[0]
         least, most = value_bounds(flat[at])
-        limit = limit_of(flat[at], most) if bound is None else int(max(min(bound[at], most), 0))
+        if least == most and abs(most) < MAX_OPEN_SIZE:
+            limit: int | None = int(max(most, floors[at]))
+        else:
+            limit = limit_of(flat[at], most) if bound is None else int(max(min(bound[at], most), 0))
         if limit is None:
             raise UnboundedSizeError(what, x)
-        floor = -MAX_OPEN_SIZE if signed and least > -MAX_OPEN_SIZE else 0
-        low = int(min(max(least, floor), limit))
+        low = int(min(max(least, floors[at]), limit))
         fits = (element >= low) & (element <= limit)
         require(fits, f"its {what} exceeds the bounds, which allow {low} to {limit}")
         return bounded(flat[at], low, limit)
@@ -107,7 +113,8 @@ def one_of(value: _Choice, what: str, *choices: _Choice) -> _Choice:
 
 def fitting(parameter: Tensor, x: Tensor) -> Tensor:
     """The parameter, which may be smaller than `x` but must not make the result larger."""
-    shape = broadcast_shapes(parameter.shape, x.shape)
-    if len(shape) > x.rank or any(a == 1 != b for a, b in zip(x.shape, shape, strict=True)):
-        raise ModelError(f"{parameter.shape} does not broadcast to {x.shape}")
-    return parameter
+    pairs = list(zip(reversed(parameter.shape), reversed(x.shape), strict=False))
+    if parameter.rank > x.rank or any(n not in (1, m) and not is_dynamic(n, m) for n, m in pairs):
+        raise ModelError(f"the shape {parameter.shape} does not broadcast to {x.shape}")
+    shape = [n if n == 1 else broadcast_onto(n, m) for n, m in pairs]
+    return stretched(parameter, shape[::-1])

@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
+Shapes = Mapping[str, Sequence[int | range]]
+"""By the name of an input, the size of each axis or the range in which it varies."""
+
 
 class Binding(NamedTuple):
     """The arguments of `mlfc.build` that have these names, as they were given."""
 
-    shapes: Mapping[str, Sequence[int]] | None = None
+    shapes: Shapes | None = None
     dims: Mapping[str, int | range] | None = None
     constants: Mapping[str, ArrayLike] | None = None
     bounds: Mapping[str, Sequence[int]] | None = None

@@ -1,26 +1,39 @@
-"""How small and how large a value that the model computes can be, from interval arithmetic."""
+"""How small and how large a value that the model computes can be."""
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import product
 
 import numpy as np
 
+from mlfc.relay_ir.tensors.ranges import free_sizes
+from mlfc.relay_ir.tensors.sizes import element_at
 from mlfc.relay_ir.tensors.tensor import current_builder
 from mlfc.tir.analyzer import Analyzer, Bounds
-from mlfc.tir.dtype import BOOL, FLOAT32, INDEX, INT32, INT64
+from mlfc.tir.dtype import BOOL, FLOAT32, INDEX, INT32, INT64, Array
+from mlfc.tir.evaluate import evaluate
 from mlfc.tir.expr import Buffer, Const, Expr, Load, Op, cast, const, op
 from mlfc.tir.indexing import fixed_position
+from mlfc.tir.primitives import LIBRARY_FUNCTIONS
 from mlfc.tir.stage import Map, Reduce, element_of, extents
 
 _MONOTONIC: dict[str, Callable[..., float]] = {
-    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg,
-    "div": np.divide, "min": min, "max": max, "cast": float,
-    "floor": np.floor, "ceil": np.ceil, "round": np.rint, "sqrt": np.sqrt,
+    "add": operator.add, "sub": operator.sub, "mul": lambda a, b: a * b if a and b else 0.0,
+    "neg": operator.neg, "div": np.divide, "min": min, "max": max, "cast": float,
+    "floor": np.floor, "ceil": np.ceil, "round": np.rint, "sqrt": np.sqrt, "abs": abs,
+    "pow": np.power, "exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p,
+    "tanh": np.tanh, "erf": math.erf, "atan": np.arctan, "sinh": np.sinh, "cosh": np.cosh,
+    "asinh": np.arcsinh, "shl": lambda a, b: a * np.exp2(b), "shr": lambda a, b: a // np.exp2(b),
+    "lt": operator.lt, "le": operator.le,
 }  # fmt: skip
-"""These are least and greatest where their operands are, unless a divisor passes through zero."""
+"""These are least and greatest at the ends of their operands' ranges, or at zero."""
+_DOMAINS = {"sqrt": 0.0, "log": 0.0, "log1p": -1.0}
+"""The least operand that gives a number."""
+_LIBRARY_ERROR = 1e-6
+"""How far, in proportion, two libraries' results may lie apart."""
+_MAX_TRIALS = 1 << 22
 
 
 def value_bounds(value: Expr) -> Bounds:
@@ -28,6 +41,49 @@ def value_bounds(value: Expr) -> Bounds:
 
     It ignores overflow, NaN and empty reductions, so a run must still check the value.
     """
+    try:
+        with np.errstate(all="ignore"):
+            return _by_trial(value) or _by_intervals(value)
+    except RecursionError:
+        return Bounds()
+
+
+class _NotOfSizesError(Exception):
+    pass
+
+
+def _by_trial(value: Expr) -> Bounds | None:
+    """For a value that is made of a few sizes: its bounds, from trying each of theirs.
+
+    Intervals would put `n * (m / n)` far above `m`.
+    """
+
+    @cache
+    def spelled_out(expr: Expr) -> Expr:
+        if expr.dtype == INDEX and [*free_sizes(expr)] == [expr]:
+            return expr
+        if isinstance(expr, Load):
+            if (element := element_at(expr)) is None:
+                raise _NotOfSizesError
+            return spelled_out(element)
+        if isinstance(expr, Op) and expr.name in LIBRARY_FUNCTIONS:
+            raise _NotOfSizesError
+        return expr.with_args([*map(spelled_out, expr.args)]) if expr.args else expr
+
+    try:
+        sizes = free_sizes(value := spelled_out(value))
+    except _NotOfSizesError:
+        return None
+    if value.vars or math.prod(high - low + 1 for low, high in sizes.values()) > _MAX_TRIALS:
+        return None
+    grids = np.ix_(*(np.arange(low, high + 1, dtype=np.int64) for low, high in sizes.values()))
+    found = evaluate(value, dict(zip(sizes, grids, strict=True))).astype(np.float64)
+    # A size of zero may make a quotient of sizes infinite, and an integer the greatest.
+    found = found[np.abs(found) < 2.0**63]
+    return Bounds(float(found.min()), float(found.max())) if found.size else None
+
+
+def _by_intervals(value: Expr) -> Bounds:
     builder = current_builder()
 
     @cache
@@ -37,53 +93,76 @@ def value_bounds(value: Expr) -> Bounds:
         match expr:
             case Const(number):
                 return Bounds(number, number)
-            case _ if expr.dtype == BOOL:
-                return Bounds(0, 1)
             case Load(buffer, indices):
-                stage = builder.producers.get(buffer)
-                if (at := fixed_position(expr)) is None:
-                    return anywhere_in(buffer)
-                if isinstance(stage, Map):
-                    return of(analyzer.simplify(element_of(stage, indices)), analyzer)
-                if (array := builder.constants.get(buffer)) is not None:
-                    return Bounds(float(array[at]), float(array[at]))
+                if (element := element_at(expr)) is not None:
+                    return of(analyzer.simplify(element), analyzer)
+                if buffer not in builder.producers and buffer in builder.constants:
+                    return _in_table(builder.constants[buffer], indices)
                 return anywhere_in(buffer)
-            case Op("select" | "guard", (_, a, b)):
-                ends = *of(a, analyzer), *of(b, analyzer)
+            case Op("select" | "guard", (test, a, b)):
+                always, ever = of(test, analyzer)
+                ends = [*(of(a, analyzer) if ever else ()), *(() if always else of(b, analyzer))]
                 return Bounds(min(ends), max(ends))
-            case Op("mod", (_, b)) if of(b, analyzer).low > 0:
-                return Bounds(0, of(b, analyzer).high - (not expr.dtype.is_float))
-            case Op("div", (_, b)) if of(b, analyzer).low <= 0 <= of(b, analyzer).high:
-                pass
-            case Op(name, args) if name in _MONOTONIC:
-                corners = product(*(of(arg, analyzer) for arg in args))
-                found = np.array([_MONOTONIC[name](*map(float, x)) for x in corners])
-                found = found.astype(np.float32) if expr.dtype == FLOAT32 else found
-                found = found if expr.dtype.is_float else np.trunc(found)
-                if not np.isnan(found).any():
-                    return Bounds(float(found.min()), float(found.max()))
+            case Op(name, args):
+                found = _of_primitive(name, [of(x, analyzer) for x in args], expr)
+                return found & Bounds(0, 1) if expr.dtype == BOOL else found
         return Bounds()
 
     @cache
     def anywhere_in(buffer: Buffer) -> Bounds:
         stage = builder.producers.get(buffer)
-        if stage is None and (array := builder.constants.get(buffer)) is not None and array.size:
-            return Bounds(float(array.min()), float(array.max()))
+        if buffer.dtype == BOOL:
+            return Bounds(0, 1)
         if not isinstance(stage, Map | Reduce):
             return Bounds()
         each = of(stage.values[stage.outputs.index(buffer)], stage.analyzer)
         if isinstance(stage, Map) or stage.reducer not in ("add", "mul"):
             return each
-        if stage.reducer == "mul":
-            return Bounds()
         count = max(math.prod(extents(stage.over)), 1)
+        if stage.reducer == "mul":
+            most = float(np.power(max(-each.low, each.high, 1.0), count))
+            return Bounds(0 if each.low >= 0 else -most, most)
         return Bounds(min(each.low, 0), max(each.high, 0)).scaled(count)
 
-    try:
-        with np.errstate(all="ignore"):
-            return of(value, Analyzer())
-    except RecursionError:
+    return of(value, Analyzer())
+
+
+def _in_table(table: Array, indices: Sequence[Expr]) -> Bounds:
+    """The bounds of those elements that the indices can pick."""
+    part = table[
+        tuple(slice(x.value, x.value + 1) if isinstance(x, Const) else np.s_[:] for x in indices)
+    ]
+    return Bounds(float(part.min()), float(part.max())) if part.size else Bounds()
+
+
+def _of_primitive(name: str, operands: list[Bounds], expr: Expr) -> Bounds:
+    match name, operands:
+        case "eq" | "ne", [a, b] if a.high < b.low or b.high < a.low:
+            return Bounds(name == "ne", name == "ne")
+        case "cast", [a] if expr.dtype == BOOL:
+            return Bounds(a.low > 0 or a.high < 0, 1)
+        case "sin" | "cos", _:
+            return Bounds(-1, 1)
+        case "mod" | "rem", [a, b] if b.low > 0:
+            most = b.high - (not expr.dtype.is_float)
+            return Bounds(-most if name == "rem" and a.low < 0 else 0, most)
+        case "div", [_, b] if b.low <= 0 <= b.high:
+            return Bounds()
+        case "pow", [a, b] if a.low < 0:
+            whole = b.low == b.high and float(b.low).is_integer()
+            if not whole or b.low < 0:
+                return Bounds()
+        case _, [a] if name in _DOMAINS:
+            operands = [Bounds(*(max(x, _DOMAINS[name]) for x in a))]
+    if name not in _MONOTONIC:
         return Bounds()
+    corners = product(*([*x, *[0] * (x.low < 0 < x.high)] for x in operands))
+    found = np.array([_MONOTONIC[name](*map(float, x)) for x in corners], np.float64)
+    if name in LIBRARY_FUNCTIONS:
+        found = np.outer(found, [1 - _LIBRARY_ERROR, 1 + _LIBRARY_ERROR])
+    found = found.astype(np.float32) if expr.dtype == FLOAT32 else found
+    found = found if expr.dtype.is_float else np.trunc(found)
+    return Bounds() if np.isnan(found).any() else Bounds(float(found.min()), float(found.max()))
 
 
 def distance(start: Expr, end: Expr) -> int | None:

@@ -114,10 +114,10 @@ class Dim(Symbolic, _Number):
         return _quotient(other, self) if _is_size(other) else NotImplemented
 
     def __mod__(self, other: Any) -> Any:
-        if not _is_size(other):
-            return NotImplemented
-        exact = _exact_quotient(self, other) is not None
-        return 0 if exact else size_of(self.expr % as_expr(other))
+        return _remainder(self, other) if _is_size(other) else NotImplemented
+
+    def __rmod__(self, other: Any) -> Any:
+        return _remainder(other, self) if _is_size(other) else NotImplemented
 
 
 def _is_size(value: object) -> bool:
@@ -157,9 +157,23 @@ def _quotient(dividend: int, divisor: int) -> int:
     if exact is not None:
         return exact
     if isinstance(divisor, Dim):
-        reach = int(max(map(abs, Analyzer().bounds(as_expr(dividend)))))
-        return size_of(op("min", op("max", as_expr(dividend) // divisor.expr, -reach), reach))
+        low, high = Analyzer().bounds(as_expr(dividend))
+        most = int(max(-low, high)) // int(max(divisor.low, 1))
+        fewest = -most - 1 if min(low, divisor.low) < 0 else 0
+        if low >= 0 and divisor.low > 0:
+            fewest = int(low // divisor.high)
+        return size_of(op("min", op("max", as_expr(dividend) // divisor.expr, fewest), most))
     return size_of(as_expr(-dividend if divisor < 0 else dividend) // abs(divisor))
+
+
+def _remainder(dividend: int, divisor: int) -> int:
+    if _exact_quotient(dividend, divisor) is not None:
+        return 0
+    rest = as_expr(dividend) % as_expr(divisor)
+    if isinstance(divisor, Dim):
+        fewest, most = int(min(divisor.low + 1, 0)), int(max(divisor.high - 1, 0))
+        rest = op("min", op("max", rest, fewest), most)
+    return size_of(rest)
 
 
 def size_of(index: Expr) -> int:

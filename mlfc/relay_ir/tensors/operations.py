@@ -19,6 +19,7 @@ from mlfc.relay_ir.tensors.tensor import (
     primitive,
     reduce,
     same_size,
+    stretched,
 )
 from mlfc.tir import expr
 from mlfc.tir.dtype import FLOAT32, INT32, DType
@@ -140,7 +141,8 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
 
 def expand(x: Tensor, shape: Shape) -> Tensor:
     """`x` repeated to fill the broadcast of its own shape with `shape`."""
-    return compute(broadcast_shapes(x.shape, shape), x.broadcast_at)
+    shape = broadcast_shapes(x.shape, shape)
+    return compute(shape, stretched(x, shape).broadcast_at)
 
 
 def along(x: Tensor, axis: int, rank: int) -> Tensor:
@@ -218,6 +220,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if (depths[0] != depths[1] and not is_dynamic(*depths)) or a.dtype != b.dtype:
         raise ModelError(f"{a.dtype}{list(a.shape)} cannot multiply {b.dtype}{list(b.shape)}")
     shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    a, b = (stretched(x, (*shape[:-2], *x.shape[-2:])) for x in (a, b))
 
     def term(i: Index, r: Index) -> Expr:
         *batch, row, column = i

@@ -18,6 +18,8 @@ from mlfc.tir.visit import rewrite_loads, substitute
 
 _MAX_SIZES = 64
 _EXACT_FLOATS = 1 << 24
+_MAX_CHOSEN = (1 << 31) - 1
+"""An index has 32 bits on some targets."""
 _ARITHMETIC = ("add", "sub", "mul", "neg", "min", "max", "mod", "lt", "le", "eq", "ne")
 _LOGIC = ("and", "or", "not")
 
@@ -40,7 +42,7 @@ def sizes_in(x: Tensor) -> list[int] | None:
 
 class _Lifter:
     def __init__(self) -> None:
-        self._builder, self._analyzer = current_builder(), Analyzer()
+        self._analyzer = Analyzer()
         self._lifted: dict[Expr, Expr] = {}
 
     def lift(self, expr: Expr) -> Expr:
@@ -69,9 +71,7 @@ class _Lifter:
             case Op("cast", (a,)) if expr.dtype.bits >= 32:
                 return op("select", self.lift(a), 1, 0) if a.dtype == BOOL else self.lift(a)
             case Op("select" | "guard", (test, a, b)):
-                if isinstance(test := self.lift(test), Const):
-                    return self.lift(a if test.value else b)
-                return op("select", test, self.lift(a), self.lift(b))
+                return self._choice(test, a, b)
             case Op("div", (a, b)) if self._analyzer.proves(
                 (self.lift(a) >= 0) & (self.lift(b) > 0)
             ):
@@ -93,37 +93,65 @@ class _Lifter:
                 size = self.lift(a)
             case Op("add" | "sub" | "mul" | "min" | "max" as name, args):
                 size = self._analyzer.simplify(op(name, *map(self.lift, args)))
+            case Op("div", (a, b)) if self._analyzer.proves(self.lift(b) > 0):
+                above, below = size_of(self.lift(a)), size_of(self.lift(b))
+                if above % below != 0:
+                    raise _NotASizeError
+                size = as_expr(above // below)
             case _:
                 raise _NotASizeError
         if expr.dtype.bits < 32 or max(map(abs, self._analyzer.bounds(size))) > _EXACT_FLOATS:
             raise _NotASizeError
         return size
 
-    def _looked_up(self, load: Load) -> Expr:
-        if (at := fixed_position(load)) is not None and load.buffer in self._builder.constants:
-            return const(self._builder.constants[load.buffer][at], load.dtype)
-        return load
-
     def _element(self, load: Load) -> Expr:
-        indices = [
-            self._analyzer.simplify(rewrite_loads(index, self._looked_up)) for index in load.indices
-        ]
-        stage = self._builder.producers.get(load.buffer)
-        if fixed_position(load.buffer[indices]) is None:
+        if (element := element_at(load)) is None:
             raise _NotASizeError
-        if load.buffer in self._builder.constants:
-            return self.lift(self._looked_up(load.buffer[indices]))
-        if isinstance(stage, Map):
-            return self.lift(element_of(stage, indices))
-        if isinstance(stage, Reduce) and len(stage.values) == 1:
-            return self._combined(stage, indices)
-        raise _NotASizeError
+        return self.lift(element)
 
-    def _combined(self, stage: Reduce, indices: Sequence[Expr]) -> Expr:
-        if np.prod(extents(stage.over)) > _MAX_SIZES or stage.where.buffers or stage.where.vars:
-            raise _NotASizeError
-        total = stage.identity
-        for at in np.ndindex(*extents(stage.over)):
-            values = dict(zip(stage.all_axes, [*indices, *map(const, at)], strict=True))
-            total = stage.combine(total, [substitute(stage.value, dict(values.items()))])
-        return self.lift(total[0])
+    def _choice(self, test: Expr, a: Expr, b: Expr) -> Expr:
+        """A flag that only a run gives may choose between sizes, as an `If` does."""
+        try:
+            test = self.lift(test)
+        except _NotASizeError:
+            if not (isinstance(test, Load) and fixed_position(test) is not None):
+                raise
+            ends = (end for x in (a, b) for end in self._analyzer.bounds(self.lift(x)))
+            if a.dtype == BOOL or max(map(abs, ends)) > _MAX_CHOSEN:
+                raise
+        if isinstance(test, Const):
+            return self.lift(a if test.value else b)
+        return op("select", test, self.lift(a), self.lift(b))
+
+
+def element_at(load: Load) -> Expr | None:
+    """What a load at a fixed place reads: a constant, or the expression that computes it."""
+    builder = current_builder()
+    indices = [Analyzer().simplify(rewrite_loads(index, _looked_up)) for index in load.indices]
+    stage = builder.producers.get(load.buffer)
+    if fixed_position(load.buffer[indices]) is None:
+        return None
+    if load.buffer in builder.constants:
+        return _looked_up(load.buffer[indices])
+    if isinstance(stage, Map):
+        return element_of(stage, indices)
+    if isinstance(stage, Reduce) and len(stage.values) == 1:
+        return _combined(stage, indices)
+    return None
+
+
+def _looked_up(load: Load) -> Expr:
+    constants = current_builder().constants
+    if (at := fixed_position(load)) is not None and load.buffer in constants:
+        return const(constants[load.buffer][at], load.dtype)
+    return load
+
+
+def _combined(stage: Reduce, indices: Sequence[Expr]) -> Expr | None:
+    if np.prod(extents(stage.over)) > _MAX_SIZES or stage.where.buffers or stage.where.vars:
+        return None
+    total = stage.identity
+    for at in np.ndindex(*extents(stage.over)):
+        values = dict(zip(stage.all_axes, [*indices, *map(const, at)], strict=True))
+        total = stage.combine(total, [substitute(stage.value, dict(values.items()))])
+    return total[0]

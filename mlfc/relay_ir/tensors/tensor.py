@@ -20,7 +20,8 @@ from numpy.typing import ArrayLike
 from mlfc.errors import ModelError
 from mlfc.relay_ir.constants import Constants
 from mlfc.relay_ir.graph import Graph, Node, Origin, Port
-from mlfc.relay_ir.tensors.dim import Dim, capacity, is_dynamic, least
+from mlfc.relay_ir.tensors.dim import Dim, capacity, greatest, is_dynamic, size_of
+from mlfc.relay_ir.tensors.ranges import is_possible
 from mlfc.support.limits import check_tensor_size
 from mlfc.tir.dtype import INT64, Array, DType
 from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Operand, as_expr, op
@@ -33,6 +34,8 @@ Shape = tuple[int, ...]
 """The size of each axis. A size may be a `Dim`."""
 Index = tuple[Expr, ...]
 """A position in a tensor, with an expression for each axis."""
+
+_NO_BROADCAST = "two sizes that must be equal differ, and neither broadcasts"
 
 _current: ContextVar[GraphBuilder] = ContextVar("builder")
 
@@ -70,7 +73,7 @@ class Tensor:
         return self.buffer[indices]
 
     def broadcast_at(self, index: Sequence[Expr]) -> Expr:
-        """The element that broadcasting puts at `index`."""
+        """The element that broadcasting puts at `index`. Sizes that vary need `stretched` first."""
         own = index[len(index) - self.rank :]
         return self[[ZERO if n == 1 else i for i, n in zip(own, self.buffer.shape, strict=True)]]
 
@@ -141,6 +144,8 @@ class GraphBuilder:
         self.is_trial = False
         """Whether the graph will be thrown away, so that its tensors may have any size."""
         self.producers: dict[Buffer, Stage] = {}
+        self.checked: list[tuple[Expr, Expr]] = []
+        """What runs check about sizes: under which predicate, and the condition."""
         self._inputs: list[Port] = []
         self._given: dict[Buffer, Array] = {}
         self._nodes: list[Node] = []
@@ -328,25 +333,84 @@ def require(condition: Tensor, fault: str) -> None:
         raise ModelError(fault)
 
 
+def can_happen(condition: Expr) -> bool:
+    """Whether a condition on sizes may hold in a run that passes the checks made so far."""
+    builder = _current.get()
+    facts = [fact for under, fact in builder.checked if under in (TRUE, builder.predicate)]
+    return is_possible(condition, facts)
+
+
+def _require_of_sizes(condition: Expr, fault: str) -> None:
+    builder = _current.get()
+    require(compute((), lambda _: condition), fault)
+    # The body of a loop may never run.
+    if not builder.iterations and (builder.predicate, condition) not in builder.checked:
+        builder.checked.append((builder.predicate, condition))
+
+
 def same_size(a: int, b: int) -> int:
     """One of two sizes that must be equal. If only a run can tell, that run checks."""
     gap = a - b
     if isinstance(gap, Dim) and gap.low <= 0 <= gap.high:
-        require(compute((), lambda _: op("eq", gap.expr, 0)), "two sizes that must be equal differ")
+        _require_of_sizes(op("eq", gap.expr, 0), "two sizes that must be equal differ")
     elif is_dynamic(gap) or gap:
         raise ModelError(f"the sizes {a} and {b} must be equal")
     return min((a, b), key=lambda size: (capacity(size), is_dynamic(size)))
 
 
+def _is_one(size: int) -> Expr:
+    return op("eq", as_expr(size), 1)
+
+
+def _may_yield(size: int, other: int) -> bool:
+    """Whether some run has `size` at 1, and `other` at something else."""
+    return size != other and can_happen(_is_one(size) & ~_is_one(other))
+
+
+def broadcast_onto(size: int, other: int) -> int:
+    """The size of an axis that `size` must fill: it is either `other`, or 1."""
+    if not _may_yield(size, other):
+        return size if size == other else same_size(size, other)
+    _require_of_sizes(_is_one(size) | op("eq", as_expr(size - other), 0), _NO_BROADCAST)
+    return other
+
+
 def _broadcast_size(a: int, b: int) -> int:
-    """A size that varies is taken for 1 only if it cannot be more."""
-    small, large = sorted((a, b), key=capacity)
-    if not is_dynamic(small) or capacity(small) != 1 or capacity(large) == 1:
-        return same_size(a, b)
-    require(
-        compute((), lambda _: as_expr(small) >= least(large, 1)), "an empty axis cannot broadcast"
-    )
-    return large
+    if not _may_yield(b, a):
+        return broadcast_onto(a, b)
+    if not _may_yield(a, b):
+        return broadcast_onto(b, a)
+    _require_of_sizes(_is_one(a) | _is_one(b) | op("eq", as_expr(a - b), 0), _NO_BROADCAST)
+    # One order, so that the same two sizes always give the same one.
+    first, second = sorted(map(as_expr, (a, b)), key=lambda size: size.rank)
+    if can_happen((first < 1) | (second < 1)):
+        return size_of(op("select", op("eq", first, 1), second, first))
+    return size_of(op("max", first, second))
+
+
+def stretched(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`x`, repeated along each axis whose size varies, in the runs in which it is 1.
+
+    `shape` is what `x` broadcasts to. Where no run can need it, this is `x` itself.
+    """
+    sizes = list(zip(x.shape, shape[len(shape) - x.rank :], strict=True))
+    axes = [
+        n
+        for n, (old, new) in enumerate(sizes)
+        if capacity(old) > 1 and (capacity(old) < capacity(new) or _may_yield(old, new))
+    ]
+    if not axes:
+        return x
+
+    def element(i: Index) -> Expr:
+        held = list(i)
+        for n in axes:
+            held[n] = op("min", i[n], greatest(x.shape[n] - 1, 0))
+        # A run that repeats nothing reads whole vectors.
+        is_whole = conjunction([as_expr(x.shape[n]) >= sizes[n][1] for n in axes])
+        return op("guard", is_whole, x[i], x[held])
+
+    return compute([new if n in axes else old for n, (old, new) in enumerate(sizes)], element)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -366,9 +430,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 def elementwise(function: Callable[..., Expr], *operands: TensorLike) -> Tensor:
     """Apply a function of scalars. Python numbers reach it as they are."""
     shape = broadcast_shapes(*(x.shape for x in operands if isinstance(x, Tensor)))
+    parts = [stretched(x, shape) if isinstance(x, Tensor) else x for x in operands]
     return compute(
         shape,
-        lambda i: function(*(x.broadcast_at(i) if isinstance(x, Tensor) else x for x in operands)),
+        lambda i: function(*(x.broadcast_at(i) if isinstance(x, Tensor) else x for x in parts)),
     )
 
 

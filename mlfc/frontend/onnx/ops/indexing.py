@@ -18,7 +18,16 @@ from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors.bounds import distance
 from mlfc.relay_ir.tensors.dim import bounded, capacity, greatest, is_dynamic, least, size_of
 from mlfc.relay_ir.tensors.dynamic import resized
-from mlfc.relay_ir.tensors.operations import concatenate, reshape, scalar, strided, take, with_item
+from mlfc.relay_ir.tensors.operations import (
+    concatenate,
+    maximum,
+    minimum,
+    reshape,
+    scalar,
+    strided,
+    take,
+    with_item,
+)
 from mlfc.relay_ir.tensors.sizes import sizes_in
 from mlfc.relay_ir.tensors.tensor import (
     Index,
@@ -152,7 +161,9 @@ def _positions(given: Ints, what: str, x: Tensor) -> list[int]:
             raise UnknownValueError(what, given)
         reach = max(x.buffer.shape, default=0) + 1
         count = same_size(given.size, given.buffer.size)
-        return [bounded(given[at], -reach, reach) for at in range(count)]
+        # Clamped first, since an index has 32 bits on some targets, and exporters write 2^63 - 1.
+        near = minimum(maximum(given, -reach), reach)
+        return [bounded(near[at], -reach, reach) for at in range(count)]
     return [n if is_dynamic(n) else max(-_FAR, min(n, _FAR)) for n in sizes(given, what)]
 
 
@@ -214,16 +225,21 @@ def pad(
 ) -> Tensor:
     """`x` widened, or cut by a negative pad. `pads` lists each axis's start, and then each end."""
     one_of(mode, "mode", "constant", "reflect", "edge", "wrap")
-    widths = sizes(pads, "pads", signed=True)
     along = axes_in(range(x.rank) if axes is None else ints(axes, "axes"), x.rank)
-    expect(len(widths) == 2 * len(along), f"it needs {2 * len(along)} pads, not {len(widths)}")
+    count = pads.size if isinstance(pads, Tensor) else len(pads)
+    expect(is_dynamic(count) or count == 2 * len(along), f"it needs {2 * len(along)} pads")
+    widths = sizes(pads, "pads", floor=[-x.buffer.shape[axis] for axis in along] * 2)
     before, shape = [0] * x.rank, list(x.shape)
     for axis, low, high in zip(along, widths, widths[len(along) :], strict=False):
-        shape[axis] += low + high
+        extent = x.shape[axis]
+        problem = f"the result would have the shape {with_item(shape, axis, extent + low + high)}"
+        expect_at_most(-low - high, extent, f"{problem}, with a size below 0")
+        shape[axis] = greatest(extent + low + high, 0)
         # The other modes repeat what is left after a negative pad has cut.
         before[axis] = low if mode == "constant" else greatest(low, 0)
         if mode != "constant":
-            x = strided(x, axis, before[axis] - low, shape[axis] - before[axis] - greatest(high, 0))
+            cut = least(greatest(-low, 0), extent)
+            x = strided(x, axis, cut, greatest(extent - cut + least(high, 0), 0))
     if mode != "constant":
         expect_at_most(least(math.prod(shape), 1), x.size, "an empty tensor has nothing to repeat")
     fill = scalar(value) if isinstance(value, Tensor) else as_expr(value or 0, x.dtype)
@@ -242,7 +258,7 @@ def pad(
 def _folded(index: Expr, extent: int, mode: str) -> Expr:
     """The element that padding repeats at an index beyond the axis."""
     if mode == "edge" or capacity(extent) <= 1:
-        return op("min", op("max", index, 0), extent - 1)
+        return op("min", op("max", index, 0), greatest(extent - 1, 0))
     if mode == "wrap":
         return index % greatest(extent, 1)
     period = greatest(2 * (extent - 1), 1)

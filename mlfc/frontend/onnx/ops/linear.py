@@ -14,7 +14,15 @@ from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors import operations
 from mlfc.relay_ir.tensors.dim import capacity
 from mlfc.relay_ir.tensors.operations import cast, move_axis, reshape
-from mlfc.relay_ir.tensors.tensor import Index, Tensor, broadcast_shapes, compute, expect, reduce
+from mlfc.relay_ir.tensors.tensor import (
+    Index,
+    Tensor,
+    broadcast_shapes,
+    compute,
+    expect,
+    reduce,
+    stretched,
+)
 from mlfc.tir.dtype import FLOAT64
 from mlfc.tir.expr import Expr
 
@@ -70,7 +78,10 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
     for x, labels in zip(operands, terms, strict=True):
         for label, extent in zip(labels, x.shape, strict=True):
             (extents[label],) = broadcast_shapes((extents.get(label, 1),), (extent,))
-    pending = list(zip(operands, terms, strict=True))
+    pending = [
+        (stretched(x, [extents[label] for label in labels]), labels)
+        for x, labels in zip(operands, terms, strict=True)
+    ]
 
     def labels_of(chosen: Iterable[int]) -> _Labels:
         return tuple(dict.fromkeys(label for n in chosen for label in pending[n][1]))

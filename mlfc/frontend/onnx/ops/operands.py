@@ -16,4 +16,5 @@ def of_shape(x: Tensor, shape: Shape, what: str) -> Tensor:
 
 def expect_at_most(size: int, limit: int, problem: str) -> None:
     """Refuse a size that exceeds the limit. Where only a run can tell, that run checks."""
-    require(compute((), lambda _: as_expr(size) <= as_expr(limit)), problem)
+    if is_dynamic(size, limit) or size > limit:
+        require(compute((), lambda _: as_expr(size) <= as_expr(limit)), problem)

@@ -1,15 +1,14 @@
 """Resize and Upsample."""
 
+import functools
 import math
 from collections.abc import Sequence
-from functools import partial
-
-import numpy as np
 
 from mlfc.errors import ModelError
 from mlfc.frontend.common import arguments
-from mlfc.frontend.common.arguments import axes_in, known, one_of
+from mlfc.frontend.common.arguments import axes_in, one_of
 from mlfc.frontend.onnx.registry import onnx_op
+from mlfc.relay_ir.tensors.bounds import value_bounds
 from mlfc.relay_ir.tensors.dim import capacity, is_dynamic
 from mlfc.relay_ir.tensors.nn.resize import (
     Alignment,
@@ -20,8 +19,8 @@ from mlfc.relay_ir.tensors.nn.resize import (
     resample,
 )
 from mlfc.relay_ir.tensors.nn.taps import cubic_taps, linear_taps
-from mlfc.relay_ir.tensors.operations import cast, take
-from mlfc.relay_ir.tensors.tensor import Shape, Tensor, constant, expect
+from mlfc.relay_ir.tensors.operations import cast, maximum, minimum, reshape, take
+from mlfc.relay_ir.tensors.tensor import Shape, Tensor, constant, expect, require
 from mlfc.tir.dtype import FLOAT32, INT64
 
 _CROP = "tf_crop_and_resize"
@@ -77,15 +76,21 @@ def resize(
     if mode == "nearest":
         rounding = _ROUNDINGS[nearest_mode] if opset >= 11 else Rounding.UP_IF_SHRINKING
         return resample(x, scalings, rounding, extrapolation_value)
-    taps = linear_taps if mode == "linear" else partial(cubic_taps, a=cubic_coeff_a)
+    taps = linear_taps if mode == "linear" else functools.partial(cubic_taps, a=cubic_coeff_a)
     method = Interpolation(taps, bool(antialias), bool(exclude_outside))
     return resample(x, scalings, method, extrapolation_value)
 
 
 @onnx_op("Upsample")
-def upsample(x: Tensor, scales: Tensor | Sequence[float], *, mode: str = "nearest") -> Tensor:
+def upsample(
+    x: Tensor,
+    scales: Tensor | Sequence[float],
+    *,
+    mode: str = "nearest",
+    bound: Shape | None = None,
+) -> Tensor:
     factors = scales if isinstance(scales, Tensor) else constant(scales, FLOAT32)
-    return resize(x, factors, mode="linear" if mode == "bilinear" else mode, opset=10)
+    return resize(x, factors, mode="linear" if mode == "bilinear" else mode, opset=10, bound=bound)
 
 
 def _targets(
@@ -94,15 +99,18 @@ def _targets(
     sizes: Tensor | None,
     policy: str,
     bound: Sequence[int] | None,
-) -> list[tuple[int, float | None]]:
+) -> list[tuple[int, float | Tensor | None]]:
     """The new extent and the scale of each axis, which is None if it is just the extents' ratio."""
     given = [x for x in (scales, sizes) if x is not None and x.size]
     expect(len(given) == 1, "it needs either scales or sizes")
     expect(given[0].shape == (len(extents),), f"it needs {len(extents)} scales or sizes")
     if given[0] is scales:
-        factors = known(given[0], "scales")
-        expect(bool(np.all((factors > 0) & np.isfinite(factors))), f"its scales are {factors}")
-        return [(_scaled(n, x), x) for n, x in zip(extents, map(float, factors), strict=True)]
+        factors = given[0]
+        require((factors > 0) & (factors < math.inf), "a scale is not a positive number")
+        each = [_scale(factors, n) for n in range(len(extents))]
+        return [
+            (_scaled(extents[n], x, bound[n] if bound else None), x) for n, x in enumerate(each)
+        ]
     pairs = list(zip(arguments.sizes(given[0], "sizes", bound), extents, strict=True))
     for size, extent in pairs:
         fits = size == extent or ((is_dynamic(size) or size >= 0) and capacity(extent) > 0)
@@ -110,17 +118,37 @@ def _targets(
     one_of(policy, "keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if policy == "stretch":
         return [(size, None) for size, _ in pairs]
+    if any(is_dynamic(*pair) for pair in pairs):
+        shares = (constant(size, FLOAT32) / constant(extent, FLOAT32) for size, extent in pairs)
+        common = functools.reduce(minimum if policy == "not_larger" else maximum, shares)
+        most = [capacity(size) for size, _ in pairs] if policy == "not_larger" else bound
+        rounded = (common * constant(extent, FLOAT32) + 0.5 for extent in extents)
+        return [(_truncated(x, most[n] if most else None), common) for n, x in enumerate(rounded)]
     ratios = [1.0 if size == extent else size / extent for size, extent in pairs]
     scale = min(ratios) if policy == "not_larger" else max(ratios)
     return [(math.floor(extent * scale + 0.5), scale) for extent in extents]
 
 
-def _scaled(extent: int, scale: float) -> int:
+def _scale(scales: Tensor, at: int) -> float | Tensor:
+    """A number if it is the same in every run, as twice a size over that size is."""
+    if scales.value is not None:
+        return float(scales.value[at])
+    scale = reshape(take(scales, 0, range(at, at + 1)), ())
+    low, high = value_bounds(scale[()])
+    return float(low) if low == high and 0 < low < math.inf else scale
+
+
+def _scaled(extent: int, scale: float | Tensor, bound: int | None) -> int:
     """The product is rounded to float32, and then down. Where it is exact, it stays a formula."""
-    above, below = scale.as_integer_ratio()
-    if below == 1 or capacity(extent) * above < 2**24:
-        return extent * above // below
-    return arguments.sizes(cast(constant(extent, FLOAT32) * scale, INT64), "size")[0]
+    if not isinstance(scale, Tensor):
+        above, below = scale.as_integer_ratio()
+        if below == 1 or capacity(extent) * above < 2**24:
+            return extent * above // below
+    return _truncated(constant(extent, FLOAT32) * scale, bound)
+
+
+def _truncated(size: Tensor, bound: int | None) -> int:
+    return arguments.sizes(cast(size, INT64), "size", None if bound is None else [bound])[0]
 
 
 def _crops(roi: Tensor | None, count: int) -> list[Crop | None]:

@@ -10,7 +10,7 @@ from mlfc.frontend.common.arguments import Ints, axes_in, axis_in, ints, known, 
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.frontend.onnx.values import Value
 from mlfc.relay_ir.tensors import operations
-from mlfc.relay_ir.tensors.dim import Dim, greatest, is_dynamic
+from mlfc.relay_ir.tensors.dim import greatest, is_dynamic
 from mlfc.relay_ir.tensors.operations import scalar
 from mlfc.relay_ir.tensors.sizes import sizes_in
 from mlfc.relay_ir.tensors.tensor import (
@@ -21,7 +21,6 @@ from mlfc.relay_ir.tensors.tensor import (
     expect,
     full,
     primitive,
-    require,
 )
 from mlfc.tir.dtype import BOOL, FLOAT32, FLOAT64, INT64, Array, DType
 from mlfc.tir.expr import cast
@@ -105,26 +104,6 @@ def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
 @onnx_op("Size")
 def size_of(x: Tensor) -> Tensor:
     return constant(x.size, INT64)
-
-
-@onnx_op("Reshape")
-def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0, bound: Shape | None) -> Tensor:
-    wanted = sizes(shape, "shape", bound)
-    problem = f"a tensor of shape {x.shape} cannot take the shape {wanted}"
-    if not allowzero:
-        expect(0 not in wanted[x.rank :], problem)
-        for extent, old in zip(wanted, x.shape, strict=False):
-            if isinstance(extent, Dim) and extent.low <= 0 and extent != old:
-                sound = (constant(extent, INT64) > 0) | (constant(old, INT64) <= 0)
-                require(sound, "a size of 0 that only a run gives cannot copy the input's")
-        wanted = [x.shape[axis] if extent == 0 else extent for axis, extent in enumerate(wanted)]
-    fixed = [extent for extent in wanted if not is_dynamic(extent)]
-    expect(min(fixed, default=0) >= -1 and fixed.count(-1) <= 1, problem)
-    if -1 in wanted:
-        others = -math.prod(wanted)
-        expect(is_dynamic(x.size, others) or (others > 0 and x.size % others == 0), problem)
-        wanted[wanted.index(-1)] = x.size // others
-    return operations.reshape(x, wanted)
 
 
 @onnx_op("Flatten")

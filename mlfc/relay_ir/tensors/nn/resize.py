@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlfc.errors import UnsupportedError
 from mlfc.relay_ir.tensors.dim import capacity, greatest, is_dynamic, least
 from mlfc.relay_ir.tensors.nn.taps import Taps, in_floats, nearest_taps, short_sum
 from mlfc.relay_ir.tensors.operations import along, cast, where, with_item
@@ -72,20 +73,31 @@ class Scaling:
     extent: int
     size: int
     alignment: Alignment | Crop
-    scale: float | None = None
-    """Where it is given apart from their ratio, which it need not equal."""
+    scale: float | Tensor | None = None
+    """Where it is given apart from their ratio, which it need not equal. A tensor may vary."""
 
     @property
     def varies(self) -> bool:
         """Whether the scale changes from run to run."""
         unequal = self.scale is None and self.size != self.extent
-        return unequal and is_dynamic(self.size, self.extent)
+        return isinstance(self.scale, Tensor) or (unequal and is_dynamic(self.size, self.extent))
 
     @property
     def fixed_scale(self) -> float:
-        if self.scale is not None:
+        if self.varies:
+            raise UnsupportedError(
+                "antialias needs a scale that is the same in every run; give the sizes that the "
+                "scale comes from one value each, with dims= or shapes= (--dim, --input-shapes)"
+            )
+        if self.scale is not None and not isinstance(self.scale, Tensor):
             return self.scale
         return 1.0 if self.size == self.extent else self.size / self.extent
+
+    def scale_in(self, dtype: DType) -> Tensor | float:
+        """The scale as an operand: a number if it is fixed, and else a scalar of that type."""
+        if isinstance(self.scale, Tensor):
+            return cast(self.scale, dtype)
+        return constant(self.size, dtype) / self.extent if self.varies else self.fixed_scale
 
     @property
     def is_identity(self) -> bool:
@@ -101,7 +113,7 @@ class Scaling:
                 return (start + end) * 0.5 * last
             return start * last + at * (end - start) * last / gaps
         size = constant(self.size, dtype)
-        scale = size / self.extent if self.varies else self.fixed_scale
+        scale = self.scale_in(dtype)
         centres = (at + 0.5) / scale
         match self.alignment:
             case Alignment.START:
@@ -113,7 +125,7 @@ class Scaling:
             case Alignment.CENTRES_OR_START:
                 return (centres - 0.5) * least(gaps, 1)
             case Alignment.CENTRES_FROM_EDGE:
-                return centres
+                return where(primitive("eq", scale, 1), at, centres) if self.varies else centres
             case Alignment.SYMMETRIC_CENTRES:
                 return centres + (self.extent - size / scale) / 2 - 0.5
 
@@ -151,6 +163,9 @@ def _rounded(at: Tensor, rounding: Rounding, scaling: Scaling) -> Tensor:
             return primitive("ceil", at - (0.5 + _TIE))
         case Rounding.HALF_UP:
             return primitive("floor", at + (0.5 + _TIE))
+        case Rounding.UP_IF_SHRINKING if scaling.varies:
+            shrinks = primitive("lt", scaling.scale_in(at.dtype), 1)
+            return where(shrinks, primitive("ceil", at), primitive("floor", at))
         case Rounding.UP_IF_SHRINKING:
             return primitive("ceil" if scaling.fixed_scale < 1 else "floor", at)
     return primitive("ceil" if rounding is Rounding.UP else "floor", at)
