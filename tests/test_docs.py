@@ -62,6 +62,12 @@ def voice_model():
     return net.model()
 
 
+def detector_model():
+    net = Net()
+    net.Relu(net.input(normal(1, 3, 32, 32), "x", (1, 3, None, None)))
+    return net.model()
+
+
 def small_model():
     net = Net()
     net.Conv(net.input(normal(1, 3, 8, 8)), normal(4, 3, 3, 3))
@@ -86,6 +92,7 @@ def files(tmp_path_factory):
     np.savez(folder / "sentence.npz", **feeds)
     onnx.save(decoder_model(), folder / "distilgpt2.onnx")
     onnx.save(voice_model(), folder / "voice.onnx")
+    onnx.save(detector_model(), folder / "det.onnx")
     small_model().export(folder / "resnet8_int8.onnx")
     return folder
 

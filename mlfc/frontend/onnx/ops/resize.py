@@ -106,7 +106,7 @@ def _targets(
     expect(given[0].shape == (len(extents),), f"it needs {len(extents)} scales or sizes")
     if given[0] is scales:
         factors = given[0]
-        require((factors > 0) & (factors < math.inf), "a scale is not a positive number")
+        require((factors > 0) & (factors < math.inf), "its scales are not all positive numbers")
         each = [_scale(factors, n) for n in range(len(extents))]
         return [
             (_scaled(extents[n], x, bound[n] if bound else None), x) for n, x in enumerate(each)
