@@ -47,7 +47,7 @@ def require_opencl():
 
 
 @functools.cache
-def _queue():
+def opencl_queue():
     cl = require_opencl()
     devices = (x for platform in cl.get_platforms() for x in platform.get_devices())
     device = max(devices, key=lambda x: x.type & cl.device_type.GPU)
@@ -59,10 +59,10 @@ def run_on_opencl(functions, arrays, target="opencl"):
 
     Each buffer has an allocation of its own, so that Oclgrind sees any access past its end.
     """
-    cl, queue = _queue()
+    cl, queue = opencl_queue()
     compiled, source = for_device(functions, target)
     exact = queue.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-    options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+    options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt -DMLFC_DEVICE_ROUNDS"] * bool(exact)]
     program = cl.Program(queue.context, source).build(options, cache_dir=False)
     flags, lead = cl.mem_flags.COPY_HOST_PTR, np.zeros(BUFFER_ALIGNMENT, np.uint8)
     results = []

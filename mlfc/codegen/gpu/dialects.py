@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from mlfc.codegen.gpu.rounding import ROUNDED_FUNCTIONS
 from mlfc.tir.instructions.gpu_intrinsics import OPENCL_FUNCTIONS
 from mlfc.tir.stmt import LoopKind
 
@@ -85,7 +86,7 @@ _OPENCL = Dialect(
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
-{_typedefs("", "long")}{_LIMITS}""",
+{_typedefs("", "long")}{_LIMITS}{ROUNDED_FUNCTIONS}""",
     helper="{}",
     kernel="__kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))\nvoid {name}",
     param="__global char* {name}_base, ulong {name}_offset",
@@ -98,6 +99,7 @@ _OPENCL = Dialect(
     reserved=(
         *("barrier", "constant", "generic", "global", "half", "kernel", "local", "pipe", "private"),
         *OPENCL_FUNCTIONS.values(),
+        *("rounded_div", "rounded_sqrt"),
     ),
 )
 

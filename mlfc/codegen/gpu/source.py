@@ -12,7 +12,7 @@ A kernel that `can_fail` takes `STATUS` after them. A thread that fails stores a
 it, and nothing else writes it.
 
 Results need IEEE division and square roots. CUDA has them unless fast math is asked for. OpenCL
-needs `-cl-fp32-correctly-rounded-divide-sqrt`, which a device may not offer.
+source brings its own, in `rounding.py`, for the devices that lack them.
 """
 
 from collections.abc import Collection

@@ -13,7 +13,7 @@ from mlfc.runtime.gpu import cuda
 from mlfc.runtime.gpu.arrays import DeviceArray, check_apart
 from mlfc.runtime.gpu.device import DriverError, Session, refuse_fork
 from mlfc.runtime.gpu.opencl import OpenCLSession
-from mlfc.runtime.gpu.plans import read_plan
+from mlfc.runtime.gpu.plans import boundaries, read_plan
 from mlfc.runtime.graph import member
 
 
@@ -46,7 +46,8 @@ class GpuExecutor:
         kernels, size = self._code.kernels, self._plan.size
         if self._code.kind == "opencl":
             if not self._sessions:
-                self._sessions[0] = self._filled(OpenCLSession(self._images[0], kernels, size))
+                cuts = boundaries(self._code, self._plan, self._weights)
+                self._sessions[0] = self._filled(OpenCLSession(self._images[0], kernels, cuts))
             yield self._sessions[0]
             return
         driver = cuda.driver()

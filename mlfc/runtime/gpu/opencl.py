@@ -5,9 +5,11 @@ import functools
 import os
 import sys
 import weakref
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from ctypes import byref, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
+from itertools import pairwise
 
 from mlfc.errors import OptionError
 from mlfc.mlf.device import DeviceKernel, Launch
@@ -31,6 +33,7 @@ _SIGNATURES: dict[str, tuple[type, ...]] = {
     "clBuildProgram": (_P, c_uint32, _P, c_char_p, _P, _P),
     "clGetProgramBuildInfo": (_P, _P, c_uint32, c_size_t, _P, _P),
     "clCreateKernel": (_P, c_char_p, _P),
+    "clGetKernelWorkGroupInfo": (_P, _P, c_uint32, c_size_t, _P, _P),
     "clSetKernelArg": (_P, c_uint32, c_size_t, _P),
     "clEnqueueNDRangeKernel": (_P, _P, c_uint32, _P, _P, _P, c_uint32, _P, _P),
     "clEnqueueWriteBuffer": _COPY,
@@ -55,6 +58,8 @@ _ERRORS = {
 _ALL_TYPES, _GPU, _READ_WRITE, _EXACT_DIVISION = 0xFFFFFFFF, 1 << 2, 1, 1 << 7
 _TYPE, _UNITS, _THREADS, _CLOCK_MHZ, _FLOAT_CONFIG = 0x1000, 0x1002, 0x1004, 0x100C, 0x101B
 _LOCAL_BYTES, _NAME, _DRIVER_VERSION, _BUILD_LOG = 0x1023, 0x102B, 0x102D, 0x1183
+_MAX_ALLOCATION, _KERNEL_THREADS = 0x1010, 0x11B0
+_EXACT_FLAGS = b"-w -cl-fp32-correctly-rounded-divide-sqrt -DMLFC_DEVICE_ROUNDS"
 _WARP_SIZES = 0x4003, 0x4043, 0x1067
 """NVIDIA's warp, AMD's wavefront, and the multiple of threads that OpenCL 3.0 prefers."""
 
@@ -166,10 +171,30 @@ def devices() -> list[DeviceInfo]:
     ]
 
 
-class OpenCLSession:
-    """A module's built program, its queue and its block of memory, on one device."""
+def _allocations(boundaries: Sequence[int], limit: int) -> list[int]:
+    """The fewest of the boundaries that cut the block into parts of at most `limit` bytes."""
+    cuts = [0]
+    for start, stop in pairwise(boundaries):
+        if stop - start > limit:
+            raise DriverError(
+                f"a tensor or the workspace takes {stop - start} bytes, and the device allocates "
+                f"at most {limit} at once (CL_DEVICE_MAX_MEM_ALLOC_SIZE); compile for a smaller "
+                "batch, or with the graph executor, which keeps tensors apart"
+            )
+        if stop - cuts[-1] > limit:
+            cuts.append(start)
+    return [*cuts, boundaries[-1]]
 
-    def __init__(self, source: bytes, kernels: Sequence[DeviceKernel], size: int) -> None:
+
+class OpenCLSession:
+    """A module's built program, its queue and its block of memory, on one device.
+
+    A block that is too large for one allocation is cut at some of its `boundaries`.
+    """
+
+    def __init__(
+        self, source: bytes, kernels: Sequence[DeviceKernel], boundaries: Sequence[int]
+    ) -> None:
         self._cl = cl = _open(LIBRARY)
         self._kernels = kernels
         self._ready: dict[int, list[tuple[object, ...]]] = {}
@@ -178,9 +203,14 @@ class OpenCLSession:
         device = cl.chosen_device()
         context = cl.context(device)
         self._queue = self._own("CommandQueue", "clCreateCommandQueue", context, device, 0)
-        self._block = self._own("MemObject", "clCreateBuffer", context, _READ_WRITE, size, None)
+        self._cuts = _allocations(boundaries, cl.number(device, _MAX_ALLOCATION))
+        self._parts = [
+            self._own("MemObject", "clCreateBuffer", context, _READ_WRITE, stop - start, None)
+            for start, stop in pairwise(self._cuts)
+        ]
         if kernels:
             self._program = self._build(context, device, source)
+            self._check_threads(device)
 
     def _own(self, kind: str, name: str, *args: object) -> int:
         handle = self._cl.create(name, *args)
@@ -191,13 +221,34 @@ class OpenCLSession:
         cl, text = self._cl, byref(c_char_p(source))
         program = self._own("Program", "clCreateProgramWithSource", context, 1, text, None)
         exact = cl.number(device, _FLOAT_CONFIG) & _EXACT_DIVISION
-        flags = b"-w -cl-fp32-correctly-rounded-divide-sqrt" if exact else b"-w"
+        flags = _EXACT_FLAGS if exact else b"-w"
         try:
             cl("clBuildProgram", program, 1, byref(c_void_p(device)), flags, None, None)
         except DriverError as error:
             log = cl.text("clGetProgramBuildInfo", program, device, _BUILD_LOG)
             raise DriverError(f"{error}\n{log[:2000]}") from None
         return program
+
+    def _check_threads(self, device: int) -> None:
+        """A kernel that takes many registers may have fewer threads than the device allows."""
+        limits = [(self._max_threads(x.symbol, device), x.block) for x in self._kernels]
+        if exceeded := [(limit, block) for limit, block in limits if block > limit]:
+            limit, block = min(exceeded)
+            raise DriverError(
+                f"a kernel has {block} threads in a block, and the device allows it {limit} "
+                "(CL_KERNEL_WORK_GROUP_SIZE); compile with the target "
+                f"'opencl -max_num_threads={limit}'"
+            )
+
+    def _max_threads(self, symbol: str, device: int) -> int:
+        handle = self._own("Kernel", "clCreateKernel", self._program, symbol.encode())
+        data = self._cl.query("clGetKernelWorkGroupInfo", handle, device, _KERNEL_THREADS)
+        return int.from_bytes(data, sys.byteorder)
+
+    def _locate(self, offset: int) -> tuple[c_void_p, c_uint64]:
+        """The allocation that holds a place of the block, and the offset within that."""
+        number = bisect_right(self._cuts, offset) - 1
+        return c_void_p(self._parts[number]), c_uint64(offset - self._cuts[number])
 
     def write(self, offset: int, address: int, size: int) -> None:
         self._copy("clEnqueueWriteBuffer", offset, address, size)
@@ -206,7 +257,11 @@ class OpenCLSession:
         self._copy("clEnqueueReadBuffer", offset, address, size)
 
     def _copy(self, name: str, offset: int, address: int, size: int) -> None:
-        self._cl(name, self._queue, self._block, True, offset, size, address, 0, None, None)
+        for part, (start, stop) in zip(self._parts, pairwise(self._cuts), strict=True):
+            first, end = max(start, offset), min(stop, offset + size)
+            if first < end:
+                span = first - start, end - first, address + first - offset
+                self._cl(name, self._queue, part, True, *span, 0, None, None)
 
     def finish(self) -> None:
         self._cl("clFinish", self._queue)
@@ -222,7 +277,7 @@ class OpenCLSession:
         """Each launch has a kernel object of its own, so its arguments are set only once."""
         kernel = self._kernels[launch.kernel]
         handle = self._own("Kernel", "clCreateKernel", self._program, kernel.symbol.encode())
-        values = (x for offset in launch.args for x in (c_void_p(self._block), c_uint64(offset)))
+        values = (x for offset in launch.args for x in self._locate(offset))
         for index, value in enumerate(values):
             self._cl("clSetKernelArg", handle, index, ctypes.sizeof(value), byref(value))
         threads, block = c_size_t(kernel.grid * kernel.block), c_size_t(kernel.block)

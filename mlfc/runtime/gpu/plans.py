@@ -32,6 +32,16 @@ def read_plan(module: Module, code: DeviceCode) -> tuple[Plan, Weights]:
     return plan, weights
 
 
+def boundaries(code: DeviceCode, plan: Plan, weights: Weights) -> list[int]:
+    """The offsets that no buffer reaches across, in order, from the block's start to its end."""
+    places = {*plan.ports, plan.status, *(x for launch in plan.launches for x in launch.args)}
+    if code.plan:
+        # Only in this workspace do buffers of different sizes take turns in the same memory.
+        start, stop = weights[0].size, min(plan.ports, default=plan.status)
+        places = {start, *(x for x in places if not start < x < stop)}
+    return sorted({0, *places, plan.size})
+
+
 def _from_graph(module: Module, code: DeviceCode) -> tuple[Plan, Weights]:
     graph = read_graph(member(module, graph_member(module.name)))
     offsets, status = graph.lay_out(graph.storage_sizes, least=1)

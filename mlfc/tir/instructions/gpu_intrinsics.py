@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from mlfc.tir.dtype import FLOAT32
 from mlfc.tir.expr import Expr, call
 from mlfc.tir.instructions.intrinsics import intrinsic
 from mlfc.tir.primitives import LIBRARY_FUNCTIONS
@@ -22,6 +23,12 @@ def _of_floats(single: str, double: str, *args: Expr) -> Expr | None:
 
 for _name, _function in OPENCL_FUNCTIONS.items():
     intrinsic(_name, "opencl")(partial(_of_floats, _function, _function))
+
+# OpenCL rounds these two correctly only for doubles, so the source has its own for floats.
+intrinsic("sqrt", "opencl")(partial(_of_floats, "rounded_sqrt", "sqrt"))
+intrinsic("div", "opencl")(
+    lambda a, b: call("rounded_div", FLOAT32, a, b) if a.dtype == FLOAT32 else None
+)
 
 intrinsic("fma", "cuda")(partial(_of_floats, "fmaf", "fma"))
 # Unlike `*`, these are never fused with an addition, whatever options the compiler is given.

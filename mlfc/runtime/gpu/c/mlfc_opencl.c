@@ -6,6 +6,7 @@
 
 enum { MAX_DEVICES = 64, TYPE_GPU = 1 << 2, READ_WRITE = 1, EXACT_DIVISION = 1 << 7 };
 enum { DEVICE_TYPE = 0x1000, DEVICE_FLOAT_CONFIG = 0x101B, PROGRAM_BUILD_LOG = 0x1183 };
+enum { DEVICE_MAX_ALLOCATION = 0x1010, KERNEL_THREADS = 0x11B0 };
 
 #define ENTRY_POINTS(X)                                                                          \
   X(int32_t, clGetPlatformIDs, (uint32_t, void**, uint32_t*))                                    \
@@ -18,6 +19,7 @@ enum { DEVICE_TYPE = 0x1000, DEVICE_FLOAT_CONFIG = 0x101B, PROGRAM_BUILD_LOG = 0
   X(int32_t, clBuildProgram, (void*, uint32_t, void* const*, const char*, void*, void*))         \
   X(int32_t, clGetProgramBuildInfo, (void*, void*, uint32_t, size_t, void*, size_t*))            \
   X(void*, clCreateKernel, (void*, const char*, int32_t*))                                       \
+  X(int32_t, clGetKernelWorkGroupInfo, (void*, void*, uint32_t, size_t, void*, size_t*))         \
   X(int32_t, clSetKernelArg, (void*, uint32_t, size_t, const void*))                             \
   X(int32_t, clEnqueueNDRangeKernel,                                                             \
     (void*, void*, uint32_t, const size_t*, const size_t*, const size_t*, uint32_t, void*,       \
@@ -34,12 +36,20 @@ enum { DEVICE_TYPE = 0x1000, DEVICE_FLOAT_CONFIG = 0x101B, PROGRAM_BUILD_LOG = 0
 #define POINTER(result, name, parameters) result(*name) parameters;
 #define NAME(result, name, parameters) #name "\0"
 
+/* One allocation. A block that is too large for one has several, in order. */
+typedef struct part {
+  uint64_t start, stop;
+  void* memory;
+  struct part* next;
+} part;
+
 typedef struct {
   struct {
     ENTRY_POINTS(POINTER)
   } api;
   int32_t status;
-  void *device, *context, *queue, *block, *program;
+  void *device, *context, *queue, *program;
+  part* parts;
   void* kernels[]; /* One for each launch, so that arguments are set only once. */
 } session;
 
@@ -78,6 +88,59 @@ static int choose_device(mlfc_gpu_model* model, session* s) {
   return 0;
 }
 
+static uint64_t later(uint64_t place, uint64_t after, uint64_t best) {
+  return after < place && place < best ? place : best;
+}
+
+/* The first offset after `start` that no buffer reaches across. */
+static uint64_t next_boundary(const mlfc_gpu_model* model, uint64_t start) {
+  const mlfc_gpu_plan* plan = model->plan;
+  uint64_t next = later(plan->status, start, plan->size);
+  for (size_t i = 0; i < plan->num_inputs + plan->num_outputs; ++i) {
+    next = later(plan->ports[i].offset, start, next);
+  }
+  if (!model->graph_plan) {
+    /* The workspace follows the constants. Buffers of different sizes take turns in it. */
+    if (start >= plan->constants_size) return next;
+    next = plan->constants_size;
+  }
+  for (size_t i = 0; i < plan->num_launches; ++i) {
+    const mlfc_gpu_launch* launch = &plan->launches[i];
+    for (uint32_t n = 0; n < launch->num_args; ++n) next = later(launch->args[n], start, next);
+  }
+  return next;
+}
+
+static int allocate(mlfc_gpu_model* model, session* s) {
+  uint64_t limit, size = model->plan->size;
+  if (CALL(clGetDeviceInfo, s->device, DEVICE_MAX_ALLOCATION, sizeof limit, &limit, NULL)) return -1;
+  part** link = &s->parts;
+  for (uint64_t start = 0, stop; start < size; start = stop) {
+    stop = size - start <= limit ? size : next_boundary(model, start);
+    if (stop - start > limit) {
+      return mlfc_gpu_fail(model,
+                           "a tensor or the workspace takes %llu bytes, and the device allocates at "
+                           "most %llu at once (CL_DEVICE_MAX_MEM_ALLOC_SIZE); compile for a smaller "
+                           "batch, or with the graph executor, which keeps tensors apart",
+                           (unsigned long long)(stop - start), (unsigned long long)limit);
+    }
+    for (uint64_t next; stop < size && (next = next_boundary(model, stop)) - start <= limit;) {
+      stop = next;
+    }
+    part* p = *link = calloc(1, sizeof *p);
+    if (!p) return mlfc_gpu_fail(model, "the host is out of memory");
+    p->start = start, p->stop = stop, link = &p->next;
+    if (CREATE(p->memory, clCreateBuffer, s->context, READ_WRITE, stop - start, NULL)) return -1;
+  }
+  return 0;
+}
+
+static const part* part_at(const session* s, uint64_t offset) {
+  const part* p = s->parts;
+  while (p->next && offset >= p->stop) p = p->next;
+  return p;
+}
+
 static int build(mlfc_gpu_model* model, session* s) {
   uint64_t config;
   size_t size = 0;
@@ -85,7 +148,8 @@ static int build(mlfc_gpu_model* model, session* s) {
       CREATE(s->program, clCreateProgramWithSource, s->context, 1, model->images, NULL)) {
     return -1;
   }
-  const char* flags = config & EXACT_DIVISION ? "-w -cl-fp32-correctly-rounded-divide-sqrt" : "-w";
+  const char* exact = "-w -cl-fp32-correctly-rounded-divide-sqrt -DMLFC_DEVICE_ROUNDS";
+  const char* flags = config & EXACT_DIVISION ? exact : "-w";
   if (!CALL(clBuildProgram, s->program, 1, &s->device, flags, NULL, NULL)) return 0;
   s->api.clGetProgramBuildInfo(s->program, s->device, PROGRAM_BUILD_LOG, 0, NULL, &size);
   char* log = calloc(size + 1, 1);
@@ -96,6 +160,25 @@ static int build(mlfc_gpu_model* model, session* s) {
   return -1;
 }
 
+/* A kernel that takes many registers may have fewer threads than the device allows. */
+static int check_threads(mlfc_gpu_model* model, session* s) {
+  size_t least = SIZE_MAX, threads = 0, limit;
+  for (size_t i = 0; i < model->plan->num_launches; ++i) {
+    size_t block = model->kernels[model->plan->launches[i].kernel].block;
+    if (CALL(clGetKernelWorkGroupInfo, s->kernels[i], s->device, KERNEL_THREADS, sizeof limit,
+             &limit, NULL)) {
+      return -1;
+    }
+    if (block > limit && limit < least) least = limit, threads = block;
+  }
+  if (!threads) return 0;
+  return mlfc_gpu_fail(model,
+                       "a kernel has %zu threads in a block, and the device allows it %zu "
+                       "(CL_KERNEL_WORK_GROUP_SIZE); compile with the target "
+                       "'opencl -max_num_threads=%zu'",
+                       threads, least, least);
+}
+
 static int opencl_open(mlfc_gpu_model* model) {
   const mlfc_gpu_plan* plan = model->plan;
   session* s = model->session = calloc(1, sizeof *s + plan->num_launches * sizeof(void*));
@@ -104,8 +187,7 @@ static int opencl_open(mlfc_gpu_model* model) {
       choose_device(model, s) ||
       CREATE(s->context, clCreateContext, NULL, 1, &s->device, NULL, NULL) ||
       CREATE(s->queue, clCreateCommandQueue, s->context, s->device, 0) ||
-      CREATE(s->block, clCreateBuffer, s->context, READ_WRITE, plan->size, NULL) ||
-      (model->num_kernels && build(model, s))) {
+      allocate(model, s) || (model->num_kernels && build(model, s))) {
     return -1;
   }
   for (size_t i = 0; i < plan->num_launches; ++i) {
@@ -113,23 +195,36 @@ static int opencl_open(mlfc_gpu_model* model) {
     const char* symbol = model->kernels[launch->kernel].symbol;
     if (CREATE(s->kernels[i], clCreateKernel, s->program, symbol)) return -1;
     for (uint32_t n = 0; n < launch->num_args; ++n) {
-      if (CALL(clSetKernelArg, s->kernels[i], 2 * n, sizeof s->block, &s->block) ||
-          CALL(clSetKernelArg, s->kernels[i], 2 * n + 1, sizeof(uint64_t), &launch->args[n])) {
+      const part* p = part_at(s, launch->args[n]);
+      uint64_t offset = launch->args[n] - p->start;
+      if (CALL(clSetKernelArg, s->kernels[i], 2 * n, sizeof p->memory, &p->memory) ||
+          CALL(clSetKernelArg, s->kernels[i], 2 * n + 1, sizeof offset, &offset)) {
         return -1;
       }
+    }
+  }
+  return check_threads(model, s);
+}
+
+static int opencl_write(mlfc_gpu_model* model, uint64_t offset, const void* data, size_t size) {
+  session* s = model->session;
+  /* The constants come in one piece, which may fill several parts. */
+  for (size_t done = 0, count; done < size; done += count) {
+    const part* p = part_at(s, offset + done);
+    uint64_t at = offset + done, room = p->stop - at;
+    count = p->next && room < size - done ? room : size - done;
+    if (CALL(clEnqueueWriteBuffer, s->queue, p->memory, 1, at - p->start, count,
+             (const char*)data + done, 0, NULL, NULL)) {
+      return -1;
     }
   }
   return 0;
 }
 
-static int opencl_write(mlfc_gpu_model* model, uint64_t offset, const void* data, size_t size) {
-  session* s = model->session;
-  return CALL(clEnqueueWriteBuffer, s->queue, s->block, 1, offset, size, data, 0, NULL, NULL);
-}
-
 static int opencl_read(mlfc_gpu_model* model, uint64_t offset, void* data, size_t size) {
   session* s = model->session;
-  return CALL(clEnqueueReadBuffer, s->queue, s->block, 1, offset, size, data, 0, NULL, NULL);
+  const part* p = part_at(s, offset);
+  return CALL(clEnqueueReadBuffer, s->queue, p->memory, 1, offset - p->start, size, data, 0, 0, 0);
 }
 
 static int opencl_launch(mlfc_gpu_model* model, size_t first, size_t count) {
@@ -151,7 +246,10 @@ static void opencl_close(mlfc_gpu_model* model) {
     if (s->kernels[i]) s->api.clReleaseKernel(s->kernels[i]);
   }
   if (s->program) s->api.clReleaseProgram(s->program);
-  if (s->block) s->api.clReleaseMemObject(s->block);
+  for (part* p; (p = s->parts); free(p)) {
+    if (p->memory) s->api.clReleaseMemObject(p->memory);
+    s->parts = p->next;
+  }
   if (s->queue) s->api.clReleaseCommandQueue(s->queue);
   if (s->context) s->api.clReleaseContext(s->context);
   free(s);

@@ -1,0 +1,48 @@
+"""OpenCL C for a float32 quotient and square root that are correctly rounded on any device.
+
+OpenCL lets them be off by 2.5 and 3 ulp, which would move a quantised value by a step, or make
+`floor(6 / 3)` 1. So the device's result is only a guess, which its remainder then corrects. The
+remainder is small, and so is exact although its terms wrap in 32 bits.
+"""
+
+ROUNDED_FUNCTIONS = """\
+
+/* Define this only together with -cl-fp32-correctly-rounded-divide-sqrt. */
+#ifdef MLFC_DEVICE_ROUNDS
+#define rounded_div(a, b) ((a) / (b))
+#define rounded_sqrt(a) sqrt(a)
+#else
+static float rounded_div(float a, float b) {
+  if (a == 0 || b == 0 || !isfinite(a) || !isfinite(b)) return a / b;
+  int above, below;
+  float m = frexp(fabs(a), &above), n = frexp(fabs(b), &below);
+  if (m < n) m *= 2, --above;
+  /* The quotient has 26 bits, and the last also says whether any follow. */
+  uint divisor = (uint)(n * 0x1p24f), q = (uint)(m / n * 0x1p25f);
+  int rest = as_int(((uint)(m * 0x1p24f) << 25) - q * divisor);
+  for (; rest < 0; --q) rest += (int)divisor;
+  for (; rest >= (int)divisor; ++q) rest -= (int)divisor;
+  q |= rest != 0;
+  /* A subnormal result keeps fewer than 24 of them. */
+  int power = above - below, dropped = clamp(-124 - power, 2, 28);
+  q = (q + (q >> dropped & 1) + (1u << (dropped - 1)) - 1) >> dropped;
+  float size = ldexp((float)q, power - 25 + dropped);
+  return (a < 0) != (b < 0) ? -size : size;
+}
+
+static float rounded_sqrt(float a) {
+  if (!(a > 0) || isinf(a)) return sqrt(a);
+  int power;
+  float m = frexp(a, &power);
+  int shift = 2 - (power & 1);
+  m *= 2 * shift;
+  /* The root is nearest to q if its square is over q * q - q, and at most q * q + q. */
+  int q = (int)(sqrt(m) * 0x1p23f);
+  int rest = as_int(((uint)(m * 0x1p23f) << 23) - (uint)q * (uint)q);
+  for (; rest > q; ++q) rest -= 2 * q + 1;
+  for (; rest <= -q; --q) rest += 2 * q - 1;
+  return ldexp((float)q, (power - shift) / 2 - 23);
+}
+#endif
+"""
+"""Defines `rounded_div` and `rounded_sqrt`."""
