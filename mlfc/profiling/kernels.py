@@ -74,7 +74,7 @@ def profile_kernels(module: Module, inputs: Mapping[str, Any], threads: int, run
     executor = _TimedExecutor(module, threads)
     model = Model(module, executor)
     for _ in range(1 + runs):
-        model.run(inputs)
+        model.run_tensors(inputs)
     seconds = np.median(executor.runs[1:], axis=0)
 
     kinds = {x.integer for kernel in module.kernels for x in kernel.products or ()}

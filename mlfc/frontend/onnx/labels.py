@@ -78,11 +78,16 @@ def numbered(model: onnx.ModelProto) -> Numbered:
         any(x.strings or x.t.string_data for x in attributes)
         or any((node.domain, node.op_type) in REWRITTEN for node in graph.node)
         or any(True for _ in _string_constants(graph))
+        or (any(map(_has_strings, graph.input)) and any(x.domain == ML for x in graph.node))
     ):
         return Numbered(model)
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     return _Rewriter(copy).rewritten()
+
+
+def _has_strings(info: onnx.ValueInfoProto) -> bool:
+    return bool(info.type.tensor_type.elem_type == TensorProto.STRING)
 
 
 def _string_constants(graph: onnx.GraphProto) -> Iterator[tuple[str, TensorProto]]:
@@ -122,7 +127,8 @@ def _become(node: onnx.NodeProto, op: str, domain: str = "", **attributes: Any) 
 
 
 def _lists_strings(node: onnx.NodeProto, prefix: str) -> bool:
-    return any(x.name.startswith(prefix) and (x.strings or x.t.string_data) for x in node.attribute)
+    found = (x.strings or x.t.string_data for x in node.attribute if x.name.startswith(prefix))
+    return node.domain == ML and any(found)
 
 
 def _decoded(words: Iterable[bytes]) -> tuple[str, ...]:
@@ -143,7 +149,7 @@ class _Rewriter:
         graph = self._model.graph
         constants = dict(_string_constants(graph))
         for info in graph.input:
-            if info.type.tensor_type.elem_type == TensorProto.STRING:
+            if _has_strings(info):
                 info.type.tensor_type.elem_type = TensorProto.INT64
                 self._share([info.name])
                 self._free.update({info.name} - constants.keys())
@@ -163,21 +169,20 @@ class _Rewriter:
                 raise ModelError(f"the tensor {name!r} is damaged: its strings do not fill it")
             codes = np.array(self._vocabularies[name].positions(tensor.string_data), np.int64)
             tensor.CopyFrom(numpy_helper.from_array(codes.reshape(tensor.dims), tensor.name))
-        version = max(opsets_of(self._model)[ML], _LABEL_ENCODER_OPSET)
+        version = max(opsets_of(self._model).get(ML, 0), _LABEL_ENCODER_OPSET)
         self._model.opset_import.append(helper.make_opsetid(ML, version))
         return Numbered(self._model, self._labels(), self._keys)
 
     def _labels(self) -> dict[str, tuple[str, ...]]:
         graph = self._model.graph
         ports = [x.name for x in (*graph.input, *graph.output) if x.name in self._vocabularies]
-        labels = {name: _decoded(self._vocabularies[name].words) for name in ports}
-        for name in self._free.intersection(labels):
-            if not labels[name] or name in output_names(graph):
-                raise UnsupportedError(
-                    f"{name!r} may hold any string, and mlfc has only those that a model lists; "
-                    "export the model with numbers in their place"
-                )
-        return labels
+        for name in filter(self._free.__contains__, output_names(graph)):
+            raise UnsupportedError(
+                f"the output {name!r} may hold any string, and mlfc has only those that a model "
+                "lists; export the model with numbers in their place"
+            )
+        # An input that nothing looks up needs a label too, to be known as one of strings.
+        return {name: _decoded(self._vocabularies[name].words) or ("",) for name in ports}
 
     def _share(self, tensors: Iterable[str]) -> None:
         names = [*filter(None, tensors)]
@@ -271,8 +276,6 @@ class _Rewriter:
             vocabulary = self._vocabularies.get(tensor, _Vocabulary([]))
             _put(node, new, vocabulary.positions(_as_words(words)))
 
-        if node.domain != ML:
-            return
         if node.op_type in _CLASS_LISTS and _lists_strings(node, "classlabels_"):
             renumber(node.output[0], _CLASS_LISTS[node.op_type], "classlabels_strings")
         if _lists_strings(node, "cats_"):

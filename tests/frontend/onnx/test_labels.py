@@ -130,6 +130,13 @@ def test_a_column_of_strings_is_encoded():
         run(model_of(net), {x: np.zeros((3, 2), np.int64)})
 
 
+def test_a_column_of_strings_may_go_unused():
+    net = Net()
+    net.input(strings("dropped"))
+    net.Binarizer(net.input(ROWS), **ML)
+    check(net)
+
+
 def test_a_map_is_an_input():
     net = Net()
     net.DictVectorizer("x", string_vocabulary=WORDS, **ML)
