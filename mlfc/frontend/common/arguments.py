@@ -9,8 +9,16 @@ from mlfc.relay_ir.tensors.bounds import value_bounds
 from mlfc.relay_ir.tensors.dim import bounded, is_dynamic
 from mlfc.relay_ir.tensors.operations import cast, reshape, take
 from mlfc.relay_ir.tensors.sizes import sizes_in
-from mlfc.relay_ir.tensors.tensor import Tensor, broadcast_onto, require, stretched
+from mlfc.relay_ir.tensors.tensor import (
+    Tensor,
+    broadcast_onto,
+    can_happen,
+    constant,
+    require,
+    stretched,
+)
 from mlfc.tir.dtype import INT64, Array
+from mlfc.tir.expr import as_expr
 
 Ints = Tensor | Sequence[int]
 """Integers that are an attribute in some opsets and an input in others."""
@@ -57,21 +65,29 @@ def sizes(
 ) -> list[int]:
     """Like `ints`, but an element may be a `Dim`. One that depends on data must be bounded.
 
-    A run in which such a one is below `floor`, or below its element of `floor`, fails.
+    A run in which one that varies is below `floor`, or below its element of `floor`, fails.
     """
     if not isinstance(x, Tensor) or x.value is not None:
         return ints(x, what)
+    if is_dynamic(x.size):
+        raise UnboundedSizeError(what, x)
+    floors = [floor] * x.size if isinstance(floor, int) else floor
+
+    def checked(size: int, low: int) -> int:
+        if is_dynamic(size) and can_happen(as_expr(size) < low):
+            require(constant(size, INT64) >= low, f"its {what} has a number below {low}")
+        return size
+
     if (found := sizes_in(x)) is not None:
-        return found
-    if is_dynamic(x.size) or (bound is not None and len(bound) != x.size):
+        return list(map(checked, found, floors))
+    if bound is not None and len(bound) != x.size:
         raise UnboundedSizeError(what, x)
     flat = cast(reshape(x, [x.size]), INT64)
-    floors = [floor] * x.size if isinstance(floor, int) else floor
 
     def size(at: int) -> int:
         element = take(flat, 0, range(at, at + 1))
         if (found := sizes_in(element)) is not None:
-            return found[0]
+            return checked(found[0], floors[at])
         least, most = value_bounds(flat[at])
         if least == most and abs(most) < MAX_OPEN_SIZE:
             limit: int | None = int(max(most, floors[at]))

@@ -55,7 +55,7 @@ class Dim(Symbolic, _Number):
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise UnsupportedError(
             f"it needs a fixed size where this one varies within {self}; "
-            "give that dimension one size, or a narrower range, with dims= (--dim)"
+            "give that dimension one size, or a narrower range, with dims= (--dim) or shapes="
         )
 
     __index__ = __int__ = __float__ = __array__ = __truediv__ = __rtruediv__ = _refuse

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from mlfc.errors import ModelError
+from mlfc.errors import ModelError, UnsupportedError
 from mlfc.relay_ir.tensors.dim import is_dynamic
 from mlfc.relay_ir.tensors.tensor import Tensor, current_builder, primitive, require
 from mlfc.tir.dtype import FLOAT64, INT32, INT64, DType
@@ -34,7 +34,7 @@ def call_external(name: str, args: Sequence[Tensor | int | float], dtype: DType)
 
 def _plain(dtype: DType) -> DType:
     if dtype.encoding or (dtype.is_float and dtype.bits < 32):
-        raise ModelError(f"a packed function cannot take or give {dtype}; convert with cast")
+        raise UnsupportedError(f"a packed function cannot take or give {dtype}; convert with cast")
     return dtype
 
 
@@ -43,7 +43,9 @@ def _argument(code: Writer, x: Tensor | int | float) -> Expr:
     if isinstance(x, int | float):
         return const(x, FLOAT64 if isinstance(x, float) else INT64)
     if not isinstance(x, Tensor) or is_dynamic(*x.shape) or not x.size:
-        raise ModelError("a packed function takes numbers, and tensors of a fixed size above 0")
+        raise UnsupportedError(
+            "a packed function takes numbers, and tensors of a fixed size above 0"
+        )
     copy = code.array(x.shape, _plain(x.dtype), "argument")
     code.fill(copy, x.shape, lambda i: x[i])
     return address(copy)

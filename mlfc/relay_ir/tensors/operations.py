@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, product
 from typing import TypeVar
 
 from mlfc.errors import ModelError
-from mlfc.relay_ir.tensors.dim import is_dynamic
+from mlfc.relay_ir.tensors.dim import capacity, is_dynamic
 from mlfc.relay_ir.tensors.tensor import (
     Index,
     Shape,
@@ -171,6 +171,27 @@ def padded_to(x: Tensor, shape: Sequence[int]) -> Tensor:
     return compute(shape, element)
 
 
+def with_sizes(x: Tensor, sizes: Mapping[int, int]) -> Tensor:
+    """`x` with those sizes by axis, where only a run can compare them with its own. That run does.
+
+    Axes that `x` lacks, and fixed sizes that differ, are left for the caller to refuse.
+    """
+    shape = list(x.shape)
+    for axis, size in sizes.items():
+        if -x.rank <= axis < x.rank and is_dynamic(shape[axis], size):
+            same_size(shape[axis], size)
+            shape[axis] = size
+    if tuple(shape) == x.shape:
+        return x
+    fits = all(capacity(n) <= room for n, room in zip(shape, x.buffer.shape, strict=True))
+    return compute(shape, lambda i: x[i]) if fits else padded_to(x, shape)
+
+
+def may_divide(divisor: int, size: int) -> bool:
+    """Whether `size` can be a multiple. If only a run can tell, the caller must check."""
+    return divisor > 0 and (is_dynamic(rest := size % divisor) or rest == 0)
+
+
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     """The parts end to end along an axis, in stages that each read at most `MAX_OPERANDS`."""
     others = [with_item(part.shape, axis) for part in parts]
@@ -231,7 +252,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def scalar(x: Tensor) -> Expr:
     """The one element of `x`, whatever its rank."""
+    x = with_sizes(x, dict.fromkeys(range(x.rank), 1))
     if x.buffer.size != 1:
         raise ModelError(f"a scalar is needed, not a tensor of shape {x.shape}")
-    same_size(x.size, 1)
     return x[(ZERO,) * x.rank]

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from mlfc.frontend.common.arguments import axis_in, one_of, sizes
 from mlfc.frontend.onnx.protos import element_type
 from mlfc.frontend.onnx.registry import onnx_op
-from mlfc.relay_ir.tensors.operations import reshape, scalar, transpose, with_item
+from mlfc.relay_ir.tensors.operations import (
+    may_divide,
+    reshape,
+    scalar,
+    transpose,
+    with_item,
+    with_sizes,
+)
 from mlfc.relay_ir.tensors.tensor import Index, Shape, Tensor, compute, expect
 from mlfc.tir.dtype import INT64
 from mlfc.tir.expr import Expr, cast, const, op
@@ -24,10 +31,11 @@ def _rearranged(x: Tensor, old: str, new: str, extents: Sequence[int]) -> Tensor
 @onnx_op("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     expect(
-        x.rank == 4 and blocksize > 0 and x.shape[1] % blocksize**2 == 0,
+        x.rank == 4 and blocksize > 0 and may_divide(blocksize**2, x.shape[1]),
         f"the channels of {x.shape} do not fill blocks of {blocksize}",
     )
     n, c, h, w = with_item(x.shape, 1, x.shape[1] // blocksize**2)
+    x = with_sizes(x, {1: c * blocksize**2})
     stacked = _STACKED[one_of(mode, "mode", *_STACKED)]
     y = _rearranged(x, stacked, _BLOCKS, (n, c, h, blocksize, w, blocksize))
     return reshape(y, (n, c, h * blocksize, w * blocksize))
@@ -36,10 +44,11 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 @onnx_op("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     expect(
-        x.rank == 4 and blocksize > 0 and x.shape[2] % blocksize == x.shape[3] % blocksize == 0,
+        x.rank == 4 and all(may_divide(blocksize, n) for n in x.shape[2:]),
         f"{x.shape} does not divide into blocks of {blocksize}",
     )
     (n, c), (h, w) = x.shape[:2], (extent // blocksize for extent in x.shape[2:])
+    x = with_sizes(x, {2: h * blocksize, 3: w * blocksize})
     stacked = _STACKED[one_of(mode, "mode", *_STACKED)]
     y = _rearranged(x, _BLOCKS, stacked, (n, c, h, blocksize, w, blocksize))
     return reshape(y, (n, c * blocksize**2, h, w))
@@ -71,6 +80,7 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 def one_hot(
     indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, bound: Shape | None
 ) -> Tensor:
+    values = with_sizes(values, {0: 2})
     expect(depth.size == 1 and values.shape == (2,), "it needs one depth and two values")
     axis = axis_in(axis, indices.rank + 1)
     (extent,) = sizes(depth, "depth", bound and bound[axis : axis + 1])

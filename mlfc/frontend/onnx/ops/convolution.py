@@ -14,7 +14,7 @@ from mlfc.relay_ir.tensors.nn.convolution import (
 )
 from mlfc.relay_ir.tensors.nn.overlap import overlap_add
 from mlfc.relay_ir.tensors.nn.window import make_transposed_window, make_window
-from mlfc.relay_ir.tensors.operations import move_axis, reshape
+from mlfc.relay_ir.tensors.operations import may_divide, move_axis, reshape, with_sizes
 from mlfc.relay_ir.tensors.tensor import Index, Tensor, expect
 from mlfc.tir.expr import Expr
 from mlfc.tir.indexing import ravel
@@ -73,9 +73,10 @@ def col2im(
     image, size = sizes(image_shape, "image_shape"), ints(block_shape, "block_shape")
     window, taps = make_window(image, size, strides, dilations, padding_of(pads)), math.prod(size)
     expect(
-        x.rank == 3 and x.shape[1] % taps == 0,
+        x.rank == 3 and may_divide(taps, x.shape[1]),
         f"{x.shape} does not hold {window.counts} blocks of {size}",
     )
+    x = with_sizes(x, {1: x.shape[1] // taps * taps})
     x = reshape(x, (*x.shape[:2], *window.counts))
 
     def term(i: Index, tap: Index) -> Expr:
@@ -102,10 +103,16 @@ def deform_conv(
 ) -> Tensor:
     size = window_size(w, kernel_shape)
     window = window_over(x, size, strides, dilations, pads)
-    (batch, channels), rank = x.shape[:2], len(size)
+    x = with_sizes(x, {1: int(w.shape[1]) * group})
+    batch, channels = x.shape[:2]
     expect(offset_group > 0 and channels % offset_group == 0, f"offset_group is {offset_group}")
-    count = math.prod(size)
-    for name, given, parts in (("offset", offset, rank), ("mask", mask, 1)):
-        wanted = (batch, offset_group * count * parts, *window.counts)
-        expect(given is None or given.shape == wanted, f"its {name} must have the shape {wanted}")
+
+    def for_each_tap(given: Tensor, name: str, parts: int) -> Tensor:
+        wanted = (batch, offset_group * math.prod(size) * parts, *window.counts)
+        given = with_sizes(given, dict(enumerate(wanted)))
+        expect(given.shape == wanted, f"its {name} must have the shape {wanted}")
+        return given
+
+    offset = for_each_tap(offset, "offset", len(size))
+    mask = None if mask is None else for_each_tap(mask, "mask", 1)
     return add_bias(convolve_deformed(x, w, offset, mask, window, group, offset_group), bias)

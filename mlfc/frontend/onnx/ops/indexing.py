@@ -164,7 +164,8 @@ def _positions(given: Ints, what: str, x: Tensor) -> list[int]:
         # Clamped first, since an index has 32 bits on some targets, and exporters write 2^63 - 1.
         near = minimum(maximum(given, -reach), reach)
         return [bounded(near[at], -reach, reach) for at in range(count)]
-    return [n if is_dynamic(n) else max(-_FAR, min(n, _FAR)) for n in sizes(given, what)]
+    found = sizes(given, what, floor=-_FAR)
+    return [n if is_dynamic(n) else max(-_FAR, min(n, _FAR)) for n in found]
 
 
 def _clamped(position: int, extent: int, low: int, high: int) -> int:

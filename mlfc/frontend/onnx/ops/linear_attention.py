@@ -12,7 +12,7 @@ from mlfc.tir.stmt import LoopKind
 
 
 def _heads(x: Tensor, count: int, what: str) -> Tensor:
-    expect(x.rank == 3 and x.shape[2] % count == 0, f"{what} {x.shape} has not {count} heads")
+    expect(x.rank == 3 and int(x.shape[2]) % count == 0, f"{what} {x.shape} has not {count} heads")
     return reshape(x, (*x.shape[:2], count, x.shape[2] // count))
 
 

@@ -20,7 +20,7 @@ from mlfc.relay_ir.tensors.nn.normalization import (
     standardize_groups,
 )
 from mlfc.relay_ir.tensors.nn.softmax import log_softmax, softmax
-from mlfc.relay_ir.tensors.operations import along, cast, reshape
+from mlfc.relay_ir.tensors.operations import along, cast, reshape, with_sizes
 from mlfc.relay_ir.tensors.tensor import Tensor, compute, expect, primitive
 from mlfc.tir import expr
 from mlfc.tir.dtype import FLOAT32, FLOAT64, INT64, DType
@@ -92,6 +92,7 @@ def per_channel(x: Tensor, *vectors: Tensor) -> list[Tensor]:
     """The vectors, shaped to broadcast over the channels of `x`. A batch of scalars has one."""
     expect(x.rank > 0, "its input has no channel axis")
     channels = x.shape[1] if x.rank > 1 else 1
+    vectors = tuple(with_sizes(vector, {0: channels}) for vector in vectors)
     for vector in vectors:
         expect(vector.shape == (channels,), f"{channels} channels cannot use {vector.shape}")
     return [along(cast(vector, x.dtype), min(1, x.rank - 1), x.rank) for vector in vectors]
@@ -124,7 +125,9 @@ def batch_normalization(
     if spatial:
         scale, bias, centre, variance = per_channel(x, *parameters)
     else:
-        expect({p.shape for p in parameters} == {x.shape[1:]}, "its parameters are not per element")
+        each = [with_sizes(p, dict(enumerate(x.shape[1:]))) for p in parameters]
+        expect({p.shape for p in each} == {x.shape[1:]}, "its parameters are not per element")
+        scale, bias, centre, variance = each
     statistics = []
     if training_mode or outputs > 1:
         centre, variance = moments(x, [0, *range(2, x.rank)] if spatial else [0])

@@ -15,6 +15,7 @@ from mlfc.relay_ir.tensors.operations import (
     reshape,
     where,
     with_item,
+    with_sizes,
 )
 from mlfc.relay_ir.tensors.tensor import Tensor, compute, constant, expect
 from mlfc.tir.dtype import FLOAT32, INT32, UINT8
@@ -31,11 +32,12 @@ def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tens
     axis = axis_in(axis, x.rank)
     problem = f"parameters of shape {parameter.shape} do not suit axis {axis} of {x.shape}"
     if block_size <= 0:
+        parameter = with_sizes(parameter, {0: x.shape[axis]})
         expect(parameter.shape == (x.shape[axis],), problem)
         return along(parameter, axis, x.rank)
-    expect(
-        parameter.shape == with_item(x.shape, axis, ceil_div(x.shape[axis], block_size)), problem
-    )
+    blocks = with_item(x.shape, axis, ceil_div(x.shape[axis], block_size))
+    parameter = with_sizes(parameter, dict(enumerate(blocks)))
+    expect(parameter.shape == blocks, problem)
     return compute(x.shape, lambda i: parameter[with_item(i, axis, i[axis] // block_size)])
 
 

@@ -103,7 +103,10 @@ def _targets(
     """The new extent and the scale of each axis, which is None if it is just the extents' ratio."""
     given = [x for x in (scales, sizes) if x is not None and x.size]
     expect(len(given) == 1, "it needs either scales or sizes")
-    expect(given[0].shape == (len(extents),), f"it needs {len(extents)} scales or sizes")
+    expect(
+        tuple(map(int, given[0].shape)) == (len(extents),),
+        f"it needs {len(extents)} scales or sizes",
+    )
     if given[0] is scales:
         factors = given[0]
         require((factors > 0) & (factors < math.inf), "its scales are not all positive numbers")

@@ -32,6 +32,7 @@ from mlfc.relay_ir.tensors.operations import (
     reshape,
     take,
     where,
+    with_sizes,
 )
 from mlfc.relay_ir.tensors.tensor import (
     Index,
@@ -53,6 +54,7 @@ from mlfc.tir.expr import TRUE, ZERO, Expr, op
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
     extents = sizes(size, "size")[2:]
     rank = len(extents)
+    theta = with_sizes(theta, {1: rank, 2: rank + 1})
     expect(
         rank > 0 and theta.shape[1:] == (rank, rank + 1),
         f"theta of shape {theta.shape} does not suit an image of {extents}",
@@ -78,6 +80,7 @@ def grid_sample(
     padding_mode: str = "zeros",
 ) -> Tensor:
     extents = x.shape[2:]
+    grid = with_sizes(grid, {-1: len(extents)})
     expect(
         grid.rank == x.rank > 2 and grid.shape[-1] == len(extents),
         f"a grid of shape {grid.shape} does not suit {x.shape}",
@@ -110,9 +113,11 @@ def grid_sample(
     return cast(short_sum(shape, taps.count, term), x.dtype)
 
 
-def _check_regions(x: Tensor, rois: Tensor, width: int) -> None:
+def _checked_regions(x: Tensor, rois: Tensor, width: int) -> Tensor:
     expect(x.rank == 4 and 0 not in x.shape[2:], f"{x.shape} is not a batch of images")
+    rois = with_sizes(rois, {1: width})
     expect(rois.shape[1:] == (width,), f"its regions have the shape {rois.shape}")
+    return rois
 
 
 def _check_images(x: Tensor, images: Tensor) -> None:
@@ -173,7 +178,7 @@ def roi_align(
     spatial_scale: float = 1.0,
     opset: int,
 ) -> Tensor:
-    _check_regions(x, rois, 4)
+    rois = _checked_regions(x, rois, 4)
     images = of_shape(images, rois.shape[:1], "batch_indices")
     rois = of_shape(rois, (images.shape[0], 4), "rois")
     _check_images(x, images)
@@ -215,7 +220,7 @@ def roi_align(
 def max_roi_pool(
     x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> Tensor:
-    _check_regions(x, rois, 5)
+    rois = _checked_regions(x, rois, 5)
     expect(len(pooled_shape) == 2 and min(pooled_shape) > 0, f"pooled_shape is {pooled_shape}")
     images = cast(item(rois, 1, 0), INT32)
     _check_images(x, images)

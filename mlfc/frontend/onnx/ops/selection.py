@@ -8,7 +8,7 @@ from mlfc.frontend.onnx.ops.operands import expect_at_most
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors.dim import bounded, capacity, least
 from mlfc.relay_ir.tensors.dynamic import resized
-from mlfc.relay_ir.tensors.operations import concatenate, reshape, scalar, with_item
+from mlfc.relay_ir.tensors.operations import concatenate, reshape, scalar, with_item, with_sizes
 from mlfc.relay_ir.tensors.tensor import (
     Index,
     Tensor,
@@ -235,6 +235,7 @@ def non_max_suppression(
     center_point_box: int = 0,
 ) -> Tensor:
     """Candidates come off a heap, so those that the limit cuts off are never sorted."""
+    boxes = with_sizes(boxes, {2: 4})
     expect(
         boxes.rank == scores.rank == 3 and boxes.shape[2] == 4,
         f"boxes of shape {boxes.shape} do not suit scores of shape {scores.shape}",

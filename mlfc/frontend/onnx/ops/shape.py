@@ -56,7 +56,7 @@ def range_of(
 ) -> Tensor:
     one_of(stash_type, "stash_type", 1)
     origin, step = scalar(start), scalar(delta)
-    expect(limit.size == 1, "its limit must be a scalar")
+    expect(int(limit.size) == 1, "its limit must be a scalar")
     count = _range_length(start, limit, delta, bound)
     return compute([count], lambda i: origin + cast(i[0], start.dtype) * step)
 

@@ -5,8 +5,10 @@ import math
 import numpy as np
 
 from mlfc.frontend.common.arguments import axis_in, known
+from mlfc.frontend.onnx.ops.operands import expect_at_most
 from mlfc.frontend.onnx.protos import element_type
 from mlfc.frontend.onnx.registry import onnx_op
+from mlfc.relay_ir.tensors.dim import greatest
 from mlfc.relay_ir.tensors.operations import (
     cast,
     concatenate,
@@ -96,7 +98,7 @@ def dft(
     onesided: int = 0,
     opset: int,
 ) -> Tensor:
-    expect(x.rank >= 2 and x.shape[-1] in (1, 2), f"{x.shape} does not end in 1 or 2 parts")
+    expect(x.rank >= 2 and int(x.shape[-1]) in (1, 2), f"{x.shape} does not end in 1 or 2 parts")
     if isinstance(axis, Tensor):
         axis = int(_number(axis, "axis"))
     axis = axis_in((-2 if opset >= 20 else 1) if axis is None else axis, x.rank)
@@ -125,12 +127,14 @@ def stft(
 ) -> Tensor:
     # Exporters leave out the axis of parts when the signal is real.
     x = reshape(x, (*x.shape, 1)) if x.rank == 2 else x
-    expect(x.rank == 3 and x.shape[2] in (1, 2), f"{x.shape} is not a batch of signals")
+    expect(x.rank == 3 and int(x.shape[2]) in (1, 2), f"{x.shape} is not a batch of signals")
     (batch, extent, parts), step = x.shape, int(_number(frame_step, "frame_step"))
     length = extent if window is None else window.size
     length = length if frame_length is None else int(_number(frame_length, "frame_length"))
-    expect(step > 0 < length <= extent, f"frames of {length}, {step} apart, do not fit in {extent}")
-    shape = (batch, (extent - length) // step + 1, length, parts)
+    problem = f"frames of {length}, {step} apart, do not fit in {extent}"
+    expect(step > 0 < length, problem)
+    expect_at_most(length, extent, problem)
+    shape = (batch, greatest((extent - length) // step + 1, 0), length, parts)
     frames = compute(shape, lambda i: x[i[0], i[1] * step + i[2], i[3]])
     if window is not None:
         frames *= reshape(window, (length, 1))

@@ -35,6 +35,6 @@ def window_over(
 
 def window_size(w: Tensor, kernel_shape: Sequence[int] | None) -> tuple[int, ...]:
     """The spatial extents of the weights, which `kernel_shape` may only repeat."""
-    size = w.shape[2:]
+    size = tuple(map(int, w.shape[2:]))
     expect(tuple(kernel_shape or size) == size, f"kernel_shape is not the weights' {size}")
     return size

@@ -6,7 +6,7 @@ from functools import partial
 from mlfc.relay_ir.tensors.nn.overlap import in_whole_steps, overlap_add
 from mlfc.relay_ir.tensors.nn.taps import joined, linear_taps, short_sum
 from mlfc.relay_ir.tensors.nn.window import Window, make_window
-from mlfc.relay_ir.tensors.operations import along, move_axis, reshape, transpose
+from mlfc.relay_ir.tensors.operations import along, move_axis, reshape, transpose, with_sizes
 from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, expect, reduce
 from mlfc.tir.expr import Expr, cast
 from mlfc.tir.indexing import unravel
@@ -15,6 +15,7 @@ from mlfc.tir.indexing import unravel
 def convolve(x: Tensor, w: Tensor, window: Window, group: int = 1) -> Tensor:
     """`x` filtered by `w`, whose axes are (filter, channel of a group, *tap). Padding is zero."""
     filters, depth = w.shape[:2]
+    x, filters = with_sizes(x, {1: depth * group}), filters if group == 1 else int(filters)
     expect(
         group > 0 and x.shape[1] == depth * group and filters % group == 0,
         f"weights of shape {w.shape} in {group} groups do not suit {x.shape[1]} channels",
@@ -34,6 +35,7 @@ def convolve(x: Tensor, w: Tensor, window: Window, group: int = 1) -> Tensor:
 
 def convolve_transposed(x: Tensor, w: Tensor, window: Window, group: int = 1) -> Tensor:
     """The adjoint of `convolve` over a window. `w` has the axes (channel, its filter, *tap)."""
+    x = with_sizes(x, {1: w.shape[0] if group == 1 else int(w.shape[0])})
     (batch, channels), filters = x.shape[:2], w.shape[1]
     expect(
         group > 0 and w.shape[0] == channels and channels % group == 0,
@@ -53,6 +55,7 @@ def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     """The image plus one number for each channel, if there is a bias."""
     if bias is None:
         return y
+    bias = with_sizes(bias, {0: y.shape[1]})
     expect(bias.shape == y.shape[1:2], f"a bias of shape {bias.shape} for {y.shape[1]} channels")
     return y + along(bias, 1, y.rank)
 

@@ -7,6 +7,7 @@ from mlfc.relay_ir.tensors.nn.pooling import lp_norm
 from mlfc.relay_ir.tensors.nn.window import Same, make_window
 from mlfc.relay_ir.tensors.operations import (
     cast,
+    may_divide,
     mean,
     reduce_axes,
     reshape,
@@ -36,7 +37,7 @@ def standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor,
 
 def standardize_groups(x: Tensor, count: int, epsilon: float, precision: DType) -> Tensor:
     """Each of `count` groups of channels standardised, with the channel axis split in two."""
-    fits = x.rank > 1 and count > 0 and x.shape[1] % count == 0
+    fits = x.rank > 1 and may_divide(count, x.shape[1])
     expect(fits, f"{x.shape} does not have {count} groups of channels")
     groups = reshape(x, with_item(x.shape, 1, count, x.shape[1] // count))
     return cast(standardize(cast(groups, precision), range(2, groups.rank), epsilon)[0], x.dtype)
