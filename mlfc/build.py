@@ -50,6 +50,8 @@ def build(
     io_in_workspace: bool = False,
     max_ram: int | None = None,
     rounding: str = "onnx",
+    output_names: str = "model",
+    link_params: bool = False,
     dump: Dump | None = None,
 ) -> Library:
     """Compile a model, given as a path, as bytes or as an `onnx.ModelProto`.
@@ -66,6 +68,8 @@ def build(
         io_in_workspace=io_in_workspace,
         max_ram=max_ram,
         rounding=rounding,
+        output_names=output_names,
+        link_params=link_params,
     )
     binding = Binding(shapes, dims, constants, bounds)
     database = None if records is None else as_database(records, create=False)

@@ -91,6 +91,7 @@ def driver(folder, model, form, *flags, compiler="gcc", **options):
     sizes += [main["outputs"][x.name]["size"] for x in module.outputs]
     macros = {
         form.removesuffix("_caller").upper(): 1,
+        "POOLS": int(form.endswith("caller")),
         "NAME": f'"{module.name}"',
         "PREFIX": f"tvmgen_{module.name}",
         "INPUTS": len(module.inputs),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from mlfc.boards.board import Board, BoardError
-from mlfc.mlf import Blob, KernelInfo, Module
+from mlfc.mlf import Blob, KernelInfo, Module, io_names
 from mlfc.mlf.names import symbol_prefix
 
 STACK_BYTES = 64 * 1024
@@ -23,6 +23,10 @@ class Firmware:
     files: dict[str, Blob]
     """The model's sources and header, under `src/` and `include/`."""
     caller_owns_pool: bool
+    allocates: bool
+    """Whether a run asks TVMBackendAllocWorkspace for its workspace."""
+    output_names: str
+    """As `mlfc.build` was told."""
     calls: tuple[KernelInfo, ...]
 
     @property
@@ -66,11 +70,15 @@ def describe(module: Module, board: Board) -> Firmware:
             "has dynamic dimensions, and a board project needs static ones",
             "compile it again with one size for each, as in --dim NAME=N",
         )
+    members = re.findall(r"(?m)^  void\* (\w+);", header)[len(module.inputs) :]
+    _, as_tvm = io_names(module.inputs, module.outputs, "tvm")
     firmware = Firmware(
         module,
         prefix,
         files,
         caller_owns_pool=declares(f"struct {prefix}_workspace_pools {{"),
+        allocates=declares(f"#define {prefix.upper()}_WORKSPACE_ALLOCATED "),
+        output_names="tvm" if members[: len(as_tvm)] == as_tvm else "model",
         calls=_calls(module),
     )
     for memory, needed, size in (

@@ -27,7 +27,7 @@ def write_project(module: Module, board: str, folder: str | os.PathLike[str]) ->
 def project_files(firmware: Firmware, board: Board) -> dict[str, Blob]:
     """The contents of every file of the project, by path."""
     module = firmware.module
-    input_names, output_names = io_names(module.inputs, module.outputs)
+    input_names, output_names = io_names(module.inputs, module.outputs, firmware.output_names)
     values = {
         **vars(firmware),
         "io_in_workspace": module.io_in_workspace,

@@ -1,7 +1,6 @@
 """`mlfc compile`: from an ONNX model to an archive."""
 
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +12,7 @@ from mlfc.cli import flags, tvmc
 from mlfc.cli.dumps import Dumps
 from mlfc.cli.files import check_destinations, model_files
 from mlfc.cli.terminal import working
+from mlfc.target.instruction_sets import instruction_set
 from mlfc.tuning.tasks.database import record_files
 
 
@@ -36,12 +36,25 @@ def compile_model(
     ] = "default",
     threads: flags.Threads = None,
     interface: Annotated[
-        str, Option(metavar="c|packed", help="How C code calls the run function.")
-    ] = "c",
+        str | None,
+        Option(metavar="c|packed", help="How C code calls the run function.", show_default="c"),
+    ] = None,
     workspace: Annotated[
-        str, Option(metavar="static|caller", help="Who owns the memory for intermediate results.")
-    ] = "static",
+        str | None,
+        Option(
+            metavar="static|caller|allocated",
+            help="Who owns the memory for intermediate results.",
+            show_default="static",
+        ),
+    ] = None,
     io_in_workspace: flags.IoInWorkspace = False,
+    output_names: Annotated[
+        str,
+        Option(metavar="model|tvm", help="In C, tvm calls them output, or output0, output1 ..."),
+    ] = "model",
+    link_params: Annotated[
+        bool, Option("--link-params", help="Keep a graph's weights in its code, not in a file.")
+    ] = False,
     max_ram: flags.MaxRam = None,
     tuning_records: flags.Records = None,
     rounding: flags.Rounding = "onnx",
@@ -60,8 +73,10 @@ def compile_model(
     """
     dumps = Dumps(dump_code or (), output)
     options = flags.model_options(target, input_shapes, dim, constants, bounds, max_ram, rounding)
-    settings = tvmc.Settings(options["target"], interface, workspace, io_in_workspace)
-    options |= asdict(tvmc.translate(context.obj, settings))
+    settings = tvmc.Settings(
+        options["target"], executor, interface, workspace, io_in_workspace, link_params
+    )
+    options |= tvmc.translate(context.obj, settings)
     records = record_files(tuning_records) if tuning_records else []
     # Finding external data takes a parse. `export` spares it too, but dumps are written sooner.
     files = model_files(model) if dumps.paths else [model]
@@ -72,7 +87,7 @@ def compile_model(
     with working("compiling"):
         library = mlfc.build(
             model,
-            executor=executor,
+            output_names=output_names,
             name=module_name,
             threads=threads,
             records=tuning_records,
@@ -86,3 +101,4 @@ def compile_model(
         f"{output}: {module.constants_bytes:,} bytes of constants, "
         f"{module.workspace_bytes:,} of workspace; compiled in {time.perf_counter() - start:.1f} s"
     )
+    print(f"kernels: {instruction_set(module.target)}")

@@ -26,7 +26,13 @@ class Fill(StrEnum):
 
 Inputs = Annotated[
     Path | None,
-    Option("--inputs", "-i", metavar="IN.npz", help="Arrays by input name: .npz, .npy or .json."),
+    Option(
+        "--inputs",
+        "--input",
+        "-i",
+        metavar="IN.npz",
+        help="Arrays by input name: .npz, .npy or .json.",
+    ),
 ]
 """`--inputs`, the file that holds them."""
 FillMode = Annotated[Fill, Option(help="What goes into inputs not given.")]

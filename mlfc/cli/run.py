@@ -35,7 +35,8 @@ def run_model(
     archive: flags.ArchivePath,
     inputs: Inputs = None,
     outputs: Annotated[
-        Path | None, Option("--outputs", "-o", metavar="OUT.npz", help="Save the outputs here.")
+        Path | None,
+        Option("--outputs", "--output", "-o", metavar="OUT.npz", help="Save the outputs here."),
     ] = None,
     fill_mode: FillMode = Fill.random,
     print_top: Annotated[

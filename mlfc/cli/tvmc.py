@@ -2,9 +2,8 @@
 
 import logging
 import re
-import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import typer
@@ -12,7 +11,7 @@ from typer.core import TyperCommand
 
 from mlfc.errors import OptionError
 from mlfc.mlf import ALIGNMENT, POOL_NAME
-from mlfc.target import split_target
+from mlfc.target.syntax import join_targets, split_targets
 
 log = logging.getLogger("mlfc")
 
@@ -36,12 +35,14 @@ _ALIGNMENTS = {
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments of `mlfc.build` that tvmc's flags bear on."""
+    """The arguments of `mlfc.build` that tvmc's flags bear on. None is one that no flag has set."""
 
     target: str
-    interface: str
-    workspace: str
+    executor: str
+    interface: str | None
+    workspace: str | None
     io_in_workspace: bool
+    link_params: bool
 
 
 class TvmcCommand(TyperCommand):
@@ -77,14 +78,41 @@ def split_flags(arguments: Sequence[str]) -> tuple[list[str], Flags]:
     return own + rest, flags
 
 
-def translate(flags: Flags, settings: Settings) -> Settings:
+def translate(flags: Flags, settings: Settings) -> dict[str, Any]:
     """`settings` as tvmc's flags change them. A flag that changes nothing gets a note."""
     for flag, value in flags:
         if refusal := _refusal(flag, value):
             raise OptionError(f"{_spell(flag, value)} is not supported: {refusal}")
-    for flag, value in flags:
+    # What a flag only implies gives way to what another says outright, so it comes last.
+    for flag, value in sorted(flags, key=lambda x: bool(_implied(*x))):
         settings = _apply(flag, value, settings)
-    return settings
+    says_who_owns = settings.workspace or settings.io_in_workspace or _sets_usmp(flags)
+    if ("--runtime", "crt") in flags and _has_run_function(settings) and not says_who_owns:
+        log.warning(
+            "--runtime crt: the module holds its own workspace, as under USMP. If the firmware "
+            "keeps an arena too, add --pass-config tir.usmp.enable=0 to use only that"
+        )
+    return {name: value for name, value in asdict(settings).items() if value is not None}
+
+
+def _sets_usmp(flags: Flags) -> bool:
+    return any(x == "--pass-config" and value.startswith("tir.usmp.enable=") for x, value in flags)
+
+
+def _implied(flag: str, value: str) -> dict[str, Any]:
+    """The form that the flag gives TVM's AOT run function."""
+    key, _, switch = value.partition("=")
+    if flag == "--runtime-crt-system-lib" and _is_on(value):
+        return {"interface": "packed"}
+    if (flag, key) == ("--pass-config", "tir.usmp.enable") and not _is_on(switch):
+        return {"workspace": "allocated"}
+    return {}
+
+
+def _has_run_function(settings: Settings) -> bool:
+    """Whether it has one whose form can be chosen, which a GPU's cannot."""
+    kinds = {kind for kind, _ in split_targets(settings.target)}
+    return settings.executor == "aot" and kinds.isdisjoint({"cuda", "opencl"})
 
 
 def _refusal(flag: str, value: str) -> str | None:
@@ -102,8 +130,6 @@ def _refusal(flag: str, value: str) -> str | None:
             return "mlfc has no virtual machine; use --executor aot or --executor graph"
         case "--executor-aot-link-params" if not _is_on(value):
             return "AOT code always holds its weights; use --executor graph for a parameter file"
-        case "--executor-graph-link-params" if _is_on(value):
-            return "a graph's weights are always in its parameter file; use --executor aot"
         case "--workspace-pools" if "," in value:
             return "mlfc plans one workspace; name one pool"
         case "--constant-pools":
@@ -113,11 +139,21 @@ def _refusal(flag: str, value: str) -> str | None:
 
 def _apply(flag: str, value: str, settings: Settings) -> Settings:
     key, _, switch = value.partition("=")
+    implied = _implied(flag, value)
+    is_open = all(getattr(settings, x) in (None, implied[x]) for x in implied)
+    if implied and is_open and _has_run_function(settings) and not settings.io_in_workspace:
+        return replace(settings, **implied)
     match flag:
         case "--output-format" | "--model-format":
             pass
+        case "--runtime" if value == "crt":
+            pass
+        case "--runtime-crt-system-lib" if _is_on(value) and settings.executor != "aot":
+            pass  # The other executors always have a registry.
         case "--executor-aot-interface-api":
             return replace(settings, interface=value)
+        case "--executor-graph-link-params":
+            return replace(settings, link_params=_is_on(value))
         case "--pass-config" if key == "tir.usmp.use_workspace_io" and _is_on(switch):
             return replace(settings, io_in_workspace=True)
         case "--workspace-pools":
@@ -126,7 +162,7 @@ def _apply(flag: str, value: str, settings: Settings) -> Settings:
             return replace(settings, workspace="caller")
         case _ if flag in _ALIGNMENTS:
             return replace(settings, target=_aligned(settings.target, flag, value))
-        case _ if flag.startswith("--target-") and not flag.startswith("--target-cmsis-nn-"):
+        case _ if flag.startswith("--target-") and flag != "--target-host":
             return replace(settings, target=_with_option(settings.target, flag, value))
         case _:
             log.warning("%s has no effect in mlfc", _spell(flag, value))
@@ -134,31 +170,32 @@ def _apply(flag: str, value: str, settings: Settings) -> Settings:
 
 
 def _aligned(target: str, flag: str, value: str) -> str:
-    kind, options = split_target(target)
+    entries = split_targets(target)
+    kind, options = next((x for x in entries if x[0] != "cmsis-nn"), entries[0])
     if kind == "c":
         options[_ALIGNMENTS[flag]] = value
     elif value in [str(1 << n) for n in range(ALIGNMENT.bit_length())]:
-        log.warning("%s has no effect: llvm modules align to %d bytes", flag, ALIGNMENT)
+        log.warning("%s has no effect: %s modules align to %d bytes", flag, kind, ALIGNMENT)
     else:
         raise OptionError(
-            f"{_spell(flag, value)} is not supported: llvm modules align to {ALIGNMENT} bytes; "
+            f"{_spell(flag, value)} is not supported: {kind} modules align to {ALIGNMENT} bytes; "
             "leave it out"
         )
-    return _join(kind, options)
+    return join_targets(entries)
 
 
 def _with_option(target: str, flag: str, value: str) -> str:
-    kind, options = split_target(target)
-    option = flag.removeprefix(f"--target-{kind}-")
-    if option == flag:
-        raise OptionError(
-            f"{flag} does not apply to the target {kind}; change --target, or leave the flag out"
-        )
-    return _join(kind, options | {option: value})
-
-
-def _join(kind: str, options: dict[str, str]) -> str:
-    return shlex.join([kind, *(f"-{key}={value}" for key, value in options.items())])
+    entries = split_targets(target)
+    if flag.startswith("--target-cmsis-nn-") and len(entries) == 1:
+        entries.insert(0, ("cmsis-nn", {}))
+    for kind, options in entries:
+        if flag.startswith(start := f"--target-{kind}-"):
+            options[flag.removeprefix(start)] = value
+            return join_targets(entries)
+    raise OptionError(
+        f"{flag} does not apply to the target {', '.join(kind for kind, _ in entries)}; change "
+        "--target, or leave the flag out"
+    )
 
 
 def _is_on(value: str) -> bool:

@@ -28,6 +28,9 @@ class Options:
     max_ram: int | None = None
     """A bound on the bytes of the workspace, the inputs and the outputs together."""
     rounding: str = "onnx"
+    output_names: str = "model"
+    link_params: bool = False
+    """Whether the graph executor's weights are in its code, as the other executors' always are."""
 
     @property
     def goal(self) -> Goal:
@@ -85,16 +88,20 @@ def settle_options(
     io_in_workspace: bool = False,
     max_ram: int | None = None,
     rounding: str = "onnx",
+    output_names: str = "model",
+    link_params: bool = False,
 ) -> Options:
     """Check the arguments of `mlfc.build`, each alone and against the others."""
     _check_choice("rounding", rounding, "onnx", "tflite-micro")
     _check_choice("executor", executor, "aot", "graph", "none")
     _check_choice("interface", interface, "c", "packed")
-    _check_choice("workspace", workspace, "static", "caller")
+    _check_choice("workspace", workspace, "static", "caller", "allocated")
+    _check_choice("output_names", output_names, "model", "tvm")
+    _check_choice("link_params", link_params, False, True)
     _check_choice("io_in_workspace", io_in_workspace, False, True)
     parsed = parse_target(target)
     _check_choice("the target option -checks", parsed.option("checks") or "0", "0", "1")
-    if executor != "aot" and (workspace == "caller" or io_in_workspace):
+    if executor != "aot" and (workspace != "static" or io_in_workspace):
         raise OptionError(
             f"workspace and io_in_workspace shape the AOT run function, which the executor "
             f"{executor!r} does not have; leave them out, or use the AOT executor"
@@ -103,6 +110,16 @@ def settle_options(
         raise OptionError(
             "the packed interface takes inputs and outputs as arguments; leave io_in_workspace "
             "out, or use the C interface"
+        )
+    if workspace == "allocated" and io_in_workspace:
+        raise OptionError(
+            "an allocated workspace lasts for one run, so it cannot hold the inputs and outputs; "
+            "leave workspace or io_in_workspace out"
+        )
+    if parsed.machine.gpu and executor == "graph" and link_params:
+        raise OptionError(
+            "a GPU's graph takes its weights from the parameter file; leave link_params out, or "
+            "use the AOT executor"
         )
     plain = executor != "none" and (interface, workspace) == ("c", "static") and not io_in_workspace
     if parsed.machine.gpu and not plain:
@@ -113,7 +130,8 @@ def settle_options(
     count = _threads(parsed, parsed.num_cores if threads is None else threads)
     limit = None if max_ram is None else _ram_limit(max_ram, parsed, executor)
     form = executor, interface, workspace, bool(io_in_workspace)
-    return Options(parsed, module_name(name), count, *form, limit, rounding)
+    rest = limit, rounding, output_names, bool(link_params)
+    return Options(parsed, module_name(name), count, *form, *rest)
 
 
 def _ram_limit(max_ram: object, target: Target, executor: str) -> int:

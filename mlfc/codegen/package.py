@@ -1,15 +1,18 @@
 """Gathers a program's code and its description into the module that an archive holds."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib import resources
+from importlib.resources.abc import Traversable
 
+from mlfc.codegen.interface import header_text, outline
 from mlfc.codegen.options import Options
-from mlfc.codegen.ports import size_infos, tensor_infos
+from mlfc.codegen.ports import size_infos
 from mlfc.codegen.products import products_of
 from mlfc.codegen.program import Program
 from mlfc.codegen.protocol import Backend
 from mlfc.errors import UnsupportedError
-from mlfc.mlf import Blob, Module, relay_signature, render_header, write_params
+from mlfc.mlf import Blob, Module, relay_signature, write_params
 from mlfc.mlf.params import params_member
 
 
@@ -34,44 +37,42 @@ def package(program: Program, backend: Backend, options: Options) -> Module:
         replace(x, products=products_of(program.calls[x.calls[0]], program))
         for x in executable.kernels
     )
-    module = Module(
-        name=options.name,
-        target=str(options.target),
-        executor=options.executor,
-        inputs=tensor_infos(program.inputs),
-        outputs=tensor_infos(program.outputs),
-        workspace_bytes=executable.workspace_bytes,
+    module = replace(
+        outline(program, options, executable.workspace_bytes),
         constants_bytes=code.constants_bytes,
-        alignment=options.workspace_alignment,
-        threads=options.threads,
         kernels=kernels,
         buffers=executable.buffers,
-        faults=program.faults,
         linkage=code.linkage,
         device=code.device,
-        input_sizes=size_infos(program.inputs),
-        output_sizes=size_infos(program.outputs),
-        io_in_workspace=options.io_in_workspace,
     )
-    files: dict[str, Blob] = {**code.files, **_runtime_files()}
-    files[f"src/{options.name}.relay"] = _relay_text(program, module).encode()
+    files: dict[str, Blob] = {**code.files, **_runtime_files(options)}
+    files[f"src/{options.name}.relay"] = _relay_text(program, module, options).encode()
     if options.executor != "none":
         files[params_member(options.name)] = write_params(executable.params)
     if (options.executor, options.interface) == ("aot", "c"):
-        files[f"codegen/host/include/{options.prefix}.h"] = render_header(
-            module, caller_owns_pool=options.caller_owns_workspace
-        ).encode()
+        files[f"codegen/host/include/{options.prefix}.h"] = header_text(module, options).encode()
     return replace(module, files=files)
 
 
-def _relay_text(program: Program, module: Module) -> str:
-    calls = (f"  @{call.function.name}" for call in program.calls)
-    return "\n".join([relay_signature(module.inputs, module.outputs), *calls, "}\n"])
+def _relay_text(program: Program, module: Module, options: Options) -> str:
+    signature = relay_signature(module.inputs, module.outputs, options.output_names)
+    return "\n".join([signature, *(f"  @{call.function.name}" for call in program.calls), "}\n"])
 
 
-def _runtime_files() -> dict[str, Blob]:
-    return {
-        f"runtime/{folder}/{file.name}": file.read_bytes()
-        for folder in ("include", "src")
-        for file in sorted((resources.files("mlfc.runtime") / folder).iterdir(), key=str)
-    }
+def _runtime_files(options: Options) -> dict[str, Blob]:
+    """Firmware that was written for TVM's AOT archives takes part of its C runtime from them."""
+    runtime = resources.files("mlfc.runtime")
+    roots = [
+        runtime,
+        *[runtime / "crt"] * ((options.target.kind, options.executor) == ("c", "aot")),
+    ]
+    folders = ((root / name, f"runtime/{name}") for root in roots for name in ("include", "src"))
+    return {member: data for folder in folders for member, data in _tree(*folder)}
+
+
+def _tree(place: Traversable, member: str) -> Iterator[tuple[str, Blob]]:
+    if place.is_file():
+        yield member, place.read_bytes()
+    else:
+        for child in sorted(place.iterdir(), key=str):
+            yield from _tree(child, f"{member}/{child.name}")

@@ -8,17 +8,14 @@ from mlfc.codegen.program import KernelCode, Program, ProgramCall
 from mlfc.mlf import Blob, BufferInfo, KernelInfo, Linkage
 from mlfc.mlf.device import DeviceCode
 from mlfc.tir.analysis.patterns import iteration_count
-from mlfc.tir.dtype import POINTER, Array
-from mlfc.tir.expr import Buffer, Expr, call
+from mlfc.tir.dtype import Array
+from mlfc.tir.expr import Buffer, Expr
 from mlfc.tir.passes.manager import Pass
 from mlfc.tir.stmt import Function
 from mlfc.tir.verify import Printable
 
 Dump = Callable[[str, str, Callable[[], str]], None]
 """Is given a kind of code, a title, and a function that prints the code."""
-
-STATIC_WORKSPACE = call("static_workspace", POINTER)
-"""The address of the workspace that the entry file's template defines."""
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,23 @@ if TYPE_CHECKING:
 
 
 @fork_waits()
-def render_header(module: Module, *, caller_owns_pool: bool = False) -> str:
+def render_header(
+    module: Module,
+    *,
+    caller_owns_pool: bool = False,
+    allocates: bool = False,
+    output_names: str = "model",
+) -> str:
     """The header's text. The caller owns a pool that holds the inputs and outputs in any case."""
-    input_names, output_names = io_names(module.inputs, module.outputs)
+    inputs, outputs = io_names(module.inputs, module.outputs, output_names)
     sizes = (*module.input_sizes, *module.output_sizes)
     return _template().render(
         module=module,
         prefix=symbol_prefix(module.name),
-        inputs=list(zip(input_names, module.inputs, strict=True)),
-        outputs=list(zip(output_names, module.outputs, strict=True)),
+        inputs=list(zip(inputs, module.inputs, strict=True)),
+        outputs=list(zip(outputs, module.outputs, strict=True)),
         pool=POOL_NAME if caller_owns_pool or module.io_in_workspace else None,
+        allocates=allocates,
         io_in_workspace=module.io_in_workspace,
         sizes=list(zip(c_names([size.name for size in sizes]), sizes, strict=True)),
     )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from mlfc.errors import OptionError
-from mlfc.mlf.module import TensorInfo
+from mlfc.mlf.module import Module, TensorInfo
 
 POOL_NAME = "global_workspace"
 """The one member of `struct tvmgen_<mod>_workspace_pools`."""
@@ -82,9 +82,14 @@ def c_names(names: Sequence[str]) -> list[str]:
 
 
 def io_names(
-    inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
+    inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo], output_names: str = "model"
 ) -> tuple[list[str], list[str]]:
     """The members of the two structs, which share one set of macro names in the header."""
+    if output_names == "tvm":
+        # These come first, so that an input of the same name is the one to give way.
+        numbered = [f"output{n}" for n in range(len(outputs))] if len(outputs) > 1 else ["output"]
+        names = c_names([*numbered, *(tensor.name for tensor in inputs)])
+        return names[len(numbered) :], numbered
     names = c_names([tensor.name for tensor in (*inputs, *outputs)])
     return names[: len(inputs)], names[len(inputs) :]
 
@@ -105,9 +110,22 @@ def symbol_prefix(name: str) -> str:
     return f"tvmgen_{module_name(name)}"
 
 
-def main_symbol(name: str) -> str:
-    """The AOT executor's function of inputs, outputs and workspace, which the interfaces wrap."""
+def tvm_main_symbol(name: str) -> str:
+    """The AOT executor's function of the inputs, the outputs and any pool of the caller's."""
     return f"{symbol_prefix(name)}___tvm_main__"
+
+
+def main_symbol(name: str) -> str:
+    """Where the function above takes no pool: the one that it passes its workspace to."""
+    return f"{symbol_prefix(name)}_main"
+
+
+def pool_taking_symbol(module: Module) -> str:
+    """Whichever of those two takes the inputs, the outputs and then the workspace."""
+    main = main_symbol(module.name)
+    kernels = (x for path, x in module.files.items() if path.endswith(("_lib1.c", "_lib1.o")))
+    is_there = any(re.search(rf"{main}\b".encode(), code) for code in kernels)
+    return main if is_there else tvm_main_symbol(module.name)
 
 
 def _escape(text: str, special: bytes) -> str:

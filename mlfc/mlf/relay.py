@@ -6,14 +6,16 @@ from mlfc.mlf.module import TensorInfo
 from mlfc.mlf.names import io_names
 
 
-def relay_signature(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> str:
+def relay_signature(
+    inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo], output_names: str = "model"
+) -> str:
     """The line `def @main(...) -> ... {`, with no newline. The body and its `}` follow it.
 
     Names are those of the header, because consumers paste them into C.
     """
-    input_names, output_names = io_names(inputs, outputs)
+    input_names, result_names = io_names(inputs, outputs, output_names)
     parameters = [f"%{name}: {_type(x)}" for name, x in zip(input_names, inputs, strict=True)]
-    quoted = ", ".join(f'"{name}"' for name in output_names)
+    quoted = ", ".join(f'"{name}"' for name in result_names)
     parameters.append(f"output_tensor_names=[{quoted}]")
     results = ", ".join(map(_type, outputs))
     if len(outputs) != 1:

@@ -9,6 +9,7 @@ from mlfc.errors import ArchiveError, OptionError
 from mlfc.mlf import KernelInfo, Module, Summary, TensorInfo, read_archive, read_summaries
 from mlfc.mlf.records import encode
 from mlfc.profiling.record import TIME_FIGURES, Profile
+from mlfc.target.instruction_sets import instruction_set
 
 Report = dict[str, Any]
 """docs/cli.md lists the keys. What only mlfc records is None for an archive of TVM's."""
@@ -31,6 +32,7 @@ def _report(summary: Summary, module: Module | None) -> Report:
         "format_version": summary.version,
         "exported": summary.export_datetime,
         "targets": list(summary.targets),
+        "instruction_set": module and instruction_set(module.target),
         "executors": list(summary.executors),
         "workspace_bytes": summary.workspace_bytes,
         "io_bytes": summary.io_bytes,
@@ -90,6 +92,7 @@ def overview(report: Report, profile: Profile | None) -> list[tuple[str, str]]:
     return [
         ("module", "{name}, format {format_version}, exported {exported}".format(**report)),
         *(("target", target) for target in report["targets"]),
+        *([("kernels", report["instruction_set"])] if report["instruction_set"] else []),
         ("executor", ", ".join(report["executors"]) or "none"),
         ("RAM", ram.format(**report)),
         ("flash", f"{report['constants_bytes']:,} bytes of constants, and the code"),

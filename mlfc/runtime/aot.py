@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mlfc.mlf import Module
-from mlfc.mlf.names import main_symbol
+from mlfc.mlf.names import pool_taking_symbol
 from mlfc.runtime.calls import pointer_function
 from mlfc.runtime.code import load_code
 from mlfc.runtime.memory import allocate
@@ -13,7 +13,7 @@ class AotExecutor:
     """A module's entry function, loaded, and the workspace that it runs in."""
 
     def __init__(self, module: Module, threads: int, after_call: int | None = None) -> None:
-        main = main_symbol(module.name)
+        main = pool_taking_symbol(module)
         self._code = load_code(module, [main], threads, after_call)
         self._workspace = allocate(module.workspace_bytes)
         self._pool = self._workspace.ctypes.data

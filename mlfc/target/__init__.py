@@ -4,7 +4,7 @@ Only `parse_target` is public.
 """
 
 from mlfc.target.host import available_cores, missing_features, runs_here, thread_count
-from mlfc.target.parse import parse_target, split_target
+from mlfc.target.parse import parse_target
 from mlfc.target.target import Goal, Gpu, Machine, Target
 
 __all__ = [
@@ -16,6 +16,5 @@ __all__ = [
     "missing_features",
     "parse_target",
     "runs_here",
-    "split_target",
     "thread_count",
 ]

@@ -18,9 +18,11 @@ def scalar_machine(options: Mapping[str, str]) -> Machine:
     Of a core that is not named here nothing is known, so it is taken for a modest one.
     """
     core, *extensions = options.get("mcpu", "").lower().split("+")
-    march = options.get("march", "").lower()
-    dsp = (core in _DSP + _HELIUM or march.startswith("armv7e-m")) and "nodsp" not in extensions
-    helium = dsp and core in _HELIUM and "nomve" not in extensions
+    march, *added = options.get("march", "").lower().split("+")
+    mve = core in _HELIUM or not {"mve", "mve.fp"}.isdisjoint(added)
+    has_dsp = mve or core in _DSP or march == "armv7e-m" or "dsp" in added
+    dsp = has_dsp and "nodsp" not in extensions
+    helium = dsp and mve and "nomve" not in extensions
     if march.startswith(("rv32i", "rv32g", "rv64")):
         registers = 26
     elif core in _THUMB_1 or march.startswith("armv6"):

@@ -1,16 +1,16 @@
 """Turns a TVM-style target string into a Target, settling its CPU and features."""
 
 import difflib
-import json
 import logging
 import re
-import shlex
 from collections.abc import Callable, Iterable
 
 from mlfc.errors import OptionError
 from mlfc.target import cpus, gpus, host
 from mlfc.target.cpus import BASE_CPUS, BASE_FEATURES, CPUS, FEATURES, UNUSED_FEATURES
 from mlfc.target.microcontrollers import CORES, scalar_machine
+from mlfc.target.parts import core_of
+from mlfc.target.syntax import Written, split_targets
 from mlfc.target.target import Machine, Target
 from mlfc.target.triples import arch_of, check_platform, normalize
 
@@ -32,6 +32,7 @@ _OPTIONS = {
 }
 # TVM's options that would change nothing in what mlfc writes.
 _IGNORED = ("libs", "opt-level", "mfloat-abi", "mabi", "system-lib", "link-params", "jit")
+_HOSTS = ("c", "llvm")
 # What a word in place of the kind may stand for.
 _TARGETS = {
     **{name: f"llvm -mcpu={name}" for name in CPUS},
@@ -41,12 +42,12 @@ _TARGETS = {
 
 
 def parse_target(text: str | Target) -> Target:
-    """The target that `text` describes, as `kind -key=value ...` or as a JSON object."""
+    """The target that `text` describes, as `kind -key=value ...`, a list of those, or JSON."""
     if isinstance(text, Target):
         return text
     if not isinstance(text, str):
         raise OptionError(f"the target is {text!r}; give a string such as 'llvm' or 'c'")
-    kind, options = split_target(text)
+    kind, options = _chosen(split_targets(text))
     for key in list(options):
         if key in _IGNORED:
             log.warning("the target option -%s has no effect in mlfc", key)
@@ -60,67 +61,74 @@ def parse_target(text: str | Target) -> Target:
     if kind != "c":
         options.setdefault("keys", f"{kind},gpu")
         return Target(kind, _canonical(options), (), gpus.gpu_machine(kind, options))
-    _note_misspelled_core(options.get("mcpu", ""))
+    _settle_core(options)
     return Target(kind, _canonical(options), (), scalar_machine(options))
 
 
-def _note_misspelled_core(name: str) -> None:
+def _settle_core(options: dict[str, str]) -> None:
     """C serves any core, so no name is an error. But a slip would silently halve the speed."""
-    core = name.lower().partition("+")[0]
-    is_known = core in CORES or core in CPUS or re.fullmatch(r"cortex-[arx]\d+\w*", core)
-    if not is_known and (hint := _suggest(core, CORES)):
-        log.warning("mlfc does not know the core %r; %sit gets plain C", name, hint)
+    name, plus, extensions = options.get("mcpu", "").lower().partition("+")
+    if not name or name in CORES or name in CPUS or re.fullmatch(r"cortex-[arx]\d+\w*", name):
+        return
+    if core := core_of(name):
+        log.warning("-mcpu=%s means the core %s", options["mcpu"], core)
+        options["mcpu"] = core + plus + extensions
+    elif scalar_machine(options).dot_products == ("multiply",):
+        log.warning(
+            "mlfc does not know the core %r; %sit gets plain C. A Cortex-M is faster under the "
+            "name of its core",
+            options["mcpu"],
+            _suggest(name, CORES),
+        )
 
 
-def split_target(text: str) -> tuple[str, dict[str, str]]:
-    """The kind of a target and its options as written, which are not checked."""
-    kind, options = _from_json(text) if text.lstrip().startswith("{") else _from_words(text)
+def _chosen(entries: list[Written]) -> Written:
+    """The entry of a list that mlfc generates kernels for, with what the others say of its core."""
+    *others, (kind, options) = entries
+    if kind == "cmsis-nn":
+        raise OptionError("cmsis-nn needs a host after it; write 'cmsis-nn -mcpu=cortex-m55, c'")
     if kind not in _OPTIONS:
         hint = _suggest(kind, _TARGETS, _TARGETS.__getitem__)
         raise OptionError(
             f"mlfc has no target kind {kind!r}; {hint}use 'llvm' for object code on x86-64 and "
             "AArch64, 'c' for C source, or 'cuda' or 'opencl' for a GPU"
         )
-    return kind, options
-
-
-def _from_json(text: str) -> tuple[str, dict[str, str]]:
-    def spell(value: object) -> str:
-        return ",".join(map(str, value)) if isinstance(value, list) else str(value)
-
-    try:
-        options = {key: spell(value) for key, value in json.loads(text).items()}
-    except (ValueError, RecursionError) as error:
-        raise OptionError(
-            f'the target is not valid JSON ({error}); write it like {{"kind": "llvm"}}'
-        ) from None
-    return options.pop("kind", ""), options
-
-
-def _from_words(text: str) -> tuple[str, dict[str, str]]:
-    # CMSIS-NN stands before the host in a list, and supplies kernels that mlfc generates itself.
-    if listed := re.fullmatch(r"\s*cmsis-nn\b.*?,\s*((?:c|llvm)(?:\s.*)?)", text, re.DOTALL):
-        text = listed[1]
-        log.warning("mlfc generates its own kernels and calls no CMSIS-NN; the target is %r", text)
-    try:
-        kind, *words = shlex.split(text) or [""]
-    except ValueError:
-        raise OptionError(f"the target {text!r} has an open quote or escape; close it") from None
-    options: dict[str, str] = {}
-    while words:
-        word = words.pop(0)
-        if not word.startswith("-"):
+    for other, _ in others:
+        if other not in (*_OPTIONS, "cmsis-nn"):
             raise OptionError(
-                f"cannot read {word!r} in the target {text!r}; give one kind and then its "
-                "options, as in 'llvm -mcpu=haswell'"
+                f"mlfc generates no code for {other!r}; leave it out of the target's list, and the "
+                f"whole model is compiled for {kind}"
             )
-        key, equals, value = word.lstrip("-").partition("=")
-        if not equals:
-            value = words.pop(0) if words and not words[0].startswith("-") else "1"
-        if key in options:
-            raise OptionError(f"the target {text!r} gives -{key} twice; keep one")
-        options[key] = value
-    return kind, options
+    if not others:
+        return kind, options
+    (first, given), *rest = others
+    if rest or first in _HOSTS or kind not in _HOSTS:
+        raise OptionError(
+            f"cannot compile for {', '.join(x for x, _ in entries)} together; give one target, or "
+            "one of cmsis-nn, cuda and opencl followed by the host, c or llvm"
+        )
+    if first == "cmsis-nn":
+        log.warning("mlfc generates its own kernels for the core, and calls no CMSIS-NN")
+        return kind, options | _cmsis_core(given, options)
+    if options:
+        log.warning("the options of %s have no effect: a GPU's host code is portable C", kind)
+    return first, given
+
+
+def _cmsis_core(library: dict[str, str], host: dict[str, str]) -> dict[str, str]:
+    """The host's `-mcpu`, given CMSIS-NN's options. A host that names another core is believed."""
+    for key in library.keys() - {"mcpu", "mattr", "debug_last_error", *_LABELS}:
+        raise OptionError(f"the cmsis-nn target has no option -{key}; give -mcpu or -mattr")
+    asked, own = library.get("mcpu", ""), host.get("mcpu", "")
+    core, *extensions = (own or asked).split("+")
+    if asked and (host.get("march", "").startswith("rv") or asked.split("+")[0] != core):
+        log.warning("cmsis-nn's -mcpu=%s has no effect, since the host names its own core", asked)
+        if not own:
+            return {}
+    else:
+        extensions += asked.split("+")[1:]
+    extensions += re.findall(r"\+(nomve|nodsp)\b", library.get("mattr", ""))
+    return {"mcpu": "+".join(dict.fromkeys([core, *extensions]))} if core else {}
 
 
 def _check_option(kind: str, key: str, value: str) -> None:

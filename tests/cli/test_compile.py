@@ -37,7 +37,7 @@ def test_every_flag_reaches_build(cli, built):
         "compile m.onnx -o out.tar --target 'c -mcpu=cortex-m4' --executor graph --threads 3 "
         "--input-shapes x:[1,3] --dim n=2 --module-name kws --constants fixed.npz "
         "--interface packed --workspace caller --io-in-workspace --rounding tflite-micro "
-        "--max-ram 32K --tuning-records r.jsonl --bounds y:[9]"
+        "--max-ram 32K --tuning-records r.jsonl --bounds y:[9] --output-names tvm --link-params"
     )
     assert built.pop("constants")["axes"].tolist() == [1]
     assert built == {
@@ -53,6 +53,8 @@ def test_every_flag_reaches_build(cli, built):
         "io_in_workspace": True,
         "rounding": "tflite-micro",
         "max_ram": 32768,
+        "output_names": "tvm",
+        "link_params": True,
         "bounds": {"y": (9,)},
         "records": Path("r.jsonl"),
         "dump": None,
@@ -85,7 +87,7 @@ def test_a_typical_tvmc_line(cli, built):
     )
     assert (built["model"], built["target"]) == (Path("m.onnx"), "c -keys=cpu -mcpu=cortex-m7")
     notes = result.err.splitlines()
-    assert len(notes) == 6 and all(note.startswith("note: ") for note in notes)
+    assert len(notes) == 5 and all(note.startswith("note: ") for note in notes)
     assert "note: --pass-config tir.disable_vectorize=1 has no effect in mlfc" in notes
 
 
@@ -95,6 +97,33 @@ def test_a_typical_tvmc_line(cli, built):
         ("--executor-aot-interface-api packed", "interface", "packed"),
         ("--pass-config tir.usmp.use_workspace_io=true", "io_in_workspace", True),
         ("--pass-config tir.usmp.use_workspace_io=0", "io_in_workspace", False),
+        ("--runtime-crt-system-lib 1", "interface", "packed"),
+        ("--runtime-crt-system-lib 0", "interface", None),
+        ("--runtime-crt-system-lib 1 --executor-aot-interface-api c", "interface", "c"),
+        ("--runtime-crt-system-lib 1 --interface c", "interface", "c"),
+        ("--runtime-crt-system-lib 1 --executor graph", "interface", None),
+        ("--runtime-crt-system-lib 1 --target opencl,llvm", "interface", None),
+        ("--pass-config tir.usmp.enable=False", "workspace", "allocated"),
+        ("--pass-config tir.usmp.enable=1", "workspace", None),
+        ("--pass-config tir.usmp.enable=0 --executor graph", "workspace", None),
+        ("--pass-config tir.usmp.enable=0 --workspace-pools sram", "workspace", "caller"),
+        ("--executor graph --executor-graph-link-params 1", "link_params", True),
+        ("--executor graph --executor-graph-link-params 0", "link_params", False),
+        (
+            "--target cmsis-nn,c --target-cmsis-nn-mattr +nomve --target-cmsis-nn-mcpu cortex-m55",
+            "target",
+            "c -keys=cpu -mcpu=cortex-m55+nomve",
+        ),
+        (
+            "--target 'cmsis-nn -mcpu=cortex-m7, c' --executor-aot-workspace-byte-alignment 4",
+            "target",
+            "c -keys=cpu -mcpu=cortex-m7 -workspace-byte-alignment=4",
+        ),
+        (
+            "--target opencl,llvm --target-llvm-mcpu haswell --target-opencl-max_num_threads 64",
+            "target",
+            "opencl -keys=opencl,gpu -max_num_threads=64",
+        ),
         ("--workspace-pools sram --workspace-pools-targets sram:c", "workspace", "caller"),
         ("--desired-layout NHWC:HWIO NCHW -v -f mlf", "model", Path("m.onnx")),
         ("--target target.json", "target", "c -keys=cpu -model=esp32"),
@@ -113,7 +142,7 @@ def test_a_typical_tvmc_line(cli, built):
 def test_tvmc_flags_with_a_meaning(cli, built, flags, argument, value):
     Path("target.json").write_text('{"kind": "c", "model": "esp32"}')
     cli(f"compile {flags} m.onnx")
-    assert built[argument] == value
+    assert built.get(argument) == value
 
 
 @pytest.mark.parametrize(
@@ -122,7 +151,7 @@ def test_tvmc_flags_with_a_meaning(cli, built, flags, argument, value):
         ("-O3 -f so", "use -f mlf"),
         ("--model-format tflite", "ONNX only"),
         ("--mixed-precision", "own types"),
-        ("--executor-graph-link-params 1", "--executor aot"),
+        ("--executor-aot-link-params 0", "--executor graph"),
         ("--workspace-pools a,b", "one pool"),
         ("--executor-aot-constant-byte-alignment 128", "64 bytes"),
         ("--target-c-mcpu cortex-m4", "does not apply to the target llvm"),

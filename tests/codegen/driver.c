@@ -92,8 +92,11 @@ static int32_t run(void* workspace) {
   REQUIRE(code == MLFC_TYPE_HANDLE && model->version == 1 && !model->num_constants);
   REQUIRE(!strcmp(model->name, "tvmgen_" NAME));
   REQUIRE(model->num_inputs == INPUTS && model->num_outputs == PORTS - INPUTS);
-  const mlfc_tensor_info* groups[] = {model->inputs, model->outputs, model->pools};
-  const int64_t counts[] = {model->num_inputs, model->num_outputs, model->num_pools};
+  const int64_t size = WORKSPACE + !WORKSPACE;
+  const mlfc_tensor_info pool = {"pool", &size, 1, MLFC_DTYPE_UINT, 8, 1};
+  const mlfc_tensor_info* groups[] = {model->inputs, model->outputs, &pool};
+  const int64_t counts[] = {model->num_inputs, model->num_outputs, POOLS};
+  REQUIRE(!model->num_pools);
   for (int group = 0; group < 3; ++group) {
     for (int i = 0; i < counts[group]; ++i, ++count) {
       const mlfc_tensor_info* x = &groups[group][i];

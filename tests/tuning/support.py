@@ -73,7 +73,7 @@ class FaultyBuilder(LocalBuilder):
 
 
 def sabotage(module, fault):
-    main, member = "tvmgen_default___tvm_main__", "codegen/host/src/default_lib1.c"
+    main, member = "tvmgen_default_main", "codegen/host/src/default_lib1.c"
     source = module.files[member].decode().replace(main, "honest")
     source += f"\nint {main}(void *x, void *y, void *pool) {{ {FAULTS[fault]} return 0; }}\n"
     return replace(module, files={**module.files, member: source.encode()})

@@ -1,6 +1,6 @@
 """The AOT executor: one function that makes every call of the program, and its interfaces."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mlfc.codegen.executors.packed import (
@@ -10,36 +10,46 @@ from mlfc.codegen.executors.packed import (
     parameters,
     port_tensors,
 )
+from mlfc.codegen.interface import header_text, outline, port_names
 from mlfc.codegen.memory import Pool, lifetimes, plan_memory
 from mlfc.codegen.options import Options
-from mlfc.codegen.ports import size_infos, tensor_infos
+from mlfc.codegen.ports import size_infos
 from mlfc.codegen.program import Program
-from mlfc.codegen.protocol import STATIC_WORKSPACE, EntryFile, Executable, HostPrinter, kernel_infos
-from mlfc.mlf import AFTER_CALL, POOL_NAME, BufferInfo, io_names
-from mlfc.mlf.names import main_symbol
+from mlfc.codegen.protocol import EntryFile, Executable, HostPrinter, kernel_infos
+from mlfc.errors import OptionError
+from mlfc.mlf import AFTER_CALL, POOL_NAME, BufferInfo
+from mlfc.mlf.names import main_symbol, tvm_main_symbol
+from mlfc.target.triples import is_bare_metal
 from mlfc.tir.dtype import INT32, UINT8
 from mlfc.tir.expr import Buffer, Expr, address, call, const
+from mlfc.tir.indexing import round_up
 from mlfc.tir.passes.packed_abi import dtype_fields
 from mlfc.tir.stmt import Evaluate, Function, Return, Stmt, seq
+
+_ARENA_ALIGNMENT = 16
+"""TVM's stack allocator rounds the start of its arena, and each request, up to this."""
 
 
 def aot_executable(program: Program, printer: HostPrinter, options: Options) -> Executable:
     """The program as one main function over a planned workspace, behind the chosen interface."""
     workspace = plan_memory(program, options)
     constants = printer.addresses(program.constants)
-    main = aot_main(program, main_symbol(options.name), workspace, constants)
+    symbol = tvm_main_symbol if options.caller_owns_workspace else main_symbol
+    main = aot_main(program, symbol(options.name), workspace, constants)
+    size = _stated_size(program, workspace, options)
     values = _interface_values(program, main, workspace, options)
     if options.interface == "packed":
         entry = _packed_interface(program, main, values, printer, options)
     else:
-        entry = EntryFile("run", values)
+        header = header_text(outline(program, options, size), options)
+        entry = EntryFile("run", {**values, "header": header})
     code = printer.code(entry, program.code, [main], program.constants)
     names = [step.function.name for step in program.calls]
     buffers = tuple(
         BufferInfo(workspace.offsets[x], x.nbytes, max(first, 0), min(last, len(names) - 1))
         for x, (first, last) in lifetimes(program, with_ports=options.io_in_workspace).items()
     )
-    return Executable(code, workspace.size, kernel_infos(program.calls, names), buffers=buffers)
+    return Executable(code, size, kernel_infos(program.calls, names), buffers=buffers)
 
 
 def aot_main(
@@ -61,8 +71,23 @@ def aot_main(
     return Function(name, (*ports.values(), pool), seq(*body))
 
 
-def _port_names(program: Program) -> tuple[list[str], list[str]]:
-    return io_names(tensor_infos(program.inputs), tensor_infos(program.outputs))
+def _allocation(workspace: Pool, options: Options) -> int:
+    """The bytes to ask an allocator for, which may align them less than the kernels need."""
+    return workspace.size and workspace.size + options.workspace_alignment - 1
+
+
+def _stated_size(program: Program, workspace: Pool, options: Options) -> int:
+    """Firmware makes its allocator's arena of this size, and need not align it."""
+    if options.workspace != "allocated" or not workspace.size:
+        return workspace.size
+    size = round_up(_allocation(workspace, options), _ARENA_ALIGNMENT) + _ARENA_ALIGNMENT
+    ports = sum(port.buffer.nbytes for port in (*program.inputs, *program.outputs))
+    if options.max_ram is not None and size + ports > options.max_ram:
+        raise OptionError(
+            f"with room for its allocator to align it, the model needs {size + ports:,} bytes of "
+            "RAM; raise max_ram to that, or use a static workspace"
+        )
+    return size
 
 
 def _interface_values(
@@ -72,7 +97,7 @@ def _interface_values(
     inputs, outputs = (
         [(name, workspace.offsets.get(x.buffer)) for name, x in zip(members, ports, strict=False)]
         for members, ports in zip(
-            _port_names(program), (program.inputs, program.outputs), strict=True
+            port_names(program, options), (program.inputs, program.outputs), strict=True
         )
     )
     # Both ports of sizes point into one struct, in which the caller's members come first.
@@ -81,6 +106,10 @@ def _interface_values(
     return {
         "prefix": options.prefix,
         "main": main,
+        # The function that has a workspace of its own: static, unless there is an allocation.
+        "owner": None if options.caller_owns_workspace else tvm_main_symbol(options.name),
+        "allocation": 0 if options.workspace == "static" else _allocation(workspace, options),
+        "bare_metal": is_bare_metal(options.target.triple),
         "inputs": inputs,
         "outputs": outputs,
         "sizes": {role: first for role, ports, first in carriers if size_infos(ports)},
@@ -99,25 +128,40 @@ def _packed_interface(
     printer: HostPrinter,
     options: Options,
 ) -> EntryFile:
-    """The run function takes the inputs, the outputs, and the pool if that is the caller's."""
-    input_names, output_names = _port_names(program)
-    groups = {
-        "inputs": dict(zip(input_names, (x.buffer for x in program.inputs), strict=True)),
-        "outputs": dict(zip(output_names, (x.buffer for x in program.outputs), strict=True)),
-        "pools": {},
-    }
-    tensors, rest = port_tensors(program), [STATIC_WORKSPACE]
-    if options.caller_owns_workspace:
-        pool = main.params[-1]
+    """The run function takes the inputs, the outputs, and then any pool that the caller has.
+
+    TVM's AOT executor passes an unset tensor for each pool that the descriptor lists. So that lists
+    none, and a run that is given no pool allocates one.
+    """
+    tensors, run = port_tensors(program), f"{options.prefix}_run"
+    described = []
+    for role, names, ports in zip(
+        ("inputs", "outputs"),
+        port_names(program, options),
+        (program.inputs, program.outputs),
+        strict=True,
+    ):
+        forms = ((tensors[x.buffer].shape, dtype_fields(x.buffer.dtype)) for x in ports)
+        described.append((role, [(name, *form) for name, form in zip(names, forms, strict=True)]))
+    values = {**values, "described": described, "names": [f"{options.prefix}_get_c_metadata", run]}
+    if not options.caller_owns_workspace:
+        params = parameters(tensors, tensors.values())
+        functions = [_forwarding(run, tvm_main_symbol(options.name), list(params))]
+    else:
+        pool, owner = main.params[-1], f"{options.prefix}_allocate_and_run"
         assert isinstance(pool, Buffer)
-        groups["pools"], tensors[pool], rest = {POOL_NAME: pool}, as_tensor(pool, POOL_NAME), []
-    params = parameters(tensors, tensors.values())
-    body = Return(call(main.name, INT32, *map(address, params), *rest))
-    run = Function(f"{options.prefix}_run", tuple(params), body)
-    described = [
-        (role, [(name, tensors[x].shape, dtype_fields(x.dtype)) for name, x in group.items()])
-        for role, group in groups.items()
-    ]
-    names = [f"{options.prefix}_get_c_metadata", run.name]
-    values = {**values, "described": described, "names": names}
-    return EntryFile("packed", values, make_packed([run], params, printer, options))
+        params = parameters([*tensors, pool], [*tensors.values(), as_tensor(pool, POOL_NAME)])
+        functions = [
+            _forwarding(f"{run}_with_pool", main.name, list(params)),
+            _forwarding(f"{run}_without_pool", owner, list(params)[:-1]),
+        ]
+        values |= {
+            "owner": owner,
+            "with_pool": functions[0].name,
+            "without_pool": functions[1].name,
+        }
+    return EntryFile("packed", values, make_packed(functions, params, printer, options))
+
+
+def _forwarding(name: str, callee: str, params: Sequence[Buffer]) -> Function:
+    return Function(name, tuple(params), Return(call(callee, INT32, *map(address, params))))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mlfc.codegen.executors.packed import (
     as_tensor,
-    call_kernel,
+    call_linked,
     make_packed,
     parameters,
     port_tensors,
@@ -13,7 +13,7 @@ from mlfc.codegen.executors.packed import (
 from mlfc.codegen.options import Options
 from mlfc.codegen.program import Program
 from mlfc.codegen.protocol import Executable, HostPrinter, kernel_infos
-from mlfc.tir.expr import Buffer, address
+from mlfc.tir.expr import Buffer
 from mlfc.tir.stmt import Function, LoopModule
 from mlfc.tir.text import Names, module_text
 
@@ -40,10 +40,7 @@ def bare_executable(program: Program, printer: HostPrinter, options: Options) ->
         arguments.append(tuple(tensors[buffer] for buffer in passed))
         params = parameters(passed, arguments[-1])
         labels |= params
-        given = map(address, params)
-        body = call_kernel(
-            step, [constants[x] if x in constants else next(given) for x in step.buffers]
-        )
+        body = call_linked(step, params, constants)
         label = step.function.name.removeprefix(options.prefix)[:_MAX_LABEL]
         functions.append(Function(f"{options.prefix}_{number:05}{label}", tuple(params), body))
 

@@ -1,6 +1,6 @@
 """The graph executor: JSON that lists the calls, a file of weights, and packed kernels."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 
 from mlfc.codegen.executors.packed import (
     as_tensor,
-    call_kernel,
+    call_linked,
     make_packed,
     packed_name,
     parameters,
@@ -24,7 +24,7 @@ from mlfc.errors import UnsupportedError
 from mlfc.mlf import TensorInfo, c_names
 from mlfc.mlf.graph import Entry, ExecutorGraph, ExecutorNode, graph_member, write_graph
 from mlfc.tir.dtype import UINT8, Array
-from mlfc.tir.expr import Buffer, address
+from mlfc.tir.expr import Buffer, Expr
 from mlfc.tir.stmt import NOTHING, Function
 from mlfc.tir.text import Names
 
@@ -47,9 +47,11 @@ class GraphParts(NamedTuple):
 
 def graph_executable(program: Program, printer: HostPrinter, options: Options) -> Executable:
     """The program as packed kernels in a registry, with the graph that calls them."""
-    parts = make_graph(program, options)
-    packed = make_packed(parts.functions, parts.labels, printer, options)
-    code = printer.code(registry(packed, options), program.code, packed, {})
+    constants = program.constants if options.link_params else {}
+    linked = printer.addresses(constants)
+    parts = make_graph(program, options, linked)
+    packed = make_packed(parts.functions, parts.labels, printer, options, linked.values())
+    code = printer.code(registry(packed, options), program.code, packed, constants)
     return with_graph(code, parts, program, options)
 
 
@@ -57,17 +59,22 @@ def with_graph(code: Code, parts: GraphParts, program: Program, options: Options
     """The kernels' code, joined by the graph's JSON, its weights and its workspace's size."""
     graph, params = parts.graph, parts.params
     files = {**code.files, graph_member(options.name): write_graph(graph, options.device_type)}
-    code = replace(code, files=files, constants_bytes=sum(x.nbytes for x in params.values()))
+    size = code.constants_bytes + sum(x.nbytes for x in params.values())
+    code = replace(code, files=files, constants_bytes=size)
     return Executable(code, graph.workspace()[1], kernel_infos(program.calls, parts.called), params)
 
 
-def make_graph(program: Program, options: Options) -> GraphParts:
-    """The program's calls as the executor's nodes, with their weights and the functions called."""
-    arguments = _arguments(program)
+def make_graph(program: Program, options: Options, linked: Mapping[Buffer, Expr]) -> GraphParts:
+    """The program's calls as the executor's nodes, with their weights and the functions called.
+
+    The functions find the `linked` constants at those addresses, so the graph leaves them out.
+    """
+    weights = {x: array for x, array in program.constants.items() if x not in linked}
+    arguments = _arguments(program, weights)
     buffers = (buffer for step in program.calls for buffer in step.buffers)
     tensors = {x: as_tensor(x, x.name) for x in buffers} | port_tensors(program) | arguments
     storages = _storages(program, arguments)
-    wrappers = _Wrappers(tensors)
+    wrappers = _Wrappers(tensors, linked)
     called = [wrappers.for_call(step) for step in program.calls]
 
     nodes = [ExecutorNode(x.name, None, (), (Entry(x, storages[b]),)) for b, x in arguments.items()]
@@ -77,7 +84,8 @@ def make_graph(program: Program, options: Options) -> GraphParts:
         # Scratch memory is one more output, so that no kernel allocates.
         written = step.buffers[len(step.args) :]
         outputs = tuple(Entry(tensors[x], storages[x]) for x in written)
-        nodes.append(ExecutorNode(name, name, tuple(entries[x] for x in step.args), outputs))
+        inputs = tuple(entries[x] for x in step.args if x not in linked)
+        nodes.append(ExecutorNode(name, name, inputs, outputs))
         entries |= {buffer: next(numbers) for buffer in written}
     functions = wrappers.functions
     if (lacking := len(set(storages.values())) - len(nodes)) > 0:
@@ -85,11 +93,11 @@ def make_graph(program: Program, options: Options) -> GraphParts:
         functions.append(idle := Function(f"{options.prefix}_nop", (), NOTHING))
         nodes += [ExecutorNode(idle.name, idle.name, (), ())] * lacking
     graph = ExecutorGraph(tuple(nodes), tuple(entries[port.buffer] for port in program.outputs))
-    params = _params(program.constants, tensors)
+    params = _params(weights, tensors)
     return GraphParts(graph, params, called, functions, wrappers.labels)
 
 
-def _arguments(program: Program) -> dict[Buffer, TensorInfo]:
+def _arguments(program: Program, weights: Iterable[Buffer]) -> dict[Buffer, TensorInfo]:
     """The inputs and then the parameters, under the names of their nodes."""
     names, ports = Names(), port_tensors(program)
     wishes = [port.name for port in program.inputs]
@@ -102,7 +110,7 @@ def _arguments(program: Program) -> dict[Buffer, TensorInfo]:
         unused = Buffer(_UNUSED, (1,), UINT8)
         arguments[unused] = as_tensor(unused, _UNUSED)
     free = _parameter_names({tensor.name for tensor in arguments.values()})
-    return arguments | {buffer: as_tensor(buffer, next(free)) for buffer in program.constants}
+    return arguments | {buffer: as_tensor(buffer, next(free)) for buffer in weights}
 
 
 def _is_plain(name: str) -> bool:
@@ -146,34 +154,34 @@ def _storages(program: Program, arguments: Mapping[Buffer, TensorInfo]) -> dict[
 
 
 class _Wrappers:
-    """One function for each kernel, shapes of its tensors, and status of its failure."""
+    """One function for each kernel, shapes of its tensors, linked weights and status of failure."""
 
-    def __init__(self, tensors: Mapping[Buffer, TensorInfo]) -> None:
+    def __init__(self, tensors: Mapping[Buffer, TensorInfo], linked: Mapping[Buffer, Expr]) -> None:
         self.functions: list[Function] = []
         self.labels: dict[Buffer, str] = {}
-        self._tensors = tensors
+        self._tensors, self._linked = tensors, linked
         self._names = Names()
         self._made: dict[tuple[object, ...], str] = {}
 
     def for_call(self, step: ProgramCall) -> str:
-        if len(step.buffers) > _MAX_TENSORS:
+        passed = [x for x in step.buffers if x not in self._linked]
+        if len(passed) > _MAX_TENSORS:
             nodes = ", ".join(f"the {x.op} node {x.name!r}" for x in step.origins[:3])
             raise UnsupportedError(
-                f"the kernel of {nodes} takes {len(step.buffers)} tensors, and a graph allows "
+                f"the kernel of {nodes} takes {len(passed)} tensors, and a graph allows "
                 f"{_MAX_TENSORS}; use the AOT executor (executor='aot', --executor aot)"
             )
         # Calls share a function, so messages can name an argument only by its part in the kernel.
-        roles = [f"input{n}" for n in range(len(step.args))]
+        roles = [f"input{n}" for n in range(sum(x not in self._linked for x in step.args))]
         roles += [*(f"output{n}" for n in range(len(step.results))), "scratch"]
         tensors = [
-            replace(self._tensors[x], name=role)
-            for x, role in zip(step.buffers, roles, strict=False)
+            replace(self._tensors[x], name=role) for x, role in zip(passed, roles, strict=False)
         ]
-        key = step.function.name, step.status, *tensors
+        key = step.function.name, step.status, *tensors, *map(self._linked.get, step.args)
         if key not in self._made:
             self._made[key] = self._names.fresh(packed_name(step))
-            params = parameters(step.buffers, tensors)
-            body = call_kernel(step, map(address, params))
+            params = parameters(passed, tensors)
+            body = call_linked(step, params, self._linked)
             self.functions.append(Function(self._made[key], tuple(params), body))
             self.labels |= params
         return self._made[key]

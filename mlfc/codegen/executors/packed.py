@@ -13,7 +13,7 @@ from mlfc.codegen.protocol import EntryFile, HostPrinter
 from mlfc.errors import UnsupportedError
 from mlfc.mlf import TensorInfo
 from mlfc.tir.dtype import INT32
-from mlfc.tir.expr import Buffer, Expr, call, const, op
+from mlfc.tir.expr import Buffer, Expr, address, call, const, op
 from mlfc.tir.passes.manager import Pass, run_passes
 from mlfc.tir.passes.packed_api import MakePackedAPI, is_packed
 from mlfc.tir.passes.packed_calls import LowerPackedCalls
@@ -30,6 +30,12 @@ def call_kernel(step: ProgramCall, pointers: Iterable[Expr]) -> Stmt:
     status = call(step.function.name, INT32, *pointers)
     failure = Return(const(step.status, INT32))
     return If(op("ne", status, 0), failure) if step.status else Evaluate(status)
+
+
+def call_linked(step: ProgramCall, params: Iterable[Buffer], linked: Mapping[Buffer, Expr]) -> Stmt:
+    """Make the call with its `linked` constants, and with `params` for its other buffers."""
+    given = map(address, params)
+    return call_kernel(step, [linked[x] if x in linked else next(given) for x in step.buffers])
 
 
 def packed_name(step: ProgramCall) -> str:

@@ -49,7 +49,7 @@ class GPUBackend:
     def executable(self, program: Program) -> Executable:
         options = self._options
         if options.executor == "graph":
-            parts = make_graph(program, options)
+            parts = make_graph(program, options, {})
             kernels = list(dict.fromkeys(map(device_kernel, program.calls, parts.called)))
             return with_graph(self._code(program, kernels, None, 0), parts, program, options)
         plan, kernels, constants = plan_block(program, options)

@@ -25,7 +25,6 @@ _ACCESSORS = dict(pair for name, field in FIELDS.items() for pair in _of_field(n
     # x86-64 and AArch64 load from any address.
     "is_misaligned": ("i1 @is_misaligned(ptr %pointer, i64 %size)", "ret i1 false"),
     "null_pointer": ("ptr @null_pointer()", "ret ptr null"),
-    "static_workspace": ("ptr @static_workspace()", "ret ptr @workspace"),
     "report_error": (
         "i32 @report_error(ptr %message)",
         "call void @TVMAPISetLastError(ptr %message)",

@@ -1,5 +1,6 @@
 """Turns a program into the objects of an `llvm` archive."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
@@ -80,7 +81,7 @@ class LLVMBackend:
 
         def write_objects() -> None:
             head = render(f"{entry.template}.ll", **entry.values)
-            first = self._compiled(head + self.print(LoopModule(entry.functions)))
+            first = self._compiled(_after(head, self.print(LoopModule(entry.functions))))
             last = self._compiled(self.print(LoopModule(tuple(callers), (self._pool,))))
             for number, parts in enumerate([[first], [*kernels.values(), last]]):
                 files[self._member(number)] = self._joined(self._member(number), parts)
@@ -120,6 +121,12 @@ class LLVMBackend:
                 self.dump("asm", member, partial(assembly, text, self._target))
         objects = [part.binary for part in parts if part.binary]
         return merged(objects) if objects else compile_object([x.text for x in parts], self._target)
+
+
+def _after(head: str, text: str) -> str:
+    """Both as one module, in which LLVM allows a function only one declaration or definition."""
+    known = set(re.findall(r"(?m)^(?:declare|define) .*?@(\w+)\(", head))
+    return head + re.sub(r"(?m)^declare .*?@(\w+)\(.*", lambda x: x[0] * (x[1] not in known), text)
 
 
 def _fill(

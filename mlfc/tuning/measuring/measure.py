@@ -13,7 +13,7 @@ import numpy as np
 
 from mlfc.errors import Error
 from mlfc.mlf import Module, TensorInfo
-from mlfc.mlf.names import main_symbol
+from mlfc.mlf.names import pool_taking_symbol
 from mlfc.runtime.calls import pointer_function
 from mlfc.runtime.code import load_code
 from mlfc.runtime.memory import allocate
@@ -132,7 +132,7 @@ def _aligned(info: TensorInfo, values: Array | int) -> Array:
 
 class _Loaded:
     def __init__(self, module: Module, arrays: Sequence[Array]) -> None:
-        main = main_symbol(module.name)
+        main = pool_taking_symbol(module)
         self._threads, self._arrays = module.threads, arrays
         symbols = [main, _PARALLEL_FOR] if module.threads > 1 else [main]
         self._code = load_code(module, symbols, module.threads)

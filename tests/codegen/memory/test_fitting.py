@@ -15,6 +15,7 @@ from onnxruntime.quantization import quantize_static
 import mlfc
 from mlfc.cli.sizes import parse_size
 from mlfc.codegen.memory import fitting, plan_memory
+from mlfc.mlf.names import pool_taking_symbol
 from mlfc.runtime.code import load_code
 from tests.backends import fenced
 from tests.models import Net, assert_same, i64, normal, reference, run
@@ -48,7 +49,7 @@ def build(model, fit=fitting.arrange_memory, *, threads=1, io_in_workspace=True,
 def run_in_place(built, feeds):
     """As firmware does: with the ports where they were planned, in a workspace full of garbage."""
     module, program, offsets = built.module, built.program, built.pool.offsets
-    symbol = f"tvmgen_{module.name}___tvm_main__"
+    symbol = pool_taking_symbol(module)
     code = load_code(module, [symbol], built.threads)
     size = -(-module.workspace_bytes // module.alignment) * module.alignment
     results = []

@@ -1,0 +1,29 @@
+"""Says in words which instructions a target's kernels are written for."""
+
+from mlfc.errors import OptionError
+from mlfc.target.microcontrollers import scalar_machine
+from mlfc.target.parse import parse_target
+from mlfc.target.syntax import split_targets
+
+_GPUS = {"cuda": "CUDA", "opencl": "OpenCL"}
+_VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2", "avx": "AVX", "sse2": "SSE", "neon": "NEON"}
+_DOT_PRODUCTS = {"vmladava": "Helium", "smlad": "SMLAD", "vpdpbusd": "VNNI", "sdot": "SDOT"}
+
+
+def instruction_set(canonical: str) -> str | None:
+    """A phrase for the target that an archive records, or None if this release cannot read that."""
+    try:
+        kind, options = split_targets(canonical)[0]
+        if kind in _GPUS:
+            return _GPUS[kind]
+        if kind == "c":
+            # Not parsed, since a name that is left in the text was not known to its compiler.
+            machine, general = scalar_machine(options), "plain C"
+        else:
+            target = parse_target(canonical)
+            machine = target.machine
+            general = next(name for x, name in _VECTORS.items() if x in target.features)
+    except OptionError:
+        return None
+    integers = _DOT_PRODUCTS.get(machine.dot_products[0])
+    return f"{integers} for integers, {general} for floats" if integers else general
