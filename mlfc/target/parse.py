@@ -119,9 +119,10 @@ def _cmsis_core(library: dict[str, str], host: dict[str, str]) -> dict[str, str]
     """The host's `-mcpu`, given CMSIS-NN's options. A host that names another core is believed."""
     for key in library.keys() - {"mcpu", "mattr", "debug_last_error", *_LABELS}:
         raise OptionError(f"the cmsis-nn target has no option -{key}; give -mcpu or -mattr")
-    asked, own = library.get("mcpu", ""), host.get("mcpu", "")
+    asked, own = library.get("mcpu", "").lower(), host.get("mcpu", "")
+    own = "" if asked and own == "generic" else own
     core, *extensions = (own or asked).split("+")
-    if asked and (host.get("march", "").startswith("rv") or asked.split("+")[0] != core):
+    if asked and (host.get("march", "").startswith("rv") or asked.split("+")[0] != core.lower()):
         log.warning("cmsis-nn's -mcpu=%s has no effect, since the host names its own core", asked)
         if not own:
             return {}

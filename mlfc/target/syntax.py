@@ -24,10 +24,13 @@ def split_targets(text: str) -> list[Written]:
     if text.lstrip().startswith("{"):
         return _from_json(text)
     entries: list[Written] = []
-    for part in _BETWEEN_ENTRIES.split(text):
+    opens_with_host = re.match(r"\s*(c|llvm)\s", text)
+    for part in [text] if opens_with_host else _BETWEEN_ENTRIES.split(text):
         kinds, options = _from_words(part, text)
         *bare, last = kinds.split(",")
         entries += [*((kind, {}) for kind in bare), (last, options)]
+        if "host" in options:
+            entries.append(_from_words(options.pop("host"), text))
     return entries
 
 
