@@ -8,7 +8,7 @@ from mlfc.tir.dtype import Array
 from mlfc.tir.evaluate import apply_node
 from mlfc.tir.expr import Buffer, Expr, Load
 from mlfc.tir.procedure import Procedure, is_elementwise, work
-from mlfc.tir.stmt import Allocate, For, If, Let, Seq, Stmt, Store
+from mlfc.tir.stmt import Allocate, For, If, Let, Seq, Stmt, Store, While
 
 _MAX_STEPS = 500_000
 """A second or two. What might take longer is left to the compiled code."""
@@ -45,6 +45,9 @@ class _Interpreter:
                 steps = np.arange(int(self._value(start, known)), int(self._value(stop, known)))
                 for step in [steps] if steps.size > 1 and is_elementwise(stmt) else steps:
                     self.run(body, {**bound, var: np.asarray(step)})
+            case While(condition, body):
+                while self._value(condition, dict(bound)):
+                    self.run(body, bound)
             case If(condition, body, otherwise):
                 self.run(body if self._value(condition, known) else otherwise, bound)
             case Let(var, value, body):

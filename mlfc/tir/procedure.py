@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -21,6 +21,7 @@ from mlfc.tir.stmt import (
     Seq,
     Stmt,
     Store,
+    While,
     all_expressions,
     branch,
     children,
@@ -30,7 +31,6 @@ from mlfc.tir.stmt import (
     map_exprs,
     seq,
     statements,
-    written,
 )
 from mlfc.tir.visit import loads, node_count, substitute, walk
 
@@ -55,7 +55,8 @@ class Procedure(Stage):
 
     @cached_property
     def loads(self) -> list[Load]:
-        own = written(self.body)
+        local = (x.buffer for x in statements(self.body) if isinstance(x, Allocate))
+        own = {*self.outputs, *local}
         return [load for load in loads(*self.exprs) if load.buffer not in own]
 
     def map_exprs(self, function: Callable[[Expr], Expr]) -> Self:
@@ -127,6 +128,8 @@ def work(stmt: Stmt, lanes: int = 1, analyzer: Analyzer | None = None) -> float:
             if is_elementwise(stmt) and 0 < repeats < math.inf:
                 repeats = math.ceil(repeats / lanes)
             analyzer = analyzer.within(var, start, stop)
+        case While():
+            return math.inf
         case Let(var, value) if var.dtype == INDEX:
             analyzer = analyzer.within(var, value, value + 1)
     if repeats <= 0:
@@ -161,6 +164,10 @@ class Writer:
         yield
         body, self._entries = self.finish(), outer
         self.add(wrap(body))
+
+    def scope(self) -> AbstractContextManager[None]:
+        """A block of its own, at whose end its arrays and values end."""
+        return self._block(lambda body: body)
 
     def store(self, element: Expr, value: Operand) -> None:
         assert isinstance(element, Load)
@@ -213,6 +220,11 @@ class Writer:
         """Set the part of `array` within `shape`. No element may depend on another of them."""
         with self.loops(shape, LoopKind.VECTORIZED) as i:
             self.store(array[i], element(i))
+
+    @contextmanager
+    def as_long_as(self, condition: Expr) -> Iterator[None]:
+        with self._block(lambda body: While(condition, body)):
+            yield
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:

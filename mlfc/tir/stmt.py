@@ -57,6 +57,14 @@ class For:
 
 
 @dataclass(frozen=True)
+class While:
+    """Runs `body` for as long as the condition holds, which is evaluated before each turn."""
+
+    condition: Expr
+    body: Stmt
+
+
+@dataclass(frozen=True)
 class Seq:
     """Statements that run in order. With none, it does nothing."""
 
@@ -111,7 +119,7 @@ class Return:
     status: Expr
 
 
-Stmt = Store | For | Seq | If | Let | Allocate | Barrier | Evaluate | Return
+Stmt = Store | For | While | Seq | If | Let | Allocate | Barrier | Evaluate | Return
 NOTHING = Seq()
 
 
@@ -168,7 +176,7 @@ def children(stmt: Stmt) -> tuple[Stmt, ...]:
             return stmts
         case If(_, body, otherwise):
             return body, otherwise
-        case For() | Let() | Allocate():
+        case For() | While() | Let() | Allocate():
             return (stmt.body,)
     return ()
 
@@ -180,7 +188,7 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
             return (*indices, value) if mask is None else (*indices, value, mask)
         case For(_, start, stop):
             return start, stop
-        case If(value) | Let(_, value) | Evaluate(value) | Return(value):
+        case If(value) | While(value) | Let(_, value) | Evaluate(value) | Return(value):
             return (value,)
         case Allocate(_, _, Expr() as pointer):
             return (pointer,)
@@ -236,7 +244,7 @@ def map_children(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
             return branch(condition, function(body), function(otherwise))
         case For(var, start, stop, body, kind):
             return For(var, start, stop, function(body), kind)
-        case Let() | Allocate():
+        case While() | Let() | Allocate():
             return replace(stmt, body=function(stmt.body))
     return stmt
 
@@ -251,6 +259,8 @@ def map_own_exprs(stmt: Stmt, function: Callable[[Expr], Expr]) -> Stmt:
             return For(var, function(start), function(stop), body, kind)
         case If(condition, body, otherwise):
             return If(function(condition), body, otherwise)
+        case While(condition, body):
+            return While(function(condition), body)
         case Let(var, value, body):
             return Let(var, function(value), body)
         case Allocate(buffer, body, Expr() as pointer):

@@ -33,6 +33,7 @@ from mlfc.tir.stmt import (
     Seq,
     Stmt,
     Store,
+    While,
 )
 from mlfc.tir.visit import walk
 
@@ -178,6 +179,9 @@ def _lines(stmt: Stmt, names: Names, indent: str) -> Iterator[str]:
             yield f"{indent}{names(buffer)}[{', '.join(map(show, indices))}{where}] = {show(value)}"
         case For(var, start, stop, body, kind):
             yield f"{indent}for {names(var)} in {kind.value}({show(start)}, {show(stop)}):"
+            yield from _lines(body, names, indent + "  ")
+        case While(condition, body):
+            yield f"{indent}while {show(condition)}:"
             yield from _lines(body, names, indent + "  ")
         case Seq(stmts):
             for part in stmts:

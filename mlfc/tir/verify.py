@@ -20,6 +20,7 @@ from mlfc.tir.stmt import (
     Return,
     Stmt,
     Store,
+    While,
     all_expressions,
     children,
     expressions,
@@ -152,7 +153,7 @@ class _Statements:
                     yield f"a {value.dtype} is stored in a {target.dtype}"
             case For(var, start, stop) if {var.dtype, start.dtype, stop.dtype} != {INDEX}:
                 yield "a loop does not count in indices"
-            case If(condition) if condition.dtype != BOOL:
+            case If(condition) | While(condition) if condition.dtype != BOOL:
                 yield "a condition is not boolean"
             case Let(var, value) if var.dtype != value.dtype:
                 yield f"{var.name} is given another type"

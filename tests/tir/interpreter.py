@@ -12,7 +12,7 @@ from mlfc.tir.expr import Const, Load, Op, Sum, Var
 from mlfc.tir.lowering.lower import lower
 from mlfc.tir.passes import generic_passes
 from mlfc.tir.passes.manager import run_passes
-from mlfc.tir.stmt import Allocate, For, If, Let, LoopKind, LoopModule, Seq, Store
+from mlfc.tir.stmt import Allocate, For, If, Let, LoopKind, LoopModule, Seq, Store, While
 from tests.backends import with_packings
 
 
@@ -54,6 +54,9 @@ class _Machine:
             case Seq(stmts):
                 for part in stmts:
                     self.run(part)
+            case While(condition, body):
+                while self.value(condition, {}):
+                    self.run(body)
             case If(condition, body, otherwise):
                 self.run(body if self.value(condition, {}) else otherwise)
             case Let(var, value, body):

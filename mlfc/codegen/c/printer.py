@@ -43,6 +43,7 @@ from mlfc.tir.stmt import (
     Seq,
     Stmt,
     Store,
+    While,
     all_expressions,
     escaping_buffers,
     expressions,
@@ -167,6 +168,14 @@ class Body:
                 self._available.overwrite(written(body))
                 name = self.names(var)
                 self._block(f"for ({self.declare(var)} = {first}; {name} < {end}; ++{name})", body)
+            case While(condition, body):
+                # Spelling the condition may take lines of its own.
+                self._available.overwrite(written(body))
+                self.line("for (;;) {")
+                with self._indented():
+                    self.line(f"if (!{self._value(condition).operand}) break;")
+                    self.stmt(body)
+                self.line("}")
             case If(condition, body, otherwise):
                 self._block(f"if ({self._value(condition).code})", body, None)
                 if otherwise != NOTHING:

@@ -48,6 +48,7 @@ from mlfc.tir.stmt import (
     Seq,
     Stmt,
     Store,
+    While,
     escaping_buffers,
     written,
 )
@@ -182,6 +183,8 @@ class _Body:
                 self._parallel(stmt)
             case For():
                 self._loop(stmt)
+            case While():
+                self._while(stmt)
             case If(condition, body, otherwise):
                 yes, no, done = self._branch(condition)
                 for label, arm in ((yes, body), (no, otherwise)):
@@ -226,6 +229,17 @@ class _Body:
         again = self._compute("i1", f"icmp slt i64 {counter}.next, {stop.name}")
         self._do(f"br {again}, label %{head}, label %{done}")
         self._start(done)
+
+    def _while(self, loop: While) -> None:
+        head = self._fresh("while")
+        self._do(f"br label %{head}")
+        self._start(head)
+        self._available.overwrite(written(loop.body))
+        with self._available.block():
+            yes, no, _ = self._branch(loop.condition)
+            with self._arm(yes, head):
+                self.stmt(loop.body)
+        self._start(no)
 
     def _parallel(self, loop: For) -> None:
         """The body becomes a function of its own, which finds what it needs in a record."""

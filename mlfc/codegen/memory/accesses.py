@@ -20,7 +20,19 @@ from mlfc.codegen.program import ByteRange
 from mlfc.tir.dtype import Array
 from mlfc.tir.expr import Address, Buffer, Const, Expr, Load, Op, terms_of
 from mlfc.tir.indexing import ceil_div
-from mlfc.tir.stmt import Allocate, For, Function, If, Let, LoopKind, Seq, Stmt, Store, expressions
+from mlfc.tir.stmt import (
+    Allocate,
+    For,
+    Function,
+    If,
+    Let,
+    LoopKind,
+    Seq,
+    Stmt,
+    Store,
+    While,
+    expressions,
+)
 
 _MAX_POINTS = 1 << 15
 """The most iterations of one nest that are told apart."""
@@ -144,6 +156,10 @@ class _Tracer:
                 return summary
             case For():
                 inner = _gather(self.iterations(stmt, scope)[0])
+            case While(_, body):
+                # Any turn may follow any other.
+                inner = _merge(self._own([stmt], scope), self.stmt(body, scope))
+                self._record(inner, inner)
             case If(condition, body, otherwise):
                 taken = self.stmt(body, scope.given(condition))
                 inner = _merge(taken, self.stmt(otherwise, scope.given(condition, False)))

@@ -5,10 +5,12 @@ laid out. The shapes of the bounded tensors are then expressions in it, and can 
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from mlfc.relay_ir.graph import Origin
 from mlfc.relay_ir.tensors.dim import Dim
 from mlfc.relay_ir.tensors.tensor import current_builder
 from mlfc.tir.analyzer import Analyzer
@@ -24,9 +26,11 @@ _current: ContextVar["OpenSizes | None"] = ContextVar("open_sizes", default=None
 class OpenSizes:
     """The sizes of one import that have no bound of their own. Without `limits`, it is a trial."""
 
-    def __init__(self, limits: Sequence[int | None] | None = None) -> None:
+    def __init__(self, limits: Mapping[Hashable, int | None] | None = None) -> None:
         self._limits = limits
-        self._values: list[Expr] = []
+        self._values: dict[Hashable, list[Expr]] = defaultdict(list)
+        """By node. A loop's body may be traced several times, and only the last trace is kept."""
+        self._last: tuple[Origin | None, int] = None, 0
         self._held: list[tuple[Dim, int]] = []
 
     @contextmanager
@@ -37,31 +41,43 @@ class OpenSizes:
         finally:
             _current.reset(token)
 
-    def solved(self) -> list[int | None]:
-        """For each size in turn, the greatest value at which the bounds can hold."""
-        return [self._greatest(value) for value in self._values]
+    def solved(self) -> dict[Hashable, int | None]:
+        """For each size, the greatest value at which the bounds can hold."""
+        found = {key: map(self._greatest, set(values)) for key, values in self._values.items()}
+        return {key: min((n for n in x if n is not None), default=None) for key, x in found.items()}
+
+    def _next_key(self) -> Hashable:
+        origin, (last, count) = current_builder().origin, self._last
+        self._last = origin, count + 1 if origin is last else 0
+        return origin.name, self._last[1]
 
     def _greatest(self, value: Expr) -> int | None:
+        held = [x for x in self._held if value.buffers <= x[0].expr.buffers]
+
         def exceeds(n: int) -> bool:
             return any(
                 Analyzer().bounds(replace_node(size.expr, value, const(n, value.dtype)))[0] > limit
-                for size, limit in self._held
+                for size, limit in held
             )
 
         first = bisect_left(range(MAX_OPEN_SIZE + 1), True, key=exceeds)
         return first - 1 if 0 < first <= MAX_OPEN_SIZE else None
 
 
-def limit_of(value: Expr, most: float) -> int | None:
-    """The limit of the next open size, which is read from `value` and cannot exceed `most`."""
+def limit_of(value: Expr, most: float, key: Hashable = None) -> int | None:
+    """The limit of an open size, which is read from `value` and cannot exceed `most`.
+
+    `key` tells it from others in each import. The default is its node, and its place among that's.
+    """
     derived = int(max(most, 0)) if most < MAX_OPEN_SIZE else None
     if (sizes := _current.get()) is None:
         return derived
-    sizes._values.append(value)
+    key = key or sizes._next_key()
+    sizes._values[key].append(value)
     if sizes._limits is None:
         current_builder().is_trial = True
         return MAX_OPEN_SIZE if derived is None else derived
-    solved = next(iter(sizes._limits[len(sizes._values) - 1 :]), None)
+    solved = sizes._limits.get(key)
     return derived if solved is None else solved
 
 

@@ -64,12 +64,12 @@ def import_onnx(file: ModelFile, binding: Binding) -> Graph:
                 results = Subgraph(graph, scope).given(values)
                 outputs = tensor_outputs(dict(zip(output_names(graph), results, strict=True)))
             except UnknownValueError as error:
-                _name_inputs(error, boundary.finish({}))
+                _name_inputs(error, builder, boundary.finish({}))
                 raise
             return boundary.finish(outputs)
 
     with _each_message_once():
-        first = OpenSizes(None if limits else [])
+        first = OpenSizes(None if limits else {})
         result = imported(first)
         if limits and (solved := first.solved()):
             result = imported(OpenSizes(solved))
@@ -92,11 +92,11 @@ def _each_message_once() -> Iterator[None]:
         log.removeFilter(is_new)
 
 
-def _name_inputs(error: UnknownValueError, graph: Graph) -> None:
+def _name_inputs(error: UnknownValueError, builder: GraphBuilder, graph: Graph) -> None:
     needed = {error.tensor.buffer}
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.stage.outputs):
-            needed.update(node.stage.inputs)
+    for buffer, stage in reversed(builder.producers.items()):
+        if buffer in needed:
+            needed.update(stage.inputs)
     error.inputs = tuple(
         port.name for port in graph.inputs if port.buffer in needed and not port.sizes
     )

@@ -16,6 +16,7 @@ from mlfc.frontend.common.arguments import UnboundedSizeError
 from mlfc.frontend.common.folder import DataFolder
 from mlfc.frontend.common.open_sizes import note_bound
 from mlfc.frontend.onnx import schemas
+from mlfc.frontend.onnx.choices import Decisions, decided, joined, on_both_sides
 from mlfc.frontend.onnx.protos import array_of, attribute_value, initializers
 from mlfc.frontend.onnx.registry import Result, apply_definition, definition_of
 from mlfc.frontend.onnx.structure import (
@@ -25,7 +26,7 @@ from mlfc.frontend.onnx.structure import (
     needed_nodes,
     output_names,
 )
-from mlfc.frontend.onnx.values import Value
+from mlfc.frontend.onnx.values import Choice, Value
 from mlfc.relay_ir.graph import Origin, Role
 from mlfc.relay_ir.tensors.dim import is_dynamic
 from mlfc.relay_ir.tensors.dynamic import limited
@@ -61,11 +62,13 @@ class Scope:
     """Counts the unrolled iterations of all the model's loops."""
     bounds: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The user's largest shapes, by the name of the tensor."""
+    decisions: Decisions = field(default_factory=dict)
 
     def lookup(self, name: str) -> Value | None:
         if name and name not in self.values:
             raise ModelError(f"nothing defines the tensor {name!r}; export the model again")
-        return self.values[name] if name else None
+        value = self.values[name] if name else None
+        return value and decided(value, self.decisions)
 
     def inner(self, values: Mapping[str, Value | None]) -> Scope:
         return replace(self, values=self.values.new_child(dict(values)))
@@ -89,6 +92,16 @@ class Subgraph:
 
     def given(self, inputs: Mapping[str, Value]) -> list[Value]:
         """The outputs, for inputs by name."""
+        return list(map(joined, self.branch(inputs)))
+
+    def again(self) -> Subgraph:
+        """The same graph, whose nodes have the names of a first call."""
+        other = Subgraph(self.graph, self.scope, self._path)
+        other._weights = self._weights
+        return other
+
+    def branch(self, inputs: Mapping[str, Value]) -> list[Value]:
+        """Like `given`, but an output may be a `Choice`."""
         for name, tensor in initializers(self.graph).items():
             if name in self._used and name not in inputs and name not in self._weights:
                 self._weights[name] = constant(array_of(tensor, self.scope.folder))
@@ -135,6 +148,13 @@ def _import_nodes(nodes: Mapping[str, onnx.NodeProto], used: Container[str], sco
 
 def _settled(value: Value, bound: tuple[int, ...] | None) -> Value:
     """The value within its bound, and as a constant if it is a part of a shape that is fixed."""
+    if isinstance(value, Choice):
+        # A bound is for the side that has its rank.
+        sides = (
+            _settled(x, None if isinstance(x, Tensor) and x.rank != len(bound or ()) else bound)
+            for x in (value.taken, value.other)
+        )
+        return Choice(value.condition, *sides)
     if not isinstance(value, Tensor):
         return value
     if bound is not None:
@@ -152,6 +172,12 @@ def _import_node(
     node: onnx.NodeProto, used: Container[str], scope: Scope
 ) -> Sequence[Value | None]:
     inputs = [scope.lookup(name) for name in node.input]
+    if choice := next((x for x in inputs if isinstance(x, Choice)), None):
+        return on_both_sides(
+            choice.condition,
+            scope.decisions,
+            lambda decisions: _import_node(node, used, replace(scope, decisions=decisions)),
+        )
     while inputs and inputs[-1] is None:
         inputs.pop()
     attributes = _attributes(node, scope)

@@ -8,22 +8,45 @@ from onnx import helper
 
 from mlfc.frontend.onnx.protos import type_code
 from mlfc.relay_ir.tensors.dim import capacity, is_dynamic
+from mlfc.relay_ir.tensors.ragged import Ragged, packed
 from mlfc.relay_ir.tensors.tensor import Tensor
+from mlfc.support.limits import check_node_count
 from mlfc.tir.dtype import DType
+from mlfc.tir.expr import const
 
 
 @dataclass(frozen=True)
 class TensorSequence:
-    """A list of tensors of one type, which holds every item that a run could have."""
+    """A list of tensors of one type: every item that a run could have, or else all in one."""
 
     dtype: DType
-    items: tuple[Tensor, ...]
+    stored: tuple[Tensor, ...] | Ragged
     varying_length: int | None = None
-    """Where only a run can tell how many of the items it has."""
+    """Where only a run can tell how many of the listed items it has."""
+
+    @property
+    def ragged(self) -> Ragged | None:
+        return self.stored if isinstance(self.stored, Ragged) else None
 
     @property
     def length(self) -> int:
-        return len(self.items) if self.varying_length is None else self.varying_length
+        if isinstance(self.stored, Ragged):
+            return self.stored.length
+        return len(self.stored) if self.varying_length is None else self.varying_length
+
+    @property
+    def items(self) -> tuple[Tensor, ...]:
+        """Taking them out of a `Ragged` adds stages for each."""
+        if not isinstance(self.stored, Ragged):
+            return self.stored
+        check_node_count("a slice for each of its parts", capacity(self.length))
+        return tuple(self.stored.item(const(n)) for n in range(capacity(self.length)))
+
+    def packed_like(self, other: Ragged) -> Ragged:
+        """All in one, with the items stored as those of `other` are."""
+        if (own := self.ragged) and own.shape.outer == other.shape.outer:
+            return own
+        return packed(self.items, self.length, other)
 
 
 def sequence_of(dtype: DType, items: Sequence[Tensor], length: int) -> TensorSequence:
@@ -39,12 +62,25 @@ class Absent:
     content: onnx.TypeProto
 
 
-Value = Tensor | TensorSequence | Absent
+@dataclass(frozen=True)
+class Choice:
+    """One of two values that cannot become one, such as tensors of different ranks.
+
+    An operator may give one. It is never given one: see `choices.py`.
+    """
+
+    condition: Tensor
+    taken: "Value"
+    other: "Value"
+
+
+Value = Tensor | TensorSequence | Absent | Choice
 """What a node takes or gives."""
 
 
 def type_of(value: Value) -> onnx.TypeProto:
     """The value's type as ONNX describes it, with sizes that vary left unknown."""
+    assert not isinstance(value, Choice)
     if isinstance(value, Absent):
         return helper.make_optional_type_proto(value.content)
     if isinstance(value, TensorSequence):
@@ -65,6 +101,7 @@ def spelling(described: onnx.TypeProto) -> str:
 
 def describe(value: Value) -> str:
     """A type as messages write it."""
+    assert not isinstance(value, Choice)
     if isinstance(value, Absent):
         return "an empty optional"
     return str(value.dtype) if isinstance(value, Tensor) else f"a sequence of {value.dtype}"

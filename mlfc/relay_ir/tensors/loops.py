@@ -1,36 +1,48 @@
-"""A loop whose length only a run can tell, as one procedure that holds its body's stages.
+"""A loop as one procedure: a `While` around one copy of its body's stages.
 
-The body is not fused or tiled, so a loop that is short and of known length is better unrolled.
+The values that it carries live in the procedure's outputs. One whose size changes has room for the
+largest, and an iteration that only appends to it writes only the new part.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import NamedTuple
 
 from mlfc.errors import UnsupportedError
 from mlfc.relay_ir.graph import Node
-from mlfc.relay_ir.tensors.dim import bounded, capacity, is_dynamic
-from mlfc.relay_ir.tensors.dynamic import limited, resized
-from mlfc.relay_ir.tensors.operations import padded_to
+from mlfc.relay_ir.tensors.bounds import distance, value_bounds
+from mlfc.relay_ir.tensors.dim import bounded, capacity, greatest, is_dynamic, least
+from mlfc.relay_ir.tensors.dynamic import either_size, resized
+from mlfc.relay_ir.tensors.induction import Induction, turn_limits
+from mlfc.relay_ir.tensors.loop_body import with_packed_weights, write_nodes
+from mlfc.relay_ir.tensors.operations import scalar, with_item
+from mlfc.relay_ir.tensors.sizes import sizes_in
 from mlfc.relay_ir.tensors.tensor import (
     Shape,
     Tensor,
+    compute,
     constant,
     current_builder,
-    procedure,
+    full,
     require,
 )
-from mlfc.tir.dtype import INDEX, INT64
-from mlfc.tir.expr import TRUE, Buffer, Expr, Var, as_expr, cast, op
+from mlfc.tir.analysis.patterns import iteration_count
+from mlfc.tir.analyzer import Analyzer
+from mlfc.tir.dtype import BOOL, INDEX, INT32, INT64
+from mlfc.tir.expr import Buffer, Expr, Op, as_expr, cast, const, op
 from mlfc.tir.procedure import Procedure, Writer
-from mlfc.tir.stage import Axis, Check, Reduce, Stage, extents, positions
+from mlfc.tir.stage import Map, element_of, positions
 from mlfc.tir.stmt import LoopKind
-from mlfc.tir.visit import substitute
+from mlfc.tir.visit import walk
 
-# Counted loops cannot be left early, but a nest of short ones is soon through: 2**40 in all.
-_LEVELS, _TURNS = 5, 256
+_MAX_TRACES = 8
+_COUNT, _FAILURE, _SIZES = range(3)
+"""Places in a loop's list of counters. The sizes that change take up the rest."""
 
 
 class Iteration(NamedTuple):
@@ -39,176 +51,347 @@ class Iteration(NamedTuple):
     going: Expr
     state: Sequence[Tensor]
     rows: Sequence[Tensor]
-    """What the iteration adds to the results that grow."""
+    """What the iteration adds to the results that are stacked."""
 
 
 Body = Callable[[Tensor, Sequence[Tensor]], Iteration]
 """It takes the iteration's number and the state."""
+Room = Callable[[int, int, float], int]
+"""From a result's place, an axis and the most that it can grow to, a size with the room for it."""
 
 
 @dataclass(frozen=True)
 class _Slot:
-    """Where a loop keeps a value: a buffer, and a list of the sizes that change in the loop."""
+    """How a loop keeps a value."""
 
     shape: Shape
     """On the axes that change, the room for them."""
     changing: tuple[int, ...] = ()
+    floors: tuple[tuple[int, int], ...] = field(default=(), compare=False)
+    """Axes, each with a size that it must have room for. A trial solves those from later bounds."""
 
-    def packed(self, x: Tensor) -> list[Tensor]:
-        if not self.changing:
-            return [Tensor(x.buffer)]
-        x = limited(x, tuple(map(capacity, self.shape)))
-        sizes = constant([x.shape[axis] for axis in self.changing], INT64)
-        return [padded_to(Tensor(x.buffer), tuple(map(capacity, self.shape))), sizes]
 
-    def unpacked(self, parts: Iterator[Tensor]) -> Tensor:
-        buffer, shape = next(parts).buffer, list(self.shape)
-        if self.changing:
-            sizes = next(parts)
-            for n, axis in enumerate(self.changing):
-                shape[axis] = bounded(sizes[n], 0, shape[axis])
-        return Tensor(buffer, tuple(shape) if is_dynamic(*shape) else None)
+class Loop:
+    """A loop whose body has been traced. `finish` adds it to the graph."""
 
-    def admitting(self, old: Tensor, new: Tensor, largest: Callable[[], Shape]) -> "_Slot":
-        """A slot that also holds what an iteration makes of its value."""
+    def __init__(
+        self, limit: Expr, going: Expr, state: Sequence[Tensor], body: Body, room: Room
+    ) -> None:
+        self._limit, self._going, self._first, self._room = limit, going, state, room
+        self._slots = [_Slot(x.shape) for x in state]
+        self.most_trips = max(value_bounds(limit).high, 0)
+        self.trips: int | None = None
+        """Where that is known before the loop starts."""
+        # Only the body shows which sizes change, so it is traced until the slots hold its results.
+        for _ in range(_MAX_TRACES):
+            self._trace(body)
+            slots, self._slots = self._slots, list(map(self._needed_slot, range(len(state))))
+            if slots == self._slots:
+                return
+        raise UnsupportedError("its values grow with one another; give their shapes with bounds=")
+
+    @property
+    def stages(self) -> int:
+        return len(self._nodes)
+
+    @property
+    def points(self) -> int:
+        """A measure of one iteration's work."""
+        return sum(iteration_count(node.stage) for node in self._nodes)
+
+    def is_constant(self, *, only_condition: bool = False) -> bool:
+        """Whether unrolling would leave nothing to the run: of its end, or of all its results."""
+        constants = current_builder().constants
+        sources = {x: node.stage.inputs for node in self._nodes for x in node.stage.outputs}
+        for old, first, new in zip(self._old, self._first, self._step.state, strict=True):
+            sources[old.buffer] = first.buffer, new.buffer
+        results = () if only_condition else (*self._step.state, *self._step.rows)
+        conditions = (self._limit, self._going, self._step.going)
+        roots = [*(x.buffer for x in results), *(y for x in conditions for y in x.buffers)]
+        read = _reached(roots, sources) - sources.keys() - {self._counters}
+        return all(x in constants for x in read)
+
+    def _trace(self, body: Body) -> None:
+        count = _SIZES + sum(len(slot.changing) for slot in self._slots)
+        self._counters = counters = Buffer("counters", (count,), INT64)
+        places = iter(range(_SIZES, count))
+        self._old = []
+        for slot, x in zip(self._slots, self._first, strict=True):
+            shape = slot.shape
+            for axis in slot.changing:
+                shape = with_item(shape, axis, bounded(counters[next(places)], 0, shape[axis]))
+            buffer = Buffer("state", tuple(map(capacity, slot.shape)), x.dtype)
+            self._old.append(Tensor(buffer, shape if is_dynamic(*shape) else None))
+        carried = {counters, *(x.buffer for x in self._old)}
+        builder = current_builder()
+        with builder.apart() as made:
+            last = max(int(min(self.most_trips, 2**62)) - 1, 0)
+            number = full((), op("min", op("max", counters[_COUNT], 0), last), INT64)
+            builder.iterations += (number,)
+            try:
+                going, state, rows = body(number, self._old)
+            finally:
+                builder.iterations = builder.iterations[:-1]
+            # All are read before any is written, but the state is written one value at a time.
+            state = [
+                resized(new, new.shape) if new.buffer in carried - {old.buffer} else new
+                for old, new in zip(self._old, state, strict=True)
+            ]
+            self._split(made, carried)
+            self._step = Iteration(going, state, [*rows, *map(self._sizes_of, rows)])
+        self._split(made, carried)
+        with builder.apart():
+            self._count_trips(number)
+
+    def _split(self, nodes: Sequence[Node], carried: set[Buffer]) -> None:
+        """What is the same in every iteration runs before the loop, but for its checks."""
+        self._varying = set(carried)
+        self._nodes: list[Node] = []
+        self._invariant: list[Node] = []
+        for node in nodes:
+            if node.fault or not self._varying.isdisjoint(node.stage.inputs):
+                self._varying.update(node.stage.outputs)
+                self._nodes.append(node)
+            else:
+                self._invariant.append(node)
+
+    def _sizes_of(self, row: Tensor) -> Tensor:
+        """Those that are computed in the loop. They must be the same in every iteration."""
+        sizes = [n for n in row.shape if self._varies(n)]
+        return constant(sizes, INT64)
+
+    def _varies(self, size: int) -> bool:
+        return not self._varying.isdisjoint(as_expr(size).buffers)
+
+    def _count_trips(self, number: Tensor) -> None:
+        self._inductions: dict[Buffer, Induction] = {}
+        for first, old, new in zip(self._first, self._old, self._step.state, strict=True):
+            if {x.dtype for x in (old, new)} <= {INT32, INT64} and old.size == new.size == 1:
+                start, step = sizes_in(first), distance(scalar(old), scalar(new))
+                if start and step is not None:
+                    self._inductions[old.buffer] = Induction(start[0], step)
+        variables = {number.buffer: Induction(0, 1), **self._inductions}
+        limits = turn_limits(self._step.going, variables, self._varying)
+        given, entered = (sizes_in(full((), x, x.dtype)) for x in (self._limit, self._going))
+        limits.append(greatest(given[0], 0) if given else None)
+        known = [x for x in limits if x is not None]
+        self.most_trips = min([self.most_trips, *map(capacity, known)])
+        is_exact = len(known) == len(limits)
+        self.trips = reduce(least, known) * entered[0] if entered and is_exact else None
+
+    def _needed_slot(self, at: int) -> _Slot:
+        """One that also holds what an iteration makes of its value."""
+        first, old, new = self._first[at], self._old[at], self._step.state[at]
         if (old.rank, old.dtype) != (new.rank, new.dtype):
             raise UnsupportedError(
                 f"a value goes from {old.dtype}{list(old.shape)} to {new.dtype}{list(new.shape)}, "
                 "which needs a constant trip count; give it one, or keep that rank fixed"
             )
-        shape = list(self.shape)
-        changing = {
-            *self.changing,
-            *(n for n, size in enumerate(new.shape) if size != old.shape[n]),
-        }
+        differ = (n for n, size in enumerate(new.shape) if size != old.shape[n])
+        changing = tuple(sorted({*self._slots[at].changing, *differ}))
+        shape, floors = list(self._slots[at].shape), []
         for axis in changing:
-            shape[axis] = capacity(shape[axis])
-            if capacity(new.shape[axis]) > shape[axis]:
-                shape[axis] = largest()[axis]
-        return _Slot(tuple(shape), tuple(sorted(changing)))
+            before, after = old.shape[axis], new.shape[axis]
+            if axis not in self._slots[at].changing or not _contains(after, before):
+                shape[axis] = max(capacity(shape[axis]), capacity(after))
+            elif capacity(after) > shape[axis]:
+                growth = max(_growth(as_expr(after), as_expr(before)), 0)
+                most = capacity(first.shape[axis]) + (growth and self.most_trips * growth)
+                room = self._room(at, axis, most)
+                shape[axis] = max(capacity(room), capacity(first.shape[axis]), 1)
+                floors += [(axis, room), (axis, after - before)]
+        return _Slot(tuple(shape), changing, tuple(floors))
+
+    def finish(self) -> list[Tensor]:
+        """The last state, and then each kind of row, stacked."""
+        builder, step, counters = current_builder(), self._step, self._counters
+        kinds = len(step.rows) // 2
+        builder.adopt(self._invariant)
+        if self._limit.buffers and (most := value_bounds(self._limit).high) < 2**62:
+            require(full((), self._limit <= int(most), BOOL), "its trip count has overflowed")
+        is_fixed = self.trips is not None and not is_dynamic(self.trips)
+        size = self.trips if is_fixed else kinds and self._room(len(self._old), 0, self.most_trips)
+        room = capacity(size) if size is not None and kinds else 0
+        stacks = {
+            x: Buffer("rows", (room, *x.buffer.shape), x.dtype) for x in step.rows if x.buffer.size
+        }
+        faults: dict[str, int] = {}
+        code = Writer()
+        with code.when(builder.predicate):
+            self._write(code, stacks, room, lambda x: faults.setdefault(x, len(faults) + 1))
+        outputs = (*(x.buffer for x in self._old), *stacks.values(), counters)
+        builder.add(Procedure(outputs, (), (), code.finish()))
+        for fault, status in faults.items():
+            require(full((), op("ne", counters[_FAILURE], status), BOOL), fault)
+        count = (
+            bounded(counters[_COUNT], 0, room) if self.trips is None else least(self.trips, room)
+        )
+
+        if builder.is_trial and size is not None and kinds:
+            count = greatest(count, size)
+
+        def stacked(row: Tensor, shape: Shape) -> Tensor:
+            if row not in stacks:
+                return full((count, *shape), 0, row.dtype)
+            return resized(Tensor(stacks[row]), (count, *shape))
+
+        results = list(map(self._final, range(len(self._old))))
+        for row, sizes in zip(step.rows[:kinds], step.rows[kinds:], strict=True):
+            shape = (
+                self._common_shape(row, stacked(sizes, sizes.shape)) if sizes.size else row.shape
+            )
+            results.append(stacked(row, shape))
+        return results
+
+    def _common_shape(self, row: Tensor, sizes: Tensor) -> Shape:
+        same = compute(sizes.shape, lambda i: op("eq", sizes[i], sizes[0, i[1]]))
+        require(same, "a scanned output changes its shape")
+        places, ran = iter(range(sizes.shape[1])), as_expr(sizes.shape[0]) > 0
+        return tuple(
+            either_size(ran, bounded(sizes[0, next(places)], 0, capacity(n)), 0)
+            if self._varies(n)
+            else n
+            for n in row.shape
+        )
+
+    def _final(self, at: int) -> Tensor:
+        """The last value, with whatever follows from the trip count known as such."""
+        slot, old, trips = self._slots[at], self._old[at], self.trips
+        if trips is not None and (induction := self._inductions.get(old.buffer)):
+            last = induction.start + induction.step * trips
+            if old.dtype.limits[0] <= -capacity(-last) and capacity(last) <= old.dtype.limits[1]:
+                return full(old.shape, last, old.dtype)
+        shape = list(old.shape)
+        for axis in slot.changing:
+            growth = self._step.state[at].shape[axis] - old.shape[axis]
+            if trips is not None and not self._varies(growth):
+                size = self._first[at].shape[axis] + growth * trips
+                shape[axis] = least(greatest(size, 0), slot.shape[axis])
+        for axis, floor in slot.floors if current_builder().is_trial else ():
+            shape[axis] = greatest(shape[axis], floor)
+        return resized(old, tuple(shape))
+
+    def _write(
+        self, code: Writer, stacks: dict[Tensor, Buffer], room: int, status: Callable[[str], int]
+    ) -> None:
+        step, counters = self._step, self._counters
+        count, failure = counters[_COUNT], counters[_FAILURE]
+
+        def fail(fault: str) -> None:
+            with code.when(op("eq", failure, 0)):
+                code.store(failure, status(fault))
+
+        code.store(count, 0)
+        code.store(failure, 0)
+        self._assign(code, self._first, {}, fail)
+        appends = {at: x for at in range(len(self._old)) if (x := self._appending(at))}
+        more = code.variable(self._going & (self._limit > 0), "more")
+        with code.as_long_as(more):
+            nodes, kept = self._needed_nodes(appends, stacks)
+            for buffer in kept:
+                code.allocate(buffer)
+            write_nodes(code, list(map(with_packed_weights, nodes)), set(kept), fail)
+            code.store(more, step.going & (count + 1 < self._limit))
+            if step.rows and room < self.most_trips:
+                with code.when(count >= room):
+                    fail(f"the loop exceeds the bound of {room} iterations")
+            with code.when(count < room):
+                for row, stack in stacks.items():
+                    with code.loops(row.shape, LoopKind.VECTORIZED) as at:
+                        code.store(stack[(cast(count, INDEX), *at)], row[at])
+            self._assign(code, step.state, appends, fail)
+            code.store(count, count + 1)
+            code.store(more, more & op("eq", failure, 0))
+
+    def _appending(self, at: int) -> tuple[int, Map] | None:
+        """The axis and the stage, if the next value is the old one with more at its end."""
+        old, new = self._old[at], self._step.state[at]
+        stage = current_builder().producers.get(new.buffer)
+        grown = [n for n, size in enumerate(new.shape) if size != old.shape[n]]
+        if not isinstance(stage, Map) or len(grown) != 1 or len(stage.values) > 1:
+            return None
+        within = stage.axes[grown[0]] < old.shape[grown[0]]
+        kept = stage.analyzer.assuming(stage.domain & within).simplify(stage.value)
+        return (grown[0], stage) if kept is old[positions(stage.axes)] else None
+
+    def _needed_nodes(
+        self, appends: dict[int, tuple[int, Map]], rows: Iterable[Tensor]
+    ) -> tuple[list[Node], list[Buffer]]:
+        """Those that an iteration must run, and their results that its end reads."""
+        step = self._step
+        read = {x.buffer for x in rows} | step.going.buffers
+        for at, x in enumerate(step.state):
+            read.update(appends[at][1].inputs if at in appends else [x.buffer])
+        read.update(*(as_expr(n).buffers for x in (*step.state, *rows) for n in x.shape))
+        sources = {x: node.stage.inputs for node in self._nodes for x in node.stage.outputs}
+        checked = (x for node in self._nodes if node.fault for x in node.stage.inputs)
+        needed = _reached([*read, *checked], sources)
+        nodes = [x for x in self._nodes if x.fault or not needed.isdisjoint(x.stage.outputs)]
+        return nodes, [x for node in nodes for x in node.stage.outputs if x in read]
+
+    def _assign(
+        self,
+        code: Writer,
+        values: Sequence[Tensor],
+        appends: dict[int, tuple[int, Map]],
+        fail: Callable[[str], None],
+    ) -> None:
+        """Make `values` the state. What reads the old one, as sizes and appends may, goes first."""
+        shapes = [[_held(code, n) for n in x.shape] for x in values]
+        for slot, x, shape in zip(self._slots, values, shapes, strict=True):
+            for axis in slot.changing:
+                if capacity(x.shape[axis]) > slot.shape[axis]:
+                    with code.when(shape[axis] > slot.shape[axis]):
+                        fail(f"a result exceeds the bounds {slot.shape}")
+                    shape[axis] = op("min", shape[axis], slot.shape[axis])
+        for at in sorted(range(len(values)), key=lambda at: at not in appends):
+            old, new, starts = self._old[at], values[at], [const(0)] * values[at].rank
+            element: Callable[[Sequence[Expr]], Expr] = new.__getitem__
+            if at in appends:
+                axis, stage = appends[at]
+                starts[axis] = op("min", as_expr(old.shape[axis]), shapes[at][axis])
+                element = partial(element_of, stage)
+            if new.buffer is not old.buffer:
+                with ExitStack() as nest:
+                    index = list(_loops(code, nest, starts, shapes[at]))
+                    code.store(old[index], element(index))
+        sizes = (y[axis] for x, y in zip(self._slots, shapes, strict=True) for axis in x.changing)
+        for place, size in enumerate(sizes, _SIZES):
+            code.store(self._counters[place], cast(size, INT64))
 
 
-def repeat(
-    limit: Expr,
-    going: Expr,
-    state: Sequence[Tensor],
-    body: Body,
-    most_rows: Callable[[], int],
-    largest: Callable[[int], Shape],
-) -> list[Tensor]:
-    """The last state and the stacked rows. `largest` is asked about each value that grows."""
-    slots = [_Slot(x.shape) for x in state]
-
-    def packed(values: Sequence[Tensor]) -> list[Tensor]:
-        return [part for slot, x in zip(slots, values, strict=True) for part in slot.packed(x)]
-
-    def unpacked(parts: Sequence[Tensor]) -> list[Tensor]:
-        rest = iter(parts)
-        return [*(slot.unpacked(rest) for slot in slots), *rest]
-
-    # Only the body shows which sizes change, so it is built anew until the slots hold its results.
-    while True:
-        first, number = packed(state), Tensor(Buffer("iteration", (), INT64))
-        current = [Tensor(Buffer("state", x.shape, x.dtype)) for x in first]
-        with current_builder().loop_body(number, current) as nodes:
-            step = body(number, old := unpacked(current))
-            changes = enumerate(zip(slots, old, step.state, strict=True))
-            needed = [slot.admitting(a, b, partial(largest, at)) for at, (slot, a, b) in changes]
-            if needed == slots:
-                step = step._replace(state=packed(step.state))
-                break
-        slots = needed
-    inner = {x.buffer for x in (number, *current)}.union(*(x.stage.outputs for x in nodes))
-    if any(not inner.isdisjoint(as_expr(n).buffers) for x in step.rows for n in x.shape):
-        raise UnsupportedError("a scanned output changes size; give the loop a constant trip count")
-    room = most_rows() if step.rows else 0
-    return unpacked(_write_loop(limit, going, first, number, current, nodes, step, room))
+def _held(code: Writer, size: int) -> Expr:
+    """The size as it is now, with bounds that still show."""
+    if not is_dynamic(size):
+        return const(size)
+    return op("min", op("max", code.let(as_expr(size), "size"), 0), capacity(size))
 
 
-def _write_loop(
-    limit: Expr,
-    going: Expr,
-    state: Sequence[Tensor],
-    number: Tensor,
-    current: Sequence[Tensor],
-    nodes: Sequence[Node],
-    step: Iteration,
-    room: int,
-) -> list[Tensor]:
-    """`nodes` make `step` from `number` and `current`."""
-    faults = [node.fault or "" for node in nodes if isinstance(node.stage, Check)]
-    faults += [f"the loop exceeds the bound of {room} iterations"] * bool(step.rows)
-
-    shapes = [(x.shape, x.dtype) for x in state] + [((room, *x.shape), x.dtype) for x in step.rows]
-    with procedure(*shapes, ((), INT64), ((), INT64)) as (code, (*results, count, failure)):
-        finals, stacks = results[: len(state)], results[len(state) :]
-        _copy(code, finals, state)
-        code.store(count[()], 0)
-        code.store(failure[()], 0)
-        more = code.variable(going & (limit > 0), "more")
-        with _as_long_as(code, more):
-            for x in (number, *current):
-                code.allocate(x.buffer)
-            _copy(code, [number, *current], [count, *finals])
-            checks = iter(range(1, len(faults) + 1))
-            for node in nodes:
-                _write(code, node.stage, failure[()], next(checks) if node.fault else 0)
-            _copy(code, finals, step.state)
-            if step.rows:
-                with code.when(count[()] >= room):
-                    code.store(failure[()], len(faults))
-                with code.when(count[()] < room):
-                    _copy(code, stacks, step.rows, cast(count[()], INDEX))
-            code.store(count[()], count[()] + 1)
-            code.store(more, step.going & (count[()] < limit) & op("eq", failure[()], 0))
-    for status, fault in enumerate(faults, 1):
-        require((failure < status) | (failure > status), fault)
-    length = bounded(count[()], 0, room)
-    return [*finals, *(resized(x, (length, *x.shape[1:])) for x in stacks)]
+def _loops(
+    code: Writer, nest: ExitStack, starts: Sequence[Expr], stops: Sequence[Expr]
+) -> Iterator[Expr]:
+    for n, (start, stop) in enumerate(zip(starts, stops, strict=True), 1):
+        kind = LoopKind.VECTORIZED if n == len(stops) else LoopKind.SERIAL
+        yield nest.enter_context(code.loop(stop, start=start, kind=kind))
 
 
-@contextmanager
-def _as_long_as(code: Writer, condition: Expr) -> Iterator[None]:
-    with ExitStack() as nest:
-        for _ in range(_LEVELS):
-            nest.enter_context(code.loop(_TURNS))
-            nest.enter_context(code.when(condition))
-        yield
+def _growth(after: Expr, before: Expr) -> float:
+    """The most by which a size grows, or infinity if that depends on how large it is."""
+    match after:
+        case Op("select", (_, *sizes)) | Op("max", sizes):
+            return max(_growth(x, before) for x in sizes)
+    gap = after - before
+    return math.inf if before in set(walk(gap)) else Analyzer().bounds(gap).high
 
 
-@contextmanager
-def _over(code: Writer, axes: Sequence[Axis], *, lanes: bool) -> Iterator[Callable[[Expr], Expr]]:
-    """Loops over the axes, and a function that puts their counters in an expression."""
-    with code.loops(extents(axes), LoopKind.VECTORIZED if lanes else LoopKind.SERIAL) as at:
-        counters: dict[Var, Expr] = dict(zip(axes, at, strict=True))
-        yield lambda expr: substitute(expr, counters)
+def _contains(size: int, part: int) -> bool:
+    return is_dynamic(part) and as_expr(part) in set(walk(as_expr(size)))
 
 
-def _copy(code: Writer, targets: Sequence[Tensor], sources: Sequence[Tensor], *row: Expr) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        with code.loops(source.shape, LoopKind.VECTORIZED) as at:
-            code.store(target[(*row, *at)], source[at])
-
-
-def _write(code: Writer, stage: Stage, failure: Expr, status: int) -> None:
-    for output in stage.outputs:
-        code.allocate(output)
-    if isinstance(stage, Procedure):
-        code.add(stage.body)
-        return
-    targets = [output[positions(stage.axes)] for output in stage.outputs]
-    with code.when(TRUE if stage.domain.vars else stage.domain):
-        with _over(code, stage.axes, lanes=not isinstance(stage, Check)) as here:
-            if isinstance(stage, Check):
-                with code.when(~here(stage.value)):
-                    code.store(failure, status)
-            first = stage.identity if isinstance(stage, Reduce) else stage.values
-            for target, value in zip(targets, first, strict=False):
-                code.store(here(target), here(value))
-        if isinstance(stage, Reduce):
-            axes = (*stage.axes[:-1], *stage.over, *stage.axes[-1:])
-            with _over(code, axes, lanes=bool(stage.axes)) as here, code.when(here(stage.where)):
-                values = [here(x) for x in stage.combine(targets, stage.values)]
-                values = [code.let(x) for x in values] if len(values) > 1 else values
-                for target, value in zip(targets, values, strict=True):
-                    code.store(here(target), value)
+def _reached(roots: Iterable[Buffer], sources: dict[Buffer, tuple[Buffer, ...]]) -> set[Buffer]:
+    found, pending = set(), list(roots)
+    while pending:
+        if (buffer := pending.pop()) not in found:
+            found.add(buffer)
+            pending += sources.get(buffer, ())
+    return found

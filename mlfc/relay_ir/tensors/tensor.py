@@ -159,22 +159,16 @@ class GraphBuilder:
             _current.reset(token)
 
     @contextmanager
-    def loop_body(self, iteration: Tensor, state: Sequence[Tensor]) -> Iterator[list[Node]]:
-        """Keep out of the graph the new checks, and the new nodes that vary in the loop."""
-        start, changing = len(self._nodes), {x.buffer for x in (iteration, *state)}
-        aside: list[Node] = []
-        self.iterations += (iteration,)
+    def apart(self) -> Iterator[list[Node]]:
+        """The nodes made in here go to a list, and enter the graph only if it adopts them."""
+        outer, self._nodes = self._nodes, []
         try:
-            yield aside
+            yield self._nodes
         finally:
-            self.iterations = self.iterations[:-1]
-            made, self._nodes = self._nodes[start:], self._nodes[:start]
-            for node in made:
-                if node.fault or not changing.isdisjoint(node.stage.inputs):
-                    changing.update(node.stage.outputs)
-                    aside.append(node)
-                else:
-                    self._nodes.append(node)
+            self._nodes = outer
+
+    def adopt(self, nodes: Sequence[Node]) -> None:
+        self._nodes += nodes
 
     def input(self, name: str, shape: Shape, dtype: DType) -> Tensor:
         check_tensor_size(f"the input {name!r}", shape, dtype.numpy.itemsize)

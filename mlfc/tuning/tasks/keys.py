@@ -14,7 +14,7 @@ from mlfc.target import Target
 from mlfc.tir.expr import TRUE, Address, Buffer, Call, Const, Expr, Load, Op, String, Sum, Var
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import Axis, Check, Kernel, Reduce, Stage
-from mlfc.tir.stmt import NOTHING, Allocate, Evaluate, For, If, Let, Seq, Stmt, Store
+from mlfc.tir.stmt import NOTHING, Allocate, Evaluate, For, If, Let, Seq, Stmt, Store, While
 from mlfc.tir.visit import walk
 
 _NUMBER = re.compile(r"(?<![\w.])\d[\d.]*(e[-+]?\d+)?")
@@ -94,6 +94,9 @@ class _Text:
                 yield f"{indent}{name(buffer)}[{', '.join(map(show, indices))}] = {show(value)}"
             case For(var, start, stop, body, kind):
                 yield f"{indent}for {name(var)} in {kind.value}({show(start)}, {show(stop)}):"
+                yield from self._lines(body, inner)
+            case While(condition, body):
+                yield f"{indent}while {show(condition)}:"
                 yield from self._lines(body, inner)
             case Seq(stmts):
                 for part in stmts:

@@ -5,7 +5,6 @@ import onnx.parser
 import pytest
 
 import mlfc
-from mlfc.frontend.onnx.ops.control import MAX_ITERATIONS
 from tests.models import check, normal, run
 
 OPERATORS = ("ConcatFromSequence", "Optional", "SequenceAt", "SequenceConstruct", "SequenceErase")
@@ -139,7 +138,7 @@ def test_an_endless_loop_is_refused():
             t = Identity(s)
         }>
     """
-    with pytest.raises(mlfc.UnsupportedError, match=f"more than {MAX_ITERATIONS} iterations"):
+    with pytest.raises(mlfc.UnsupportedError, match="it never ends"):
         mlfc.build(parsed(body))
 
 

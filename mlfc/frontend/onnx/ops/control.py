@@ -1,28 +1,28 @@
-"""Branches and loops, as straight code where possible. What a run does not reach, it skips."""
+"""Branches and loops, and which loops are unrolled. What a run does not reach, it skips."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial, reduce
 
 from mlfc.errors import ModelError, UnsupportedError
 from mlfc.frontend.common.arguments import (
-    UnboundedSizeError,
     UnknownConditionError,
-    UnknownValueError,
     axis_in,
     ints,
     sizes,
 )
+from mlfc.frontend.onnx.choices import chosen
 from mlfc.frontend.onnx.extent import check_extent
+from mlfc.frontend.onnx.ops.real_loop import RealLoop, as_declared
 from mlfc.frontend.onnx.ops.sequence import item, stack
 from mlfc.frontend.onnx.protos import element_type
 from mlfc.frontend.onnx.registry import Results, onnx_op
 from mlfc.frontend.onnx.scope import Subgraph
-from mlfc.frontend.onnx.values import TensorSequence, Value, sequence_of
+from mlfc.frontend.onnx.values import Value
 from mlfc.relay_ir.tensors.bounds import value_bounds
 from mlfc.relay_ir.tensors.dim import Dim, bounded, capacity, is_dynamic
-from mlfc.relay_ir.tensors.dynamic import either, either_size, only_if, resized
-from mlfc.relay_ir.tensors.loops import Iteration, repeat
+from mlfc.relay_ir.tensors.dynamic import only_if, resized
+from mlfc.relay_ir.tensors.loops import Iteration, Loop
 from mlfc.relay_ir.tensors.operations import (
     MAX_OPERANDS,
     cast,
@@ -38,7 +38,6 @@ from mlfc.relay_ir.tensors.operations import (
 from mlfc.relay_ir.tensors.sizes import sizes_in
 from mlfc.relay_ir.tensors.tensor import (
     GraphBuilder,
-    Shape,
     Tensor,
     constant,
     current_builder,
@@ -47,14 +46,14 @@ from mlfc.relay_ir.tensors.tensor import (
     same_size,
 )
 from mlfc.tir.dtype import BOOL, INT64
-from mlfc.tir.expr import TRUE, Expr, as_expr, const
+from mlfc.tir.expr import TRUE, Expr, const
 
 MAX_ITERATIONS = 4096
 """Of all a model's loops together. Each iteration is a copy of the loop's body."""
-_MAX_UNROLLED_SCAN = 32
-"""A longer one is a real loop, which compiles in a time that does not grow with it."""
-_MAX_ROWS = 1 << 20
-"""A greater trip count is an exporter's way to say that only the condition ends the loop."""
+_MAX_SHORT = 32
+"""A longer loop is a real one, which compiles in a time that does not grow with it."""
+_MIN_HEAVY_POINTS, _MAX_HEAVY_STAGES = 1 << 22, 3000
+"""A body with so much work is unrolled all the same, if its copies have no more stages."""
 
 
 def _boolean(condition: Value) -> Tensor:
@@ -81,26 +80,6 @@ def _holds(condition: Tensor) -> bool | Expr:
     return scalar(condition) if (value := condition.value) is None else bool(value.item())
 
 
-def _chosen(condition: Value, taken: Sequence[Value], others: Sequence[Value]) -> list[Value]:
-    """Each value of `taken` if the condition holds when the model runs, else that of `others`."""
-    assert isinstance(condition, Tensor)
-    expect(len(taken) == len(others), "its branches differ in their number of results")
-    holds = scalar(condition)
-
-    def one_of_two(a: Value, b: Value) -> Value:
-        match a, b:
-            case Tensor(), Tensor() if a.rank == b.rank:
-                expect(a.dtype == b.dtype, f"a result is {a.dtype} or {b.dtype}")
-                return either(holds, a, b)
-            case TensorSequence(), TensorSequence():
-                both = _tensors([*map(one_of_two, a.items, b.items)])
-                items = *both, *a.items[len(both) :], *b.items[len(both) :]
-                return sequence_of(a.dtype, items, either_size(holds, a.length, b.length))
-        raise UnknownConditionError("condition", condition)
-
-    return [*map(one_of_two, taken, others)]
-
-
 def _tensors(values: Sequence[Value]) -> list[Tensor]:
     expect(all(isinstance(x, Tensor) for x in values), "it can scan only tensors")
     return [x for x in values if isinstance(x, Tensor)]
@@ -109,12 +88,6 @@ def _tensors(values: Sequence[Value]) -> list[Tensor]:
 def _check_unrolled(body: Subgraph, trips: int | None) -> None:
     if trips is not None and trips <= MAX_ITERATIONS:
         check_extent(f"its body, {trips} times over,", body.graph, body.scope.functions, trips)
-
-
-def _as_declared(number: Tensor, body: Subgraph) -> Tensor:
-    """Some converters make the iteration's number a list of one."""
-    is_list = any(len(x.type.tensor_type.shape.dim) == 1 for x in body.graph.input[:1])
-    return reshape(number, (1,)) if is_list else number
 
 
 def _iterate(body: Subgraph, *inputs: Value) -> list[Value]:
@@ -171,12 +144,13 @@ def _empty_stack(like: Tensor, axis: int) -> Tensor:
 def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
     holds = _holds(_boolean(condition))
     if isinstance(holds, bool):
-        return (then_branch if holds else else_branch)()
+        return (then_branch if holds else else_branch).branch({})
     with only_if(holds):
-        taken = then_branch()
+        taken = then_branch.branch({})
     with only_if(~holds):
-        others = else_branch()
-    return _chosen(condition, taken, others)
+        others = else_branch.branch({})
+    expect(len(taken) == len(others), "its branches differ in their number of results")
+    return [chosen(condition, a, b) for a, b in zip(taken, others, strict=True)]
 
 
 @onnx_op("Loop")
@@ -190,21 +164,58 @@ def loop(
     expect(trip_count is not None or condition is not None, "it never ends")
     expect(trip_count is None or trip_count.size == 1, "its trip count must be a scalar")
     expect(len(body.graph.output) > len(state), "its body has too few outputs")
-    can_repeat = all(isinstance(x, Tensor) for x in state)
-    repeated = partial(_open_loop, trip_count, condition, state, body, results)
-    if can_repeat and trip_count and trip_count.value is None and not sizes_in(trip_count):
-        try:
-            return repeated()
-        except UnboundedSizeError:
+    unrolled = partial(_unrolled, trip_count, condition, state, body)
+    given = None if trip_count is None else trip_count.value
+    is_short = given is not None and given.item() <= _MAX_SHORT
+    is_skipped = condition is not None and _holds(_boolean(condition)) is False
+    if (is_short or is_skipped) and (made := _attempt(partial(unrolled, surely=True))) is not None:
+        return made
+    try:
+        real = RealLoop(trip_count, condition, state, body, results)
+        if _is_better_unrolled(real.loop) and (made := _attempt(unrolled)) is not None:
+            return made
+        return real.finish()
+    except UnsupportedError:
+        if (made := _attempt(unrolled)) is None:
             raise
-        except UnsupportedError as error:
-            raise UnknownValueError(
-                f"body cannot repeat ({error}), so its trip count", trip_count
-            ) from error
+        return made
+
+
+def _attempt(unroll: Callable[[], list[Value]]) -> list[Value] | None:
+    """The results, or None with the graph as it was."""
+    builder = current_builder()
+    with suppress(UnsupportedError):
+        with builder.apart() as nodes:
+            results = unroll()
+        builder.adopt(nodes)
+        return results
+    return None
+
+
+def _is_better_unrolled(real: Loop) -> bool:
+    """Whether copies would make more known, or gain from schedules and still compile quickly."""
+    trips = real.most_trips
+    if real.trips is None or is_dynamic(real.trips):
+        if real.is_constant(only_condition=True):
+            return True
+    elif trips <= _MAX_SHORT or (trips <= MAX_ITERATIONS and real.is_constant()):
+        return True
+    is_heavy = real.points >= _MIN_HEAVY_POINTS and not current_builder().is_trial
+    return is_heavy and trips * real.stages <= _MAX_HEAVY_STAGES
+
+
+def _unrolled(
+    trip_count: Tensor | None,
+    condition: Tensor | None,
+    state: Sequence[Value],
+    body: Subgraph,
+    *,
+    surely: bool = False,
+) -> list[Value]:
+    """A copy of the body for each iteration. With `surely`, only if each is sure to run."""
+    body = body.again()
     trips = None if trip_count is None else _trips(trip_count)
     limit = None if trips is None else capacity(trips)
-    if can_repeat and condition is None and (limit or 0) > MAX_ITERATIONS:
-        return repeated()
     _check_unrolled(body, limit)
     going: Value = condition or constant(True, BOOL)
     stacks, count = [_Stack() for _ in body.graph.output[1 + len(state) :]], 0
@@ -218,17 +229,16 @@ def loop(
             runs = _both(runs, constant(trips) > count)
         if (holds := _holds(runs)) is False:
             break
-        if holds is not True and (limit is None or limit > MAX_ITERATIONS):
-            if can_repeat:
-                return repeated()
-            # A condition on sizes alone, such as `i < len(x)`, turns false at their limits.
-            if sizes_in(_boolean(going)) is None:
-                raise UnknownConditionError("condition, without a trip count to unroll by,", runs)
+        is_open = limit is None or limit > MAX_ITERATIONS
+        # A condition on sizes alone, such as `i < len(x)`, turns false at their limits.
+        if holds is not True and (surely or (is_open and sizes_in(_boolean(going)) is None)):
+            raise UnknownConditionError("condition", runs)
         with nullcontext() if isinstance(holds, bool) else only_if(holds):
-            going, *made = _iterate(body, _as_declared(constant(count, INT64), body), going, *state)
+            going, *made = _iterate(body, as_declared(constant(count, INT64), body), going, *state)
         state, rows, count = tuple(made[: len(state)]), made[len(state) :], count + 1
         reached += 1 if holds is True else cast(runs, INT64)
-        finals = list(state) if holds is True else _chosen(runs, state, finals)
+        pairs = zip(state, finals, strict=True)
+        finals = [new if holds is True else chosen(runs, new, old) for new, old in pairs]
         for output, row in zip(stacks, _tensors(rows), strict=True):
             output.push(row)
     if count:
@@ -236,44 +246,9 @@ def loop(
         joined = [output.joined() for output in stacks]
         return [*finals, *(resized(x, (length, *x.shape[1:])) for x in joined)]
     likes = _unscanned(
-        body, 1 + len(state), lambda x: [_as_declared(x.input("", (), INT64), body), going, *state]
+        body, 1 + len(state), lambda x: [as_declared(x.input("", (), INT64), body), going, *state]
     )
     return [*state, *(_empty_stack(like, 0) for like in likes)]
-
-
-def _open_loop(
-    trip_count: Tensor | None,
-    condition: Tensor | None,
-    carried: Sequence[Value],
-    body: Subgraph,
-    results: Results,
-) -> list[Value]:
-    state, bound = _tensors(carried), results[-1].bound
-
-    def iterate(number: Tensor, current: Sequence[Tensor]) -> Iteration:
-        going, *made = _tensors(body(_as_declared(number, body), constant(True, BOOL), *current))
-        again = TRUE if condition is None else as_expr(_holds(going), BOOL)
-        return Iteration(again, made[: len(state)], made[len(state) :])
-
-    def most_rows() -> int:
-        if bound:
-            return bound[0]
-        if trip_count is not None and (most := value_bounds(scalar(trip_count)).high) <= _MAX_ROWS:
-            return int(max(most, 0))
-        raise UnboundedSizeError("number of iterations", trip_count or condition or state[0])
-
-    def largest(at: int) -> Shape:
-        name, shape = results[at] if at < len(results) else ("", None)
-        if shape is None or len(shape) != state[at].rank:
-            raise UnsupportedError(
-                f"its value {name!r} grows from one iteration to the next; give its largest shape "
-                f"with bounds={{{name!r}: (...)}} (--bounds)"
-            )
-        return shape
-
-    limit = const(2**62, INT64) if trip_count is None else scalar(trip_count)
-    going = TRUE if condition is None else as_expr(_holds(condition), BOOL)
-    return [*repeat(limit, going, state, iterate, most_rows, largest)]
 
 
 @onnx_op("Scan")
@@ -305,14 +280,16 @@ def scan(
         return [item(x, axis, length - 1 - at if back else at) for x, axis, back in sources]
 
     def iterate(number: Tensor, current: Sequence[Tensor]) -> Iteration:
-        made = _tensors(body(*current, *items(bounded(number[()], 0, capacity(length) - 1))))
+        at = bounded(number[()], 0, capacity(length) - 1)
+        made = _tensors(body.again()(*current, *items(at)))
         return Iteration(TRUE, made[: len(state)], made[len(state) :])
 
-    def largest(at: int) -> Shape:
-        raise ModelError(f"its state {at} changes shape")
+    def room(at: int, axis: int, most: float) -> int:
+        expect(at == len(state), f"its state {at} changes shape")
+        return capacity(length)
 
-    if is_dynamic(length) or length > _MAX_UNROLLED_SCAN:
-        made = repeat(const(length, INT64), TRUE, state, iterate, lambda: capacity(length), largest)
+    if is_dynamic(length) or length > _MAX_SHORT:
+        made = Loop(const(length, INT64), TRUE, state, iterate, room).finish()
         rows = zip(made[len(state) :], out_axes, prepend, strict=True)
         return [*made[: len(state)], *(_placed(x, length, axis, back) for x, axis, back in rows)]
     _check_unrolled(body, length)

@@ -1,4 +1,4 @@
-"""Sequences and optionals. They exist only while compiling, as lists of what they can hold."""
+"""Sequences and optionals. They exist only while compiling: as lists, or if long as a `Ragged`."""
 
 import onnx
 
@@ -10,12 +10,26 @@ from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.frontend.onnx.values import Absent, TensorSequence, Value, sequence_of
 from mlfc.relay_ir.tensors.dim import Dim, capacity, greatest, is_dynamic, least
 from mlfc.relay_ir.tensors.dynamic import either, either_size, resized
-from mlfc.relay_ir.tensors.operations import concatenate, reshape, scalar, strided, with_item
-from mlfc.relay_ir.tensors.tensor import Tensor, constant, expect
-from mlfc.support.limits import check_node_count
+from mlfc.relay_ir.tensors.operations import (
+    cast,
+    concatenate,
+    minimum,
+    reduce_axes,
+    reshape,
+    scalar,
+    strided,
+    with_item,
+)
+from mlfc.relay_ir.tensors.ragged import pieces_of, rows_of
+from mlfc.relay_ir.tensors.sizes import sizes_in
+from mlfc.relay_ir.tensors.tensor import Shape, Tensor, compute, constant, expect, full, require
+from mlfc.tir import expr
 from mlfc.tir.dtype import BOOL, INT64
 from mlfc.tir.expr import as_expr, op
 from mlfc.tir.indexing import ceil_div
+
+_MAX_LISTED = 32
+"""A split into more has no stages for each part."""
 
 
 def stack(parts: list[Tensor], axis: int) -> Tensor:
@@ -61,6 +75,9 @@ def sequence_length(sequence: TensorSequence) -> Tensor:
 
 @onnx_op("SequenceAt")
 def sequence_at(sequence: TensorSequence, at: Tensor) -> Tensor:
+    if ragged := sequence.ragged:
+        checked_indices(at, ragged.length)
+        return ragged.item(position(scalar(at), ragged.length))
     items, length = sequence.items, sequence.length
     if len({x.rank for x in items}) != 1 or not (is_dynamic(length) or at.value is None):
         count = len(fixed_items(sequence))
@@ -79,6 +96,10 @@ def sequence_insert(
     sequence: TensorSequence, x: Tensor, at: Tensor | None = None
 ) -> TensorSequence:
     expect(x.dtype == sequence.dtype, f"a sequence of {sequence.dtype} cannot hold {x.dtype}")
+    if at is not None and sizes_in(at) == [sequence.length]:
+        at = None
+    if at is None and (ragged := sequence.ragged) and len(ragged.shape.sizes) == x.rank:
+        return TensorSequence(x.dtype, ragged.appended(x))
     items, length = sequence.items, sequence.length
     if at is None and isinstance(length, Dim) and all(y.rank == x.rank for y in items):
         held = (either(as_expr(length) > n, y, x) for n, y in enumerate(items))
@@ -97,9 +118,15 @@ def sequence_erase(sequence: TensorSequence, at: Tensor | None = None) -> Tensor
 
 
 @onnx_op("ConcatFromSequence")
-def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Tensor:
+def concat_from_sequence(
+    sequence: TensorSequence, *, axis: int, new_axis: int = 0, bound: Shape | None = None
+) -> Tensor:
+    expect_at_most(1, sequence.length, "the sequence is empty")
+    if ragged := sequence.ragged:
+        axis = axis_in(axis, rank := len(ragged.shape.sizes) + bool(new_axis))
+        most = bound[axis] if bound and len(bound) == rank else None
+        return ragged.stacked(axis) if new_axis else ragged.joined(axis, most)
     parts, length = list(sequence.items), sequence.length
-    expect_at_most(1, length, "the sequence is empty")
     axis = axis_in(axis, parts[0].rank + bool(new_axis))
     if new_axis:
         whole = stack(parts, axis)
@@ -118,13 +145,25 @@ def split_to_sequence(
     axis = axis_in(axis, x.rank)
     extent = x.shape[axis]
     if split is not None and split.rank:
-        lengths = sizes(split, "split")
-        return TensorSequence(x.dtype, tuple(split_along(x, axis, lengths)))
+        if is_dynamic(split.size) or split.size > _MAX_LISTED:
+            given = cast(split, INT64)
+            adds_up = (total := reduce_axes("add", given, [0])) <= constant(extent, INT64)
+            require(given >= 0, "a length of its split is negative")
+            require(adds_up & (total >= constant(extent, INT64)), "its split does not add up")
+            return TensorSequence(x.dtype, pieces_of(x, axis, given))
+        return TensorSequence(x.dtype, tuple(split_along(x, axis, sizes(split, "split"))))
     (step,) = [1] if split is None else sizes(split, "split")
     expect(step > 0, "its split must be positive")
     count = ceil_div(extent, step)
-    check_node_count("a slice for each of its parts", capacity(count))
     # ONNX says that any `split` overrides `keepdims`, but PyTorch and onnxruntime unbind this way.
+    if capacity(count) > _MAX_LISTED:
+        if step == 1 and not keepdims:
+            return TensorSequence(x.dtype, rows_of(x, axis))
+        lengths = full([count], step, INT64)
+        if extent % step != 0:
+            starts = compute([count], lambda i: expr.cast(i[0] * as_expr(step), INT64))
+            lengths = minimum(lengths, constant(extent, INT64) - starts)
+        return TensorSequence(x.dtype, pieces_of(x, axis, lengths, step))
     if step == 1 and not keepdims:
         return sequence_of(x.dtype, [item(x, axis, at) for at in range(capacity(extent))], extent)
     starts = [n * step for n in range(capacity(count))]

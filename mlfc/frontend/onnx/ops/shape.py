@@ -7,6 +7,7 @@ import numpy as np
 
 from mlfc.errors import UnsupportedError
 from mlfc.frontend.common.arguments import Ints, axes_in, axis_in, ints, known, one_of, sizes
+from mlfc.frontend.onnx.choices import without_ones
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.frontend.onnx.values import Value
 from mlfc.relay_ir.tensors import operations
@@ -113,11 +114,10 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 @onnx_op("Squeeze")
-def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
+def squeeze(x: Tensor, axes: Ints | None = None) -> Value:
     if axes is None or axes == []:
-        dropped = [axis for axis, extent in enumerate(x.shape) if extent <= 1 and extent != 0]
-    else:
-        dropped = axes_in(ints(axes, "axes"), x.rank)
+        return without_ones(x)
+    dropped = axes_in(ints(axes, "axes"), x.rank)
     fixed = {x.shape[axis] for axis in dropped if not is_dynamic(x.shape[axis])}
     expect(fixed <= {1}, f"the axes {dropped} of {x.shape} do not all have extent 1")
     return operations.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in dropped])
