@@ -100,6 +100,7 @@ def to_kernels(
         from mlfc.relay_ir.fusion.fuse import fuse
         from mlfc.relay_ir.passes import optimize
         from mlfc.relay_ir.passes.legalize_types import legalize_types
+        from mlfc.relay_ir.passes.merge_operands import merge_operands
         from mlfc.relay_ir.quantization import fuse_quantization
         from mlfc.relay_ir.verify import checkpoint
 
@@ -108,6 +109,8 @@ def to_kernels(
     graph = after("legalize_types", legalize_types(graph))
     graph = after("fuse_quantization", fuse_quantization(graph, options.rounding))
     graph = optimize(graph, machine, options.goal, after)
+    if options.executor == "graph":
+        graph = after("merge_operands", merge_operands(graph))
     return after("fuse", fuse(graph, machine, options.goal))
 
 

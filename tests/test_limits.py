@@ -136,17 +136,18 @@ def test_nodes_are_counted_with_functions_inlined(monkeypatch):
 
 
 def test_nodes_of_an_unrolled_loop_or_a_split():
-    steps = " ".join(f"v{n + 1} = Neg(v{n})" for n in range(300))
+    steps = " ".join(f"v{n + 1} = Neg(v{n})" for n in range(299)) + " v300 = Unsqueeze(v299, axes)"
     loop = f"""<ir_version: 9, opset_import: ["": 17]>
-        g (float[2] x) => (float[2] y) <int64 trips = {{4000}}> {{
+        g (float[2] x) => (float[2] y) <int64 trips = {{4000}}, int64[1] axes = {{0}}> {{
             y = Loop(trips, , x) <body = b (int64 i, bool c, float[2] v0) => (c, v300) {{
                 {steps}
             }}>
         }}"""
-    refused(onnx.parser.parse_model(loop), "Loop node 'y': .* 1,200,000 nodes")
+    refused(onnx.parser.parse_model(loop), "Loop node 'y': a value goes from")
     net = Net()
-    net.SequenceAt(net.SplitToSequence(net.input(X, declared=(1 << 30,))), np.int64(0))
-    refused(net.model(), "SplitToSequence node 't0': .* nodes, past the limit")
+    parts = net.SplitToSequence(net.input(X, declared=(1 << 30,)))
+    net.SequenceAt(net.SequenceErase(parts), np.int64(0))
+    refused(net.model(), "SequenceErase node 't1': .* nodes, past the limit")
 
 
 def chain(length):

@@ -12,6 +12,7 @@ import gc
 import os
 import pickle
 import signal
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,8 @@ _Result = TypeVar("_Result")
 _TICKETS = 256
 """A ticket is a byte in a pipe. It stands for the jobs whose numbers leave that remainder."""
 _LEAST_PATIENCE_SECONDS = 10
+_DRAWING = ("rich.", "tqdm.")
+"""Libraries whose threads only draw progress."""
 
 
 class Codec(NamedTuple):
@@ -42,7 +45,7 @@ def share_jobs(
         start, tickets, replies = time.monotonic(), None, []
         # The system may have no process or descriptor to spare.
         with suppress(OSError):
-            if processes > 1 and hasattr(os, "fork"):
+            if processes > 1 and can_fork():
                 tickets, writer = _pipe(stack)
                 with writer:
                     os.write(writer.fileno(), bytes(range(min(len(jobs), _TICKETS))))
@@ -56,6 +59,12 @@ def share_jobs(
                 if len(results) < len(jobs) and reply.poll(deadline - time.monotonic()):
                     results |= codec.loads(reply.recv_bytes())
     return [results[number] if number in results else job() for number, job in enumerate(jobs)]
+
+
+def can_fork() -> bool:
+    """Not beside other threads: in OpenBLAS, a fork during one's matrix product never returns."""
+    others = (x for x in threading.enumerate() if x is not threading.current_thread())
+    return hasattr(os, "fork") and all(type(x).__module__.startswith(_DRAWING) for x in others)
 
 
 def _pipe(stack: ExitStack) -> tuple[Connection, Connection]:

@@ -19,11 +19,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata, resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import platformdirs
+
+from mlfc.support import IMPORTED_AT
 
 MAX_BYTES = 4 << 30
 MAX_ENTRIES = 10_000
@@ -103,22 +106,40 @@ class Cache:
 
 
 def open_cache() -> Cache | None:
-    """The one that `MLFC_CACHE` names, or else the user's. None if that is `off`."""
+    """The one that `MLFC_CACHE` names, or else the user's. None if that is `off`.
+
+    Also None if mlfc's files changed under this process, since their hash is then not its code's.
+    """
     setting = os.environ.get("MLFC_CACHE") or platformdirs.user_cache_dir("mlfc")
-    return None if setting.lower() == "off" else Cache(Path(os.path.expanduser(setting)))
+    if setting.lower() == "off" or _has_changed():
+        return None
+    return Cache(Path(os.path.expanduser(setting)))
+
+
+def _own_files() -> Iterator[Traversable]:
+    folders = [resources.files("mlfc")]
+    for folder in folders:
+        for item in sorted(folder.iterdir(), key=lambda x: x.name):
+            if item.is_file():
+                yield item
+            elif item.is_dir() and item.name != "__pycache__":
+                folders.append(item)
+
+
+def _has_changed() -> bool:
+    try:
+        times = (x.stat().st_ctime for x in _own_files() if isinstance(x, Path))
+        return any(IMPORTED_AT < changed <= time.time() for changed in times)
+    except OSError:
+        return True
 
 
 @cache
 def _compiler() -> str:
     """A hash of mlfc's own files, and of the versions of what it compiles with."""
     total = hashlib.sha256(repr([sys.version, *map(metadata.version, _LIBRARIES)]).encode())
-    folders = [resources.files("mlfc")]
-    for folder in folders:
-        for item in sorted(folder.iterdir(), key=lambda x: x.name):
-            if item.is_file():
-                total.update(item.name.encode() + hashlib.sha256(item.read_bytes()).digest())
-            elif item.is_dir() and item.name != "__pycache__":
-                folders.append(item)
+    for item in _own_files():
+        total.update(item.name.encode() + hashlib.sha256(item.read_bytes()).digest())
     return total.hexdigest()
 
 

@@ -11,7 +11,7 @@ import math
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ import numpy as np
 
 from mlfc.tir import primitives
 from mlfc.tir.dtype import BOOL, INDEX, POINTER, DType
+from mlfc.tir.lazy import lazy
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +62,7 @@ class Expr:
             if not arg.buffers <= self.buffers:
                 self.buffers = self.buffers | arg.buffers if self.buffers else arg.buffers
 
-    @cached_property
+    @lazy
     def rank(self) -> tuple[Any, ...]:
         """A key that orders the terms of a sum, and depends on no address or hash."""
         label = getattr(self, "name", "")
@@ -167,7 +168,7 @@ class Sum(Expr):
         self.terms, self.constant = terms, constant
         self._set_args(tuple(map(_ATOM, terms)))
 
-    @cached_property
+    @lazy
     def rank(self) -> tuple[Any, ...]:
         return 3, tuple((atom.rank, factor) for atom, factor in self.terms), self.constant
 

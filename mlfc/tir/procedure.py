@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INDEX, DType
 from mlfc.tir.expr import ZERO, Buffer, Const, Expr, Load, Operand, Var, as_expr, const
+from mlfc.tir.lazy import lazy
 from mlfc.tir.stage import Stage
 from mlfc.tir.stmt import (
     Allocate,
@@ -49,11 +49,11 @@ class Procedure(Stage):
 
     body: Stmt
 
-    @cached_property
+    @lazy
     def exprs(self) -> tuple[Expr, ...]:
         return tuple(all_expressions(self.body))
 
-    @cached_property
+    @lazy
     def loads(self) -> list[Load]:
         local = (x.buffer for x in statements(self.body) if isinstance(x, Allocate))
         own = {*self.outputs, *local}

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Self
 
 from mlfc.tir.analyzer import Analyzer, Bounds
 from mlfc.tir.dtype import INDEX, DType
 from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Var, const, op
+from mlfc.tir.lazy import lazy
 from mlfc.tir.visit import AccessRewrite, Substitution, loads, replace_node, substitute
 
 
@@ -94,15 +95,15 @@ class Stage:
         """The points of `all_axes` whose values matter."""
         return self.domain
 
-    @cached_property
+    @lazy
     def loads(self) -> list[Load]:
         return loads(*self.exprs)
 
-    @cached_property
+    @lazy
     def inputs(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(load.buffer for load in self.loads))
 
-    @cached_property
+    @lazy
     def analyzer(self) -> Analyzer:
         return analyzer_over(self.all_axes)
 

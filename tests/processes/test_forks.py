@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from functools import partial
 
@@ -10,6 +11,23 @@ import pytest
 
 from mlfc.processes import forks
 from mlfc.processes.forks import Codec, share_jobs
+
+
+@pytest.fixture(autouse=True)
+def without_threads_that_other_tests_left(monkeypatch):
+    everything, left = threading.enumerate, set(threading.enumerate())
+    monkeypatch.setattr(threading, "enumerate", lambda: [x for x in everything() if x not in left])
+
+
+def test_no_fork_is_made_beside_another_thread(monkeypatch):
+    monkeypatch.setattr(os, "fork", lambda: pytest.fail("it forked"))
+    done = threading.Event()
+    (other := threading.Thread(target=done.wait)).start()
+    try:
+        assert share_jobs([int, float], 2, Codec()) == [0, 0.0]
+    finally:
+        done.set()
+        other.join()
 
 
 @pytest.mark.parametrize("count", [0, 1, 7, 700])

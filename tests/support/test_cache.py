@@ -62,6 +62,12 @@ def test_the_command_clears_entries_and_nothing_else(cache, capsys):
     assert [x.name for x in cache.folder.iterdir()] == ["notes.txt"]
 
 
+def test_there_is_none_once_mlfc_has_changed_under_the_process(monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFC_CACHE", str(tmp_path))
+    monkeypatch.setattr("mlfc.support.cache.IMPORTED_AT", 0)
+    assert module.open_cache() is None
+
+
 def test_the_default_folder_is_the_users(monkeypatch, tmp_path):
     monkeypatch.delenv("MLFC_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

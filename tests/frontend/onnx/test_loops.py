@@ -93,7 +93,7 @@ LOOPS = {
         "n, yes, x",
         "float[] s",
         "t",
-        "d = Identity(yes) "
+        " d = Identity(yes) "
         + loop("t", "i, yes, s", "float[] a", "k", "k = Cos(a)")
         .replace("int64 i, bool c", "int64 j, bool g")
         .replace("bool d", "bool e")
@@ -205,6 +205,19 @@ def test_the_graph_does_not_grow_with_the_trip_count(name):
 )
 def test_a_fixed_length_gives_fixed_shapes_and_suits_the_graph_executor(name, target):
     check(parsed(CASES[name], length=50), [50], target=target, executor="graph")
+
+
+def test_the_graph_executor_takes_a_loop_of_many_tensors():
+    names = range(9)
+    body = loop(
+        ", ".join(f"e{k}" for k in names),
+        "n, yes, " + ", ".join(["x"] * 9),
+        ", ".join(f"float[] s{k}" for k in names),
+        ", ".join(f"t{k}" for k in names),
+        " ".join(f"a{k} = Add(s{(k + 1) % 9}, p{k}) t{k} = Sin(a{k})" for k in names),
+    )
+    before = "p0 = Cos(x) " + " ".join(f"p{k + 1} = Cos(p{k})" for k in names)
+    check(parsed(f"{before} {body} y = Sum(e0, e4, e8)", length=50), [50], executor="graph")
 
 
 def test_a_later_bound_limits_what_a_loop_appends():

@@ -161,8 +161,8 @@ def split_to_sequence(
             return TensorSequence(x.dtype, rows_of(x, axis))
         lengths = full([count], step, INT64)
         if extent % step != 0:
-            starts = compute([count], lambda i: expr.cast(i[0] * as_expr(step), INT64))
-            lengths = minimum(lengths, constant(extent, INT64) - starts)
+            firsts = compute([count], lambda i: expr.cast(i[0] * as_expr(step), INT64))
+            lengths = minimum(lengths, constant(extent, INT64) - firsts)
         return TensorSequence(x.dtype, pieces_of(x, axis, lengths, step))
     if step == 1 and not keepdims:
         return sequence_of(x.dtype, [item(x, axis, at) for at in range(capacity(extent))], extent)
