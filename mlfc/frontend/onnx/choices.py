@@ -5,6 +5,7 @@ once for either side, until the two results can become one.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from mlfc.errors import ModelError
 from mlfc.frontend.common.arguments import UnknownConditionError
@@ -27,7 +28,9 @@ from mlfc.tir.expr import TRUE, Const, as_expr, op
 
 Decisions = Mapping[Tensor, bool]
 """The conditions of the choices whose sides are being imported."""
-_MAX_DECISIONS = 6
+MAX_DECISIONS = 6
+"""Each doubles the copies of a node."""
+_Result = TypeVar("_Result")
 
 
 def decided(value: Value, decisions: Decisions) -> Value:
@@ -92,18 +95,16 @@ def joined(value: Value) -> Value:
 
 def on_both_sides(
     condition: Tensor,
-    decisions: Decisions,
-    results: Callable[[Decisions], Sequence[Value | None]],
-) -> Sequence[Value | None]:
-    """A node's results. If it does not fit one side, the runs that take that side fail."""
-    if len(decisions) == _MAX_DECISIONS:
-        raise UnknownConditionError("choice between ranks, which is one of too many,", condition)
+    results: Callable[[bool], Sequence[_Result]],
+    join: Callable[[Tensor, _Result, _Result], _Result],
+) -> Sequence[_Result]:
+    """The results for either truth, joined. If one side has a fault, the runs that take it fail."""
     builder, sides, errors = current_builder(), [], []
     for side, holds in ((True, scalar(condition)), (False, ~scalar(condition))):
         with only_if(holds):
             try:
                 with builder.apart() as nodes:
-                    sides.append(results({**decisions, condition: side}))
+                    sides.append(results(side))
                 builder.adopt(nodes)
             except ModelError as error:
                 errors.append(error)
@@ -112,11 +113,14 @@ def on_both_sides(
         raise errors[0]
     if errors:
         return sides[0]
-    return [a and b and _rejoined(condition, a, b) for a, b in zip(*sides, strict=True)]
+    expect(len(sides[0]) == len(sides[1]), "its branches differ in their number of results")
+    return [join(condition, a, b) for a, b in zip(*sides, strict=True)]
 
 
-def _rejoined(condition: Tensor, taken: Value, other: Value) -> Value:
-    """Shapes, and what follows from them, stay apart so that each side's remain known."""
+def rejoined(condition: Tensor, taken: Value | None, other: Value | None) -> Value | None:
+    """A node's result. Shapes, and what follows from them, stay apart and so stay known."""
+    if taken is None or other is None:
+        return None
     if isinstance(taken, Tensor) and isinstance(other, Tensor) and not taken.dtype.is_float:
         sizes = sizes_in(taken), sizes_in(other)
         if None not in sizes:

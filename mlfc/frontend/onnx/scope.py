@@ -16,7 +16,14 @@ from mlfc.frontend.common.arguments import UnboundedSizeError
 from mlfc.frontend.common.folder import DataFolder
 from mlfc.frontend.common.open_sizes import note_bound
 from mlfc.frontend.onnx import schemas
-from mlfc.frontend.onnx.choices import Decisions, decided, joined, on_both_sides
+from mlfc.frontend.onnx.choices import (
+    MAX_DECISIONS,
+    Decisions,
+    decided,
+    joined,
+    on_both_sides,
+    rejoined,
+)
 from mlfc.frontend.onnx.protos import array_of, attribute_value, initializers
 from mlfc.frontend.onnx.registry import Result, apply_definition, definition_of
 from mlfc.frontend.onnx.structure import (
@@ -172,12 +179,15 @@ def _import_node(
     node: onnx.NodeProto, used: Container[str], scope: Scope
 ) -> Sequence[Value | None]:
     inputs = [scope.lookup(name) for name in node.input]
+    if len(scope.decisions) == MAX_DECISIONS:
+        inputs = [x and joined(x) for x in inputs]
     if choice := next((x for x in inputs if isinstance(x, Choice)), None):
-        return on_both_sides(
-            choice.condition,
-            scope.decisions,
-            lambda decisions: _import_node(node, used, replace(scope, decisions=decisions)),
-        )
+
+        def side(holds: bool) -> Sequence[Value | None]:
+            decisions = {**scope.decisions, choice.condition: holds}
+            return _import_node(node, used, replace(scope, decisions=decisions))
+
+        return on_both_sides(choice.condition, side, rejoined)
     while inputs and inputs[-1] is None:
         inputs.pop()
     attributes = _attributes(node, scope)

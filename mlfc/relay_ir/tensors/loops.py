@@ -71,7 +71,7 @@ class _Slot:
     """Axes, each with a size that it must have room for. A trial solves those from later bounds."""
 
 
-class Loop:
+class WhileLoop:
     """A loop whose body has been traced. `finish` adds it to the graph."""
 
     def __init__(

@@ -243,6 +243,17 @@ def test_a_rank_that_a_later_node_cannot_take_fails_only_its_own_runs():
         loaded.run({"x": normal(1, 3)})
 
 
+def test_a_fault_in_a_branch_fails_only_the_runs_that_take_it():
+    model = parsed(
+        """top = ReduceMax <keepdims = 0> (x) high = Greater(top, nine) y = If(high) <
+        then_branch = a () => (t) { t = Reshape(x, v4) },
+        else_branch = b () => (k) { k = Neg(x) }>""",
+        length=2,
+    )
+    with pytest.raises(mlfc.InputError, match="cannot take the shape"):
+        check(model, [2]).run({"x": np.full((2, 3), 10, "f4")})
+
+
 def test_an_output_has_one_rank():
     with pytest.raises(mlfc.UnsupportedError, match="choice between ranks"):
         mlfc.build(parsed(squeezing("y = Neg(e)")), dims=DIMS)

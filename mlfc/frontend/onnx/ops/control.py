@@ -11,7 +11,7 @@ from mlfc.frontend.common.arguments import (
     ints,
     sizes,
 )
-from mlfc.frontend.onnx.choices import chosen
+from mlfc.frontend.onnx.choices import chosen, on_both_sides
 from mlfc.frontend.onnx.extent import check_extent
 from mlfc.frontend.onnx.ops.real_loop import RealLoop, as_declared
 from mlfc.frontend.onnx.ops.sequence import item, stack
@@ -22,7 +22,7 @@ from mlfc.frontend.onnx.values import Value
 from mlfc.relay_ir.tensors.bounds import value_bounds
 from mlfc.relay_ir.tensors.dim import Dim, bounded, capacity, is_dynamic
 from mlfc.relay_ir.tensors.dynamic import only_if, resized
-from mlfc.relay_ir.tensors.loops import Iteration, Loop
+from mlfc.relay_ir.tensors.loops import Iteration, WhileLoop
 from mlfc.relay_ir.tensors.operations import (
     MAX_OPERANDS,
     cast,
@@ -141,16 +141,12 @@ def _empty_stack(like: Tensor, axis: int) -> Tensor:
 
 
 @onnx_op("If")
-def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
-    holds = _holds(_boolean(condition))
-    if isinstance(holds, bool):
+def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Value]:
+    def side(holds: bool) -> list[Value]:
         return (then_branch if holds else else_branch).branch({})
-    with only_if(holds):
-        taken = then_branch.branch({})
-    with only_if(~holds):
-        others = else_branch.branch({})
-    expect(len(taken) == len(others), "its branches differ in their number of results")
-    return [chosen(condition, a, b) for a, b in zip(taken, others, strict=True)]
+
+    holds = _holds(_boolean(condition))
+    return side(holds) if isinstance(holds, bool) else on_both_sides(condition, side, chosen)
 
 
 @onnx_op("Loop")
@@ -192,7 +188,7 @@ def _attempt(unroll: Callable[[], list[Value]]) -> list[Value] | None:
     return None
 
 
-def _is_better_unrolled(real: Loop) -> bool:
+def _is_better_unrolled(real: WhileLoop) -> bool:
     """Whether copies would make more known, or gain from schedules and still compile quickly."""
     trips = real.most_trips
     if real.trips is None or is_dynamic(real.trips):
@@ -289,7 +285,7 @@ def scan(
         return capacity(length)
 
     if is_dynamic(length) or length > _MAX_SHORT:
-        made = Loop(const(length, INT64), TRUE, state, iterate, room).finish()
+        made = WhileLoop(const(length, INT64), TRUE, state, iterate, room).finish()
         rows = zip(made[len(state) :], out_axes, prepend, strict=True)
         return [*made[: len(state)], *(_placed(x, length, axis, back) for x, axis, back in rows)]
     _check_unrolled(body, length)

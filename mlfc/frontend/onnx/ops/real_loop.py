@@ -9,7 +9,7 @@ from mlfc.frontend.onnx.registry import Results
 from mlfc.frontend.onnx.scope import Subgraph
 from mlfc.frontend.onnx.values import TensorSequence, Value, describe
 from mlfc.relay_ir.tensors.dim import bounded
-from mlfc.relay_ir.tensors.loops import Iteration, Loop
+from mlfc.relay_ir.tensors.loops import Iteration, WhileLoop
 from mlfc.relay_ir.tensors.operations import reshape, scalar
 from mlfc.relay_ir.tensors.ragged import ItemShape, Ragged
 from mlfc.relay_ir.tensors.tensor import Tensor, constant, current_builder, expect
@@ -52,7 +52,7 @@ class RealLoop:
         going = TRUE if condition is None else _value(condition)
         for _ in range(_MAX_TRACES):
             try:
-                self.loop = Loop(limit, going, self._packed(state), self._iterate, self._room)
+                self.loop = WhileLoop(limit, going, self._packed(state), self._iterate, self._room)
             except _OtherItemsError:
                 continue
             if isinstance(trips := self.loop.trips, int) and trips >= _ENDLESS:
