@@ -20,7 +20,7 @@ from tests.released.write import ARCHIVES, BASELINE
 
 FOLDER = Path(__file__).parent / "1"
 NEW_KERNELS = {"residual-avx2": 3, "pruned-avx512": 3, "loop-avx2": 1}
-"""Those that keep the reach of a NaN. They replace a Winograd transform and a sparse product."""
+"""Those that replace a Winograd transform, a sparse product, and a loop that had no `While`."""
 
 
 @pytest.mark.parametrize("name", ARCHIVES)

@@ -10,6 +10,7 @@ from onnx import helper
 import mlfc
 from apps.custom_operator import demo
 from mlfc import tensor as T
+from mlfc.frontend.onnx import custom, registry
 from mlfc.testing import enabled_devices
 from tests.models import Net, i64, normal, run
 
@@ -216,6 +217,16 @@ def _refuse(x):
 def test_a_mistake_is_named(definition, options, message):
     with pytest.raises(mlfc.Error, match=f"the Mine node 'mine': .*({message})"):
         results(definition, normal(5), **options)
+
+
+@pytest.mark.parametrize(("name", "domain"), [("Affine", ""), ("BiasAdd", "com.microsoft")])
+def test_a_definition_outlasts_a_release_that_builds_the_operator_in(monkeypatch, name, domain):
+    monkeypatch.setattr(registry, "_DEFINITIONS", dict(registry._DEFINITIONS))
+    monkeypatch.setattr(custom, "custom_domains", set())
+    mlfc.register_op(name, domain=domain)(lambda x: x * 3)
+    net, x = Net(), normal(5)
+    net.node(name, net.input(x), domain=domain)
+    np.testing.assert_array_equal(*run(net.model(), net.feeds).values(), x * 3)
 
 
 def test_a_built_in_operator_stays():

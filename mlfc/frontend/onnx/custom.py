@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import onnx
+
 import mlfc.frontend.onnx.ops  # noqa: F401  (registers the definitions that a user may not replace)
 from mlfc.errors import Error, ModelError, OptionError
 from mlfc.frontend.common.fingerprint import custom_domains
@@ -27,7 +29,9 @@ def register_op(
     if not isinstance(name, str) or not isinstance(domain, str):
         raise OptionError('register_op takes names: write @register_op("Name", domain="...")')
     domain = "" if domain == "ai.onnx" else domain
-    if not isinstance(definition_of(domain, name), _Custom | None):
+    # Others may be built in by a later release, which must not break the user's own.
+    is_standard = not domain and onnx.defs.has(name) and not onnx.defs.get_schema(name).deprecated
+    if is_standard and not isinstance(definition_of(domain, name), _Custom | None):
         raise OptionError(f"{name} is built in; register yours under a domain of your own")
 
     def register(computation: _Computation) -> _Computation:
