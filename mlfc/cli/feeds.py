@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from typer import Option
 
 from mlfc.mlf import TensorInfo
+from mlfc.runtime.labels import as_tensor
 from mlfc.support.arrays import Arrays, converted, named
 
 log = logging.getLogger("mlfc")
@@ -56,6 +57,8 @@ def feeds_for(tensors: Sequence[TensorInfo], given: Arrays, mode: Fill) -> Array
             feeds[x.name] = _fill(x, mode, rng)
             continue
         array = feeds[x.name]
+        if x.labels and array.dtype.kind == "U":
+            array = as_tensor(array, x)
         feeds[x.name] = converted(array, x.dtype, x.name)
         # An image's bytes fit in floats, but most models want them scaled.
         if array.dtype.kind in "iu" and array.itemsize <= 2 and x.dtype.kind == "f":
@@ -64,6 +67,9 @@ def feeds_for(tensors: Sequence[TensorInfo], given: Arrays, mode: Fill) -> Array
 
 
 def _fill(tensor: TensorInfo, mode: Fill, rng: np.random.Generator) -> NDArray[Any]:
+    if tensor.labels:
+        count = len(tensor.labels) if mode is Fill.random else 1
+        return np.asarray(rng.integers(0, count, tensor.shape), tensor.dtype)
     if mode is not Fill.random:
         return np.full(tensor.shape, mode is Fill.ones, tensor.dtype)
     if tensor.dtype.kind == "f":

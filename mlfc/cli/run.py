@@ -22,6 +22,7 @@ from mlfc.mlf import Module
 from mlfc.mlf.archive import archive_files
 from mlfc.profiling.record import TIME_FIGURES, Profile, write_profile
 from mlfc.reports.inspection import kernel_label
+from mlfc.runtime.labels import from_tensor
 from mlfc.runtime.model import read_module
 from mlfc.target import thread_count
 
@@ -83,11 +84,11 @@ def run_model(
         arrays = feeds_for(module.inputs, arrays, fill_mode)
         with working("building and running on the board"):
             measured = run_on_board(module, board, arrays, profile=profile)
-        results = measured.outputs
+        results, infos = measured.outputs, module.outputs
     else:
         model = mlfc.load(archive, threads=threads, name=module_name)
         arrays = feeds_for(model.inputs, arrays, fill_mode)
-        results = model.run(arrays)
+        results, infos = model.run_tensors(arrays), model.outputs
 
     if outputs:
         write_arrays(outputs, results)
@@ -95,12 +96,15 @@ def run_model(
         first = next(iter(results))
         _print_top(plain(first), results[first], print_top)
     if print_time:
-        _print_time(partial(model.run, arrays), repeat, number)
+        _print_time(partial(model.run_tensors, arrays), repeat, number)
     times_kernels = board is None and (profile or save_profile)
     if not (outputs or print_top or print_time or times_kernels):
-        for name, array in results.items():
-            print(f"{plain(name)}: {array.dtype.name} {list(array.shape)}")
-            print(np.array2string(array, threshold=32))
+        for info in infos:
+            array = results[info.name]
+            print(f"{plain(info.name)}: {array.dtype.name} {list(array.shape)}")
+            if info.keys:
+                print(f"columns: {list(info.keys)}")
+            print(np.array2string(from_tensor(array, info) if info.labels else array, threshold=32))
     if board is not None:
         _print_measurements(measured)
     elif times_kernels:

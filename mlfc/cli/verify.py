@@ -10,6 +10,7 @@ from mlfc.cli.feeds import Fill, FillMode, Inputs, feeds_for
 from mlfc.cli.files import read_arrays
 from mlfc.cli.terminal import print_table, working
 from mlfc.errors import Error
+from mlfc.runtime.labels import from_tensor
 from mlfc.support.arrays import Arrays
 
 
@@ -48,6 +49,13 @@ def verify_model(
         source = self_contained(model)
         built = mlfc.load(mlfc.build(source, **options), threads=threads)
         feeds = feeds_for(built.inputs, given, fill_mode)
+        for x in built.inputs:
+            if x.labels and not (x.name in given and given[x.name].dtype.kind == "U"):
+                feeds[x.name] = from_tensor(feeds[x.name], x)
+            elif x.labels:
+                feeds[x.name] = given[x.name].astype(object)
+            elif x.keys:
+                feeds[x.name] = from_tensor(feeds[x.name], x)[0]
         actual = built.run(feeds)
         differences = compare(source, actual, reference_runner(source)(feeds | fixed), tolerance)
     rows = [

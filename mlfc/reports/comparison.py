@@ -38,7 +38,7 @@ def compare(
     """Each output's error, and the error allowed: `tolerance`, or else the usual for its type."""
     quantized, found = is_quantized(model), []
     for name, values in actual.items():
-        wanted = expected[name]
+        values, wanted = _as_array(values), _as_array(expected[name])
         is_real = wanted.dtype.kind == "f"
         in_steps = quantized and wanted.dtype.kind in "iu" and wanted.itemsize <= 2
         usual = _HALF_TOLERANCE if wanted.itemsize <= 2 else _FLOAT_TOLERANCE
@@ -49,9 +49,17 @@ def compare(
     return found
 
 
+def _as_array(result: Any) -> NDArray[Any]:
+    """A list of maps becomes rows of their values."""
+    is_maps = isinstance(result, list)
+    return np.array([[x[k] for k in sorted(x)] for x in result], np.float32) if is_maps else result
+
+
 def _error(actual: NDArray[Any], expected: NDArray[Any], span: float | None) -> float:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return math.inf
+    if expected.dtype == object:
+        return float((actual != expected).any())
     differs = (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
     if not differs.any():
         return 0.0
@@ -70,6 +78,8 @@ def first_difference(
     places = _varying_tensors(model, inputs)
     expected = reference_runner(with_outputs(model, places))(inputs) if places else {}
     places = {name: at for name, at in places.items() if isinstance(expected[name], np.ndarray)}
+    # A tensor of the caller's strings cannot be an output.
+    places = {name: at for name, at in places.items() if expected[name].dtype != object}
     last_use = {name: at for at, node in enumerate(nodes) for name in names_read(node)}
 
     def first_among(names: Iterable[str]) -> Difference | None:

@@ -9,6 +9,7 @@ from mlfc.errors import ArchiveError, OptionError
 from mlfc.mlf import KernelInfo, Module, Summary, TensorInfo, read_archive, read_summaries
 from mlfc.mlf.records import encode
 from mlfc.profiling.record import TIME_FIGURES, Profile
+from mlfc.support.wording import first_few
 from mlfc.target.instruction_sets import instruction_set
 
 Report = dict[str, Any]
@@ -48,7 +49,9 @@ def _report(summary: Summary, module: Module | None) -> Report:
     if module:
         inputs, outputs = (list(map(_tensor, x)) for x in (module.inputs, module.outputs))
     else:
-        unknown = dict.fromkeys(("shape", "dims", "quantization"))
+        unknown = dict.fromkeys(
+            ("shape", "dims", "quantization", "labels", "string_keys", "integer_keys")
+        )
         inputs, outputs = (
             [{"name": name, "dtype": x.dtype, "bytes": x.size, **unknown} for name, x in sizes]
             for sizes in (summary.inputs.items(), summary.outputs.items())
@@ -127,4 +130,8 @@ def _tensor_text(tensor: Report) -> str:
     text += f", {tensor['bytes']:,} bytes"
     if tensor["quantization"]:
         text += ", scale {scale:.7g}, zero point {zero_point}".format(**tensor["quantization"])
+    if tensor["labels"]:
+        text += f", positions among {first_few([*map(repr, tensor['labels'])], 5)}"
+    if keys := tensor["string_keys"] or tensor["integer_keys"]:
+        text += f", columns {first_few([*map(repr, keys)], 5)}"
     return text
