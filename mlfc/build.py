@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from mlfc.codegen.gpu.nvrtc import nvrtc_version
 from mlfc.codegen.options import Options, settle_options
 from mlfc.frontend import Binding, import_model, read_model
+from mlfc.frontend.common.binding import Shapes
 from mlfc.frontend.common.model_entry import ModelEntry
 from mlfc.library import Library
 from mlfc.mlf import Module
@@ -38,7 +39,7 @@ def build(
     *,
     target: str = "llvm",
     executor: str = "aot",
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
     dims: Mapping[str, int | range] | None = None,
     name: str = "default",
     records: str | os.PathLike[str] | Database | None = None,

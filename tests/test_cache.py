@@ -134,11 +134,27 @@ def test_every_argument_is_part_of_the_key(work):
         *({"shapes": {"x": (5, 40)}}, {"bounds": {"t1": (9, 30)}}, {"threads": 7}, {"name": "b"}),
         *({"target": "c"}, {"executor": "graph"}, {"interface": "packed"}, {"max_ram": 9999}),
         *({"workspace": "caller"}, {"io_in_workspace": True}, {"rounding": "tflite-micro"}),
+        *({"output_names": "tvm"}, {"executor": "graph", "link_params": True}),
         *({"records": RECORDS}, {}),
     ]
     for options in settings * 2:
         mlfc.build(model, **options)
     assert work.count("import") == len(settings)
+
+
+class OnDisk:
+    def __init__(self, path):
+        self.path = path
+
+    def __array__(self, dtype=None, copy=None):
+        return np.load(self.path)
+
+
+def test_an_array_that_is_read_on_demand_is_keyed_by_its_values(tmp_path, work):
+    for seed in 0, 1, 0:
+        np.save(tmp_path / "x.npy", normal(1, 40, seed=seed))
+        mlfc.build(layer(rows="n").model(), constants={"x": OnDisk(tmp_path / "x.npy")})
+    assert work.count("import") == 2
 
 
 def test_the_version_of_nvrtc_is_part_of_the_key(monkeypatch, work):

@@ -25,7 +25,6 @@ _ACCESSORS = dict(pair for name, field in FIELDS.items() for pair in _of_field(n
         "return (uintptr_t)pointer % (size < sizeof pointer ? size : sizeof pointer) != 0;",
     ),
     "null_pointer": ("void* null_pointer(void)", "return NULL;"),
-    "static_workspace": ("void* static_workspace(void)", "return workspace.bytes;"),
     "report_error": ("void report_error(const char* message)", "TVMAPISetLastError(message);"),
     # A program need not define the function, so the reference to it is weak.
     "offer_error": (

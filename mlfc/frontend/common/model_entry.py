@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mlfc.frontend.common.fingerprint import Fingerprint
 from mlfc.support import notes
 from mlfc.support.cache import Cache
@@ -22,7 +24,7 @@ class ModelEntry:
         self._data: dict[str, str | None] = {}
         self._notes: Collection[notes.Note] = ()
         if self._model.digest:
-            with suppress(pickle.PicklingError, AttributeError, TypeError, ValueError):
+            with suppress(pickle.PicklingError, AttributeError, OSError, TypeError, ValueError):
                 self._key = _hash([self._model.digest, *settings])
 
     def get(self) -> tuple[Any, frozenset[Path]] | None:
@@ -50,8 +52,17 @@ class ModelEntry:
             self._cache.trim()
 
 
+class _ValuePickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """An array that is read on demand may pickle as its path."""
+        is_lazy = hasattr(type(value), "__array__") and not isinstance(
+            value, np.ndarray | np.generic
+        )
+        return (np.asarray, (np.asarray(value),)) if is_lazy else NotImplemented
+
+
 def _hash(value: object) -> str:
-    pickler = pickle.Pickler(stream := io.BytesIO(), 4)
+    pickler = _ValuePickler(stream := io.BytesIO(), 4)
     # Without its memo, a pickle does not depend on which equal objects are the same one.
     pickler.fast = True
     pickler.dump(value)
