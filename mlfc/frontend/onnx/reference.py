@@ -70,6 +70,8 @@ def open_session(model: Model, optimized_path: str = "") -> Any:
     with using_onnxruntime(f"load the model{saving}") as ort:
         options, levels = ort.SessionOptions(), ort.GraphOptimizationLevel
         options.log_severity_level = 4
+        # It would share one buffer among tensors whose sizes have one name, although they differ.
+        options.enable_mem_reuse = False
         # Weights that are stored as integers then fold like any other constant.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.optimized_model_filepath = optimized_path

@@ -18,6 +18,7 @@ from mlfc.tir.expr import Buffer, Const, Expr, Load, Op, cast, const, op
 from mlfc.tir.indexing import fixed_position
 from mlfc.tir.primitives import LIBRARY_FUNCTIONS
 from mlfc.tir.stage import Map, Reduce, element_of, extents
+from mlfc.tir.visit import walk
 
 _MONOTONIC: dict[str, Callable[..., float]] = {
     "add": operator.add, "sub": operator.sub, "mul": lambda a, b: a * b if a and b else 0.0,
@@ -34,6 +35,10 @@ _DOMAINS = {"sqrt": 0.0, "log": 0.0, "log1p": -1.0}
 _LIBRARY_ERROR = 1e-6
 """How far, in proportion, two libraries' results may lie apart."""
 _MAX_TRIALS = 1 << 22
+_MAX_CUTS = 200
+
+_Box = dict[Expr, Bounds]
+"""A range for each size."""
 
 
 def value_bounds(value: Expr) -> Bounds:
@@ -43,7 +48,11 @@ def value_bounds(value: Expr) -> Bounds:
     """
     try:
         with np.errstate(all="ignore"):
-            return _by_trial(value) or _by_intervals(value)
+            if (formula := _in_sizes(value)) is None:
+                return _by_intervals(value, {})
+            # Intervals alone would put `n * (m / n)` far above `m`.
+            box = free_sizes(formula)
+            return _by_trial(formula, box) or _by_cutting(formula, box)
     except RecursionError:
         return Bounds()
 
@@ -52,38 +61,63 @@ class _NotOfSizesError(Exception):
     pass
 
 
-def _by_trial(value: Expr) -> Bounds | None:
-    """For a value that is made of a few sizes: its bounds, from trying each of theirs.
-
-    Intervals would put `n * (m / n)` far above `m`.
-    """
+def _in_sizes(value: Expr) -> Expr | None:
+    """The value as one expression, if it is made of constants and sizes alone."""
 
     @cache
     def spelled_out(expr: Expr) -> Expr:
         if expr.dtype == INDEX and [*free_sizes(expr)] == [expr]:
             return expr
-        if isinstance(expr, Load):
-            if (element := element_at(expr)) is None:
-                raise _NotOfSizesError
-            return spelled_out(element)
-        if isinstance(expr, Op) and expr.name in LIBRARY_FUNCTIONS:
+        if not isinstance(expr, Load):
+            return expr.with_args([*map(spelled_out, expr.args)]) if expr.args else expr
+        if (element := element_at(expr)) is None:
             raise _NotOfSizesError
-        return expr.with_args([*map(spelled_out, expr.args)]) if expr.args else expr
+        return spelled_out(element)
 
     try:
-        sizes = free_sizes(value := spelled_out(value))
+        return None if value.vars else spelled_out(value)
     except _NotOfSizesError:
         return None
-    if value.vars or math.prod(high - low + 1 for low, high in sizes.values()) > _MAX_TRIALS:
+
+
+def _by_trial(formula: Expr, box: _Box) -> Bounds | None:
+    """The exact bounds, if the sizes have few values and NumPy rounds as every target does."""
+    if math.prod(high - low + 1 for low, high in box.values()) > _MAX_TRIALS or any(
+        isinstance(x, Op) and x.name in LIBRARY_FUNCTIONS for x in walk(formula)
+    ):
         return None
-    grids = np.ix_(*(np.arange(low, high + 1, dtype=np.int64) for low, high in sizes.values()))
-    found = evaluate(value, dict(zip(sizes, grids, strict=True))).astype(np.float64)
+    grids = np.ix_(*(np.arange(low, high + 1, dtype=np.int64) for low, high in box.values()))
+    found = evaluate(formula, dict(zip(box, grids, strict=True))).astype(np.float64)
     # A size of zero may make a quotient of sizes infinite, and an integer the greatest.
     found = found[np.abs(found) < 2.0**63]
     return Bounds(float(found.min()), float(found.max())) if found.size else None
 
 
-def _by_intervals(value: Expr) -> Bounds:
+def _by_cutting(formula: Expr, whole: _Box) -> Bounds:
+    """Intervals over parts of the ranges. The part that allows the most is cut again and again."""
+    parts = [(_by_intervals(formula, whole), whole)]
+    for _ in range(_MAX_CUTS):
+        (_, most), box = parts[-1]
+        cuts = [
+            [(_by_intervals(formula, part), part) for part in _halves(box, size)]
+            for size, (low, high) in box.items()
+            if low < high
+        ]
+        # Where the value grows with every size, no cut lowers the bound.
+        best = min(cuts, key=lambda cut: max(x.high for x, _ in cut), default=None)
+        if best is None or max(x.high for x, _ in best) >= most:
+            break
+        parts = sorted(parts[:-1] + best, key=lambda part: part[0].high)
+    return Bounds(min(x.low for x, _ in parts), parts[-1][0].high)
+
+
+def _halves(box: _Box, size: Expr) -> list[_Box]:
+    low, high = map(int, box[size])
+    middle = math.isqrt(low * high) if low >= 0 else (low + high) // 2
+    return [box | {size: Bounds(low, middle)}, box | {size: Bounds(middle + 1, high)}]
+
+
+def _by_intervals(value: Expr, box: _Box) -> Bounds:
     builder = current_builder()
 
     @cache
@@ -124,7 +158,7 @@ def _by_intervals(value: Expr) -> Bounds:
             return Bounds(0 if each.low >= 0 else -most, most)
         return Bounds(min(each.low, 0), max(each.high, 0)).scaled(count)
 
-    return of(value, Analyzer())
+    return of(value, Analyzer(box))
 
 
 def _in_table(table: Array, indices: Sequence[Expr]) -> Bounds:
@@ -159,7 +193,9 @@ def _of_primitive(name: str, operands: list[Bounds], expr: Expr) -> Bounds:
     corners = product(*([*x, *[0] * (x.low < 0 < x.high)] for x in operands))
     found = np.array([_MONOTONIC[name](*map(float, x)) for x in corners], np.float64)
     if name in LIBRARY_FUNCTIONS:
-        found = np.outer(found, [1 - _LIBRARY_ERROR, 1 + _LIBRARY_ERROR])
+        # Every library knows the powers of 1.
+        error = np.where((found == 1) & (name == "pow"), 0, _LIBRARY_ERROR)
+        found = np.concatenate([found * (1 - error), found * (1 + error)])
     found = found.astype(np.float32) if expr.dtype == FLOAT32 else found
     found = found if expr.dtype.is_float else np.trunc(found)
     return Bounds() if np.isnan(found).any() else Bounds(float(found.min()), float(found.max()))

@@ -155,6 +155,13 @@ def test_scales_that_are_ratios_of_sizes(opset, node):
     assert loaded.outputs[0].shape == (1, 2, 30, 16)
 
 
+def test_a_ratio_of_wide_ranges_needs_little_more_room_than_its_target():
+    model = parsed(RATIOS.format("Resize(x, scales)"), 10, ones=f32([1, 1]), sides=i64(2, 3))
+    dims = {"h": range(1, 5000), "m": range(1, 9000), "w": 2, "n": 2}
+    loaded = serves(model, [[normal(1, 2, 7, 2), normal(1, 1, 8999, 2)]], dims=dims)
+    assert loaded.outputs[0].shape[2] < 10_000
+
+
 def test_a_ratio_that_never_changes_keeps_the_sizes_as_formulas():
     text = """(float[1, 2, h, w] x) => (y, z) { old = Shape(x)  new = Mul(old, factors)
         a = Cast<to = 1>(old)  b = Cast<to = 1>(new)  scales = Div(b, a)

@@ -127,8 +127,10 @@ def test_ranges_on_the_command_line():
 
 
 def test_verify_and_tune_take_ranges(tmp_path, capsys):
-    onnx.save(stem("None"), tmp_path / "m.onnx")
+    text = """(float[n, n] x) => (y) <float[n, n] a, float[n, n] b, float[n, n] c, float[n, n] d> {
+        a = Relu(x)  b = Concat<axis = 0>(a, a)  c = Neg(b)  d = Exp(c)  y = Abs(d) }"""
+    onnx.save(parsed(text), tmp_path / "m.onnx")
     with pytest.raises(SystemExit, match="0"):
-        main(["verify", str(tmp_path / "m.onnx"), "--input-shapes", "x:[1,2,4:9,4:12]"])
+        main(["verify", str(tmp_path / "m.onnx"), "--input-shapes", "x:[4:9,4:12]"])
     assert "agrees" in capsys.readouterr().out
     assert extract_tasks(stem("-1"), shapes={"x": (1, 2, SOME, SOME)})
