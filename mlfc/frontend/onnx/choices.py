@@ -87,10 +87,23 @@ def joined(value: Value) -> Value:
     """The value as one, where no later node can make it so."""
     if not isinstance(value, Choice):
         return value
-    result = chosen(value.condition, joined(value.taken), joined(value.other))
-    if isinstance(result, Choice):
+    holds = scalar(value.condition)
+    with only_if(holds):
+        taken = joined(value.taken)
+    with only_if(~holds):
+        other = joined(value.other)
+    if not isinstance(result := chosen(value.condition, taken, other), Choice):
+        return result
+    if _is_placeholder(taken) == _is_placeholder(other):
         raise UnknownConditionError("choice between ranks or optionals", value.condition)
-    return result
+    is_set = ~holds if _is_placeholder(taken) else holds
+    require(full((), is_set, BOOL), "a branch gives zeros of another rank, as for a value not set")
+    return other if _is_placeholder(taken) else taken
+
+
+def _is_placeholder(value: Value) -> bool:
+    """TorchScript writes zeros of any rank for what a `break` or a `return` leaves unset."""
+    return isinstance(value, Tensor) and (known := value.value) is not None and not known.any()
 
 
 def on_both_sides(

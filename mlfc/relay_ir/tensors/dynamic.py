@@ -17,7 +17,7 @@ from mlfc.relay_ir.tensors.tensor import (
     require,
 )
 from mlfc.tir.dtype import INT64
-from mlfc.tir.expr import Expr, as_expr, op
+from mlfc.tir.expr import FALSE, TRUE, Expr, as_expr, op
 from mlfc.tir.indexing import ravel
 from mlfc.tir.stmt import LoopKind
 
@@ -86,7 +86,9 @@ def only_if(condition: Expr) -> Iterator[None]:
     builder = current_builder()
     outer = builder.predicate
     if outer.buffers:
-        condition = compute((), lambda _: outer & condition)[()]
+        # This one is read whether or not the outer branch is taken, and so may not be skipped.
+        builder.predicate = TRUE
+        condition = compute((), lambda _: op("guard", outer, condition, FALSE))[()]
     builder.predicate = condition
     try:
         yield

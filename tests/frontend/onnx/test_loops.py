@@ -107,6 +107,18 @@ LOOPS = {
         """above = Greater(x, zero) first = Slice(above, v0, v1, v1) keep = Reshape(first, vm1)
         t = Cos(s) out = Compress <axis = 0> (t, keep)""",
     ),
+    "break": loop(
+        "y",
+        "n, yes, x",
+        "float[] s",
+        "t",
+        """top = ReduceMax <keepdims = 0> (s) low = Less(top, nine) d = Identity(low)
+        go, stop = If(low) <
+            then_branch = p () => (a, k) { a = Add(s, s) k = Identity(zero) },
+            else_branch = q () => (e, f) { e = Identity(zero) f = Neg(s) }>
+        high = Not(low) t = If(high) <then_branch = r () => (g) { g = Identity(stop) },
+                                      else_branch = m () => (l) { l = Identity(go) }>""",
+    ),
     "reductions": loop(
         "h1, y",
         "n, yes, h0",
@@ -252,6 +264,21 @@ def test_a_fault_in_a_branch_fails_only_the_runs_that_take_it():
     )
     with pytest.raises(mlfc.InputError, match="cannot take the shape"):
         check(model, [2]).run({"x": np.full((2, 3), 10, "f4")})
+
+
+def test_an_inner_branch_forgets_the_run_before():
+    model = parsed(
+        """top = ReduceMax <keepdims = 0> (x) high = Greater(top, nine) at = Cast <to = 7> (top)
+        y = If(high) <else_branch = b () => (k) { k = Neg(x) }, then_branch = a () => (t) {
+            low = ReduceMin <keepdims = 0> (x) odd = Less(low, zero)
+            t = If(odd) <else_branch = d () => (f) { f = Abs(x) }, then_branch = c () => (e) {
+                far = Sub(at, many) row = Gather(x, far) e = Add(x, row) }> }>""",
+        length=2,
+    )
+    loaded = mlfc.load(mlfc.build(model))
+    for top in 101, 1, 101, 1:
+        feeds = {"x": np.float32([[top, -1, 0]] * 2)}
+        assert_same(loaded.run(feeds), reference(model, feeds))
 
 
 def test_an_output_has_one_rank():

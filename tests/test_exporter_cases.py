@@ -1,0 +1,27 @@
+"""Models with the traits that exporters write: one build of each serves all of its runs."""
+
+import runpy
+
+import pytest
+
+import mlfc
+from tests.models import assert_same, reference
+
+NOT_YET = {"group_query_attention_with_cache", "four_bit_embedding"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["c", "llvm"])
+def test_every_case_agrees_with_onnxruntime(shared, target):
+    cases = runpy.run_path(shared / "cases" / "exporter_cases.py")["CASES"]
+    failures = {}
+    for name in cases.keys() - NOT_YET:
+        model, runs, options = cases[name]()
+        try:
+            loaded = mlfc.load(mlfc.build(model, **{"target": target, **options}))
+            for feeds in runs:
+                assert_same(loaded.run(feeds), reference(model, feeds))
+        except Exception as error:
+            failures[name] = error
+    assert cases.keys() > NOT_YET
+    assert failures == {}
