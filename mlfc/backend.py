@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from mlfc.build import build
 from mlfc.errors import InputError, OptionError
 from mlfc.frontend import read_model
-from mlfc.frontend.common.arguments import UnknownConditionError, UnknownValueError
+from mlfc.frontend.common.arguments import UnknownConditionError, UnknownValueError, specialising
 from mlfc.frontend.onnx import boundary
 from mlfc.frontend.onnx.protos import initializers
 from mlfc.frontend.onnx.reader import ModelSource
@@ -75,7 +75,8 @@ class Prepared:
         while file.model.graph.output:
             constants = {name: arrays[name] for name in self.specialised if name in arrays}
             try:
-                library = build(file, shapes=shapes, constants=constants, **self._options)
+                with specialising():
+                    library = build(file, shapes=shapes, constants=constants, **self._options)
                 return _Compiled(load(library, threads=self._options.get("threads")), parts)
             except boundary.StructuredOutputError as error:
                 parts = error.parts

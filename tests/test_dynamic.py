@@ -368,11 +368,3 @@ def test_a_while_loop_with_rows_and_checks():
         model.run({"limit": np.array(99, f32)})
     with pytest.raises(mlfc.InputError, match="exceeds the bound"):
         mlfc.load(mlfc.build(net.model(), bounds={rows: (2,)})).run(net.feeds)
-
-
-def test_a_slice_that_an_input_ends_does_not_ask_for_bounds_that_cannot_help():
-    net = Net()
-    net.Slice(net.input(normal(6)), i64(0), net.input(i64(3), "end"))
-    with pytest.raises(mlfc.Error, match=r"constants=\{'end'") as refusal:
-        mlfc.build(net.model())
-    assert "bounds" not in str(refusal.value)

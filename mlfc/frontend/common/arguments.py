@@ -1,6 +1,8 @@
 """Reads the arguments of operators that must be known when compiling."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from mlfc.errors import ModelError, UnsupportedError
@@ -14,6 +16,7 @@ from mlfc.relay_ir.tensors.tensor import (
     broadcast_onto,
     can_happen,
     constant,
+    current_builder,
     require,
     stretched,
 )
@@ -24,6 +27,7 @@ Ints = Tensor | Sequence[int]
 """Integers that are an attribute in some opsets and an input in others."""
 
 _Choice = TypeVar("_Choice")
+_can_specialise: ContextVar[bool] = ContextVar("can_specialise", default=False)
 
 
 class UnknownValueError(UnsupportedError):
@@ -53,6 +57,22 @@ def known(x: Tensor, what: str) -> Array:
     if value is None:
         raise UnknownValueError(what, x)
     return value
+
+
+@contextmanager
+def specialising() -> Iterator[None]:
+    """For a caller that will fix the inputs that an `UnknownValueError` names, and try again."""
+    token = _can_specialise.set(True)
+    try:
+        yield
+    finally:
+        _can_specialise.reset(token)
+
+
+def prefer_known(x: Ints | None, what: str) -> None:
+    """If `x` is an input of the model, ask a caller that can fix it to do so."""
+    if isinstance(x, Tensor) and _can_specialise.get() and current_builder().is_input(x):
+        known(x, what)
 
 
 def ints(x: Ints, what: str) -> list[int]:

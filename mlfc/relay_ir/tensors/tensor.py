@@ -175,6 +175,9 @@ class GraphBuilder:
         self._inputs.append(Port(name, shape, Buffer("input", shape, dtype)))
         return Tensor(self._inputs[-1].buffer)
 
+    def is_input(self, x: Tensor) -> bool:
+        return any(port.buffer is x.buffer for port in self._inputs)
+
     def constant(self, array: Array) -> Tensor:
         buffer = Buffer("constant", array.shape, DType.of(array.dtype))
         self._given[buffer] = self.constants[buffer] = array

@@ -6,18 +6,18 @@ from itertools import accumulate
 
 from mlfc.frontend.common.arguments import (
     Ints,
-    UnknownValueError,
     axes_in,
     axis_in,
     ints,
     one_of,
+    prefer_known,
     sizes,
 )
 from mlfc.frontend.onnx.ops.operands import expect_at_most, of_shape
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors.bounds import distance
 from mlfc.relay_ir.tensors.dim import bounded, capacity, greatest, is_dynamic, least, size_of
-from mlfc.relay_ir.tensors.dynamic import resized
+from mlfc.relay_ir.tensors.dynamic import either_size, resized
 from mlfc.relay_ir.tensors.operations import (
     concatenate,
     maximum,
@@ -33,11 +33,11 @@ from mlfc.relay_ir.tensors.tensor import (
     Index,
     Tensor,
     compute,
-    current_builder,
+    constant,
     elementwise,
     expect,
+    primitive,
     require,
-    same_size,
 )
 from mlfc.tir.dtype import INDEX, INT64
 from mlfc.tir.expr import Expr, as_expr, cast, op
@@ -138,32 +138,55 @@ def slice_of(
 ) -> Tensor:
     firsts, lasts = _positions(starts, "starts", x), _positions(ends, "ends", x)
     along = axes_in(range(len(firsts)) if axes is None else ints(axes, "axes"), x.rank)
-    strides = [1] * len(firsts) if steps is None else ints(steps, "steps")
+    strides = [1] * len(firsts) if steps is None else _positions(steps, "steps", x)
     expect(len(firsts) == len(lasts) == len(along) == len(strides), "its lists differ in length")
     expect(0 not in strides, "a step is zero")
     for n, (axis, start, end, step) in enumerate(zip(along, firsts, lasts, strides, strict=True)):
-        extent, back = x.shape[axis], int(step < 0)
-        step = max(-_FAR, min(step, _FAR))
-        first = _clamped(start, extent, 0, extent - back)
-        count = greatest(-((first - _clamped(end, extent, -back, extent - back)) // step), 0)
+        if is_dynamic(step):
+            x = _by_any_step(x, axis, start, end, step)
+            continue
+        first, count = _span(x.shape[axis], start, end, abs(step), backward=step < 0)
         if is_dynamic(count) and isinstance(starts, Tensor) and isinstance(ends, Tensor):
             # A window that moves, such as `x[at : at + 1]`, needs room only for its width.
             width = distance(*(reshape(y, [y.size])[n] for y in (starts, ends)))
             count = least(count, ceil_div(width, step)) if width and width * step > 0 else count
-        x = strided(x, axis, first, 0 if extent == 0 else count, 1 if count == 1 else step)
+        x = strided(x, axis, first, count, 1 if count == 1 else step)
     return x
 
 
+def _span(extent: int, start: int, end: int, stride: int, *, backward: bool) -> tuple[int, int]:
+    """The first element of a slice, and the number of its elements."""
+    back = int(backward)
+    first, stop = (_clamped(n, extent, low, extent - back) for n, low in ((start, 0), (end, -back)))
+    count = greatest(-((stop - first if backward else first - stop) // stride), 0)
+    return first, 0 if extent == 0 else count
+
+
+def _by_any_step(x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
+    extent, stride = x.shape[axis], greatest(greatest(step, -step), 1)
+    require(primitive("ne", constant(step, INT64), 0), "a step is zero")
+    spans = (_span(extent, start, end, stride, backward=x) for x in (True, False))
+    first, count = (either_size(as_expr(step) < 0, *pair) for pair in zip(*spans, strict=True))
+
+    def element(i: Index) -> Expr:
+        at = op("min", op("max", i[axis] * step + first, 0), x.buffer.shape[axis] - 1)
+        return x[with_item(i, axis, at)]
+
+    return compute(with_item(x.shape, axis, least(count, extent)), element)
+
+
 def _positions(given: Ints, what: str, x: Tensor) -> list[int]:
-    """Those that the model computes from data are bounded by the size of `x`."""
+    """Those that only a run gives are bounded by the size of `x`."""
+    prefer_known(given, what)
     if isinstance(given, Tensor) and given.value is None and sizes_in(given) is None:
-        if given.buffer not in current_builder().producers:
-            raise UnknownValueError(what, given)
         reach = max(x.buffer.shape, default=0) + 1
-        count = same_size(given.size, given.buffer.size)
+        flat = reshape(given, [given.buffer.size])
         # Clamped first, since an index has 32 bits on some targets, and exporters write 2^63 - 1.
-        near = minimum(maximum(given, -reach), reach)
-        return [bounded(near[at], -reach, reach) for at in range(count)]
+        near = minimum(maximum(flat, -reach), reach)
+        fixed = (sizes_in(take(near, 0, range(at, at + 1))) for at in range(flat.size))
+        return [
+            size[0] if size else bounded(near[at], -reach, reach) for at, size in enumerate(fixed)
+        ]
     found = sizes(given, what, floor=-_FAR)
     return [n if is_dynamic(n) else max(-_FAR, min(n, _FAR)) for n in found]
 
@@ -190,7 +213,8 @@ def split_up(
         size = ceil_div(extent, outputs)
         lengths = [least(size, greatest(0, extent - n * size)) for n in range(outputs)]
     else:
-        lengths = sizes(split, "split")
+        prefer_known(split, "split")
+        lengths = sizes(split, "split", [capacity(extent)] * outputs)
     expect(len(lengths) == outputs == (num_outputs or outputs), f"it has {outputs} outputs")
     return split_along(x, axis, lengths)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from mlfc.frontend.common.arguments import axis_in, ints, one_of, sizes
+from mlfc.frontend.common.arguments import axis_in, one_of, prefer_known, sizes
 from mlfc.frontend.onnx.ops.indexing import position
 from mlfc.frontend.onnx.ops.operands import expect_at_most
 from mlfc.frontend.onnx.registry import onnx_op
@@ -14,7 +14,6 @@ from mlfc.relay_ir.tensors.tensor import (
     Tensor,
     compute,
     constant,
-    current_builder,
     expect,
     procedure,
     same_size,
@@ -113,9 +112,8 @@ def _flat_unless(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
 
 
 def _counts(k: Tensor, extent: int) -> list[int]:
-    """One that the model computes from data is bounded by the axis."""
-    if k.buffer not in current_builder().producers:
-        return ints(k, "K")
+    """One that only a run gives is bounded by the axis."""
+    prefer_known(k, "K")
     return sizes(k, "K", [capacity(extent)])
 
 
