@@ -89,7 +89,7 @@ def test_help_and_wrong_usage(says, command):
         assert text.startswith(f"Usage: mlfc {command} ") and "Options:" in text
         assert "\\[" not in text
     assert "No such option" in says(command, "--nothing", status=2)
-    if command != "devices":
+    if command not in ("devices", "cache"):
         assert "Missing argument" in says(command, status=2)
 
 

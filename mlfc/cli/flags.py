@@ -38,7 +38,11 @@ Records = Annotated[
 Rounding = Annotated[str, Option(metavar="onnx|tflite-micro", help="How quantised models round.")]
 InputShapes = Annotated[
     list[str] | None,
-    Option("--input-shapes", metavar="SHAPES", help='Fix inputs, as in "x:[1,3,224,224] y:[2]".'),
+    Option(
+        "--input-shapes",
+        metavar="SHAPES",
+        help='Fix inputs, as in "x:[1,3,224,224] y:[2]". An axis may be a range, LOW:HIGH.',
+    ),
 ]
 Dims = Annotated[
     list[str] | None,

@@ -43,11 +43,15 @@ class Cluster:
         except ImportError as error:
             raise DeviceError("a cluster needs Dask; run: pip install 'mlfc[cluster]'") from error
         self.address, reachable = address, _reachable(address)
+        self.client: Any = distributed.Client.__new__(distributed.Client)
         try:
-            self.client: Any = distributed.Client(
+            self.client.__init__(
                 reachable, timeout=_CONNECT_SECONDS, security=security, set_as_default=False
             )
         except (OSError, ValueError, TypeError, RuntimeError) as error:
+            # Left to the garbage collector, it can close while the next one starts, and deadlock.
+            with contextlib.suppress(Exception):
+                self.client.close()
             raise DeviceError(
                 f"cannot reach the scheduler at {address}: the port is open, but {reason(error)}; "
                 "check that it is a Dask scheduler, and that tls:// and the TLS settings match it"

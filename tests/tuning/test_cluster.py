@@ -8,6 +8,7 @@ import shlex
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -234,8 +235,12 @@ def test_dasks_tls_settings_apply(tmp_path):
     security = {name: str(path) for name, path in files.items()}
     ours = {"ca-file": str(cert), "client": {"cert": str(cert), "key": str(key)}}
     with node(tmp_path, "Scheduler", protocol="tls", security=security) as (_, address):
-        with pytest.raises(mlfc.Error, match="TLS settings"):
+        before = set(threading.enumerate())
+        with pytest.raises(mlfc.Error, match="TLS settings") as refusal:
             Cluster(address)
+        assert refusal.traceback and "IO loop" not in {
+            x.name for x in {*threading.enumerate()} - before
+        }
         settings = {f"distributed.comm.tls.{name}": value for name, value in ours.items()}
         with dask.config.set(settings), closing(Cluster(address)) as cluster:
             assert cluster.workers() == {}

@@ -161,11 +161,12 @@ class GraphBuilder:
     @contextmanager
     def apart(self) -> Iterator[list[Node]]:
         """The nodes made in here go to a list, and enter the graph only if it adopts them."""
-        outer, self._nodes = self._nodes, []
+        outer, self._nodes, known = self._nodes, [], len(self.checked)
         try:
             yield self._nodes
         finally:
             self._nodes = outer
+            del self.checked[known:]
 
     def adopt(self, nodes: Sequence[Node]) -> None:
         self._nodes += nodes

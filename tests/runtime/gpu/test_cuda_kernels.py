@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mlfc.codegen.gpu import nvrtc
+from mlfc.codegen.gpu import compilers, nvrtc
 from mlfc.mlf.device import DeviceKernel, Launch
 from mlfc.runtime.gpu import cuda
 from mlfc.tir.indexing import round_up
@@ -26,7 +26,7 @@ def run_on_cuda(cases, target):
     """The outputs of each pair of a schedule and its inputs. All compile together."""
     given = [lower(schedule, f"kernel{n}") for n, (schedule, _) in enumerate(cases)]
     functions, source = for_device(given, target)
-    images, driver = nvrtc.compile_cuda(source, target.partition("=")[2]), cuda.driver()
+    images, driver = compilers.compile_cuda(source, target.partition("=")[2]), cuda.driver()
     kernels = [DeviceKernel(x.name, x.name, x.launch.grid, x.launch.block, 0) for x in functions]
     lists = list(map(parameters, given, functions))
     room = [np.cumsum([0, *(round_up(x.nbytes, 16) for x in params)]).tolist() for params in lists]

@@ -58,6 +58,9 @@ def gemm(
     opset: int,
 ) -> Tensor:
     """`alpha * (a @ b) + beta * c`, with either matrix transposed first."""
+    # PyTorch writes this for a Linear on a vector in a script, and onnxruntime takes it for a row.
+    if a.rank == 1 and opset < 29:
+        a = reshape(a, [a.size, 1] if transA else [1, a.size])
     expect(b.rank == 2 and (a.rank == 2 or opset >= 29), f"{a.shape} or {b.shape} is not a matrix")
     product = matmul(
         move_axis(a, -1, -2) if transA and a.rank > 1 else a, move_axis(b, 1, 0) if transB else b
