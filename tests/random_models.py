@@ -386,8 +386,17 @@ class _QuantizedGenerator(_Generator):
         bounds = [i64(n) for n in (start, start + extent * step, axis, step)]
         return [*before, size, *after], lambda x: self.node("Slice", x, *bounds)
 
+    def filters(self, shape):
+        """Often with a scale for each, as quantisers write them."""
+        if self.chance(0.6):
+            return self.operand(shape)
+        scales = np.float32(self.numbers.choice([1, 2], shape[0]))
+        weights = self.leaf(self.integers(np.int8, shape) // 2, fed=False)
+        return self.node("DequantizeLinear", weights, scales, axis=0)
+
     def bias(self, shape):
-        values = self.numbers.integers(-5000, 5000, shape, np.int32)
+        """A multiple of any filter's scale, as quantisers write it. Another would be rounded."""
+        values = self.numbers.integers(-2500, 2500, shape, np.int32) * 2
         return self.real(self.leaf(np.asarray(values), fed=False), np.int32(0))
 
     def add_unary(self, x, shape):
@@ -407,7 +416,7 @@ class _QuantizedGenerator(_Generator):
             window = {"kernel_shape": [16], "pads": [self.pick([0, 7]), self.pick([0, 8])]}
         group = self.pick([1, 1, shape[1], self.pick([n for n in _EXTENTS if shape[1] % n == 0])])
         filters = group * self.pick(_EXTENTS if group == 1 else [1, 1, 1, 2, 3, 8])
-        operands = [self.operand([filters, shape[1] // group, *window["kernel_shape"]])]
+        operands = [self.filters([filters, shape[1] // group, *window["kernel_shape"]])]
         operands += [self.bias([filters])] * self.chance(0.5)
         return self.node("Conv", x, *operands, group=group, **window)
 
