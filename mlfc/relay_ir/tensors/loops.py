@@ -45,6 +45,10 @@ _COUNT, _FAILURE, _SIZES = range(3)
 """Places in a loop's list of counters. The sizes that change take up the rest."""
 
 
+class RankChangeError(UnsupportedError):
+    """An iteration gives a value another rank or type."""
+
+
 class Iteration(NamedTuple):
     """What a loop's body gives: whether to go on, the next state, and its rows."""
 
@@ -183,7 +187,7 @@ class WhileLoop:
         """One that also holds what an iteration makes of its value."""
         first, old, new = self._first[at], self._old[at], self._step.state[at]
         if (old.rank, old.dtype) != (new.rank, new.dtype):
-            raise UnsupportedError(
+            raise RankChangeError(
                 f"a value goes from {old.dtype}{list(old.shape)} to {new.dtype}{list(new.shape)}, "
                 "which needs a constant trip count; give it one, or keep that rank fixed"
             )

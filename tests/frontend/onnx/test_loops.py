@@ -1,5 +1,7 @@
 """Loops that stay loops, the sequences that they carry, and ranks that a run chooses."""
 
+import random
+
 import numpy as np
 import onnx.parser
 import pytest
@@ -7,9 +9,16 @@ import pytest
 import mlfc
 from mlfc.frontend import Binding, import_model
 from tests.models import assert_same, normal, reference
+from tests.sampling import seeds
 
 CONSTANTS = {f"i{n}": np.array(n) for n in range(5)} | {f"v{n}": np.array([n]) for n in range(5)}
-CONSTANTS |= {"yes": np.array(True), "vm1": np.array([-1]), "m1": np.array(-1)}
+CONSTANTS |= {
+    "yes": np.array(True),
+    "vm1": np.array([-1]),
+    "m1": np.array(-1),
+    "far": np.array([9999]),
+}
+CONSTANTS |= {"edge": np.float32(-0.1)}
 CONSTANTS |= {"many": np.array(100), "most": np.array(2**63 - 1), "zero": np.float32(0)}
 CONSTANTS |= {"w": normal(3, 70) / 2, "u": normal(70, 70) / 9, "h0": np.zeros((1, 70), "f4")}
 CONSTANTS |= {"none": np.zeros((0, 3), "f4"), "threes": np.array([-1, 3]), "nine": np.float32(9)}
@@ -106,6 +115,9 @@ LOOPS = {
         "t, out",
         """above = Greater(x, zero) first = Slice(above, v0, v1, v1) keep = Reshape(first, vm1)
         t = Cos(s) out = Compress <axis = 0> (t, keep)""",
+    ),
+    "first value broadcasts": loop(
+        "last, y", "n, yes, zero", "float[] s", "t, out", f"{ROW} t = Add(s, row) out = Sin(t)"
     ),
     "break": loop(
         "y",
@@ -230,6 +242,61 @@ def test_the_graph_executor_takes_a_loop_of_many_tensors():
     )
     before = "p0 = Cos(x) " + " ".join(f"p{k + 1} = Cos(p{k})" for k in names)
     check(parsed(f"{before} {body} y = Sum(e0, e4, e8)", length=50), [50], executor="graph")
+
+
+def test_gemm_takes_a_vector_for_a_row_as_scripts_need():
+    x, model = normal(2, 3), parsed("row = Gather(x, i1) y = Gemm(row, w)", length=2)
+    assert_same(mlfc.load(mlfc.build(model)).run({"x": x}), {"y": x[1:] @ CONSTANTS["w"]})
+
+
+def random_loop(seed):
+    """It carries a row, a matrix and a sequence, and may end early."""
+    draw, lines = random.Random(seed), ["at = Unsqueeze(i, v0) upto = Add(at, v1)"]
+
+    def new(text):
+        lines.append(f"z{len(lines)} = {text}")
+        return f"z{len(lines) - 1}"
+
+    def branch(a, b):
+        test, k = new(f"Greater({new(f'ReduceSum <keepdims = 0> ({a})')}, zero)"), len(lines)
+        return f"""If({test}) <then_branch = p () => (p{k}) {{ p{k} = Neg({a}) }},
+            else_branch = q () => (q{k}) {{ q{k} = Cos({b}) }}>"""
+
+    rows, matrices = [new("Gather(x, at)"), "a"], ["s", "x"]
+    steps = [
+        (rows, lambda a, b, m: f"{draw.choice(['Add', 'Sub', 'Max'])}({a}, {b})"),
+        (rows, lambda a, b, m: f"{draw.choice(['Sin', 'Tanh', 'Softmax'])}({a})"),
+        (rows, lambda a, b, m: f"{draw.choice(['ReduceMean', 'ReduceMax'])}({m}, v0)"),
+        (rows, lambda a, b, m: f"MatMul({new(f'Gemm <transB = 1, alpha = 0.1> ({a}, {m})')}, {m})"),
+        (rows, lambda a, b, m: branch(a, b)),
+        (matrices, lambda a, b, m: f"Concat <axis = 0> ({m}, {a})"),
+        (matrices, lambda a, b, m: f"Cos({new(f'Add({m}, {a})')})"),
+        (matrices, lambda a, b, m: "Slice(x, v0, upto)"),
+        (matrices, lambda a, b, m: f"Slice({m}, {draw.choice(['vm1', 'v0'])}, far)"),
+        (matrices, lambda a, b, m: f"Softmax <axis = 0> ({m})"),
+        (matrices, lambda a, b, m: f"CumSum({new(f'Sin({m})')}, i0)"),
+    ]
+    for kind, step in draw.choices(steps, k=draw.randint(2, 8)):
+        kind.append(new(step(*draw.choices(rows, k=2), draw.choice(matrices))))
+    a, b, c = draw.choices(rows, k=3)
+    grown = [f"Concat <axis = 0> (s, {c})", f"Sin({draw.choice(matrices)})", f"Neg({c})"]
+    lines.append(f"an = Tanh({a}) out = Identity({b}) sn = {draw.choice(grown)}")
+    lines.append(f"qn = SequenceInsert(q, {draw.choice(rows + matrices)})")
+    if draw.random() < 0.4:
+        lines.append("top = ReduceMin <keepdims = 0> (an) d = Less(top, edge)")
+    carried, made = "float[] a, float[] s, seq(float[]) q", "an, sn, seq(float[]) qn, out"
+    inner = loop("y, y2, all, y3", "n, yes, first, first, empty", carried, made, " ".join(lines))
+    return f"""first = Slice(x, v0, v1) empty = SequenceEmpty() {inner}
+        y4 = ConcatFromSequence <axis = 0> (all)"""
+
+
+@pytest.mark.parametrize("seed", seeds(6, 300))
+def test_a_random_loop(seed):
+    body, outputs, target = random_loop(seed), "y, y2, y3, y4", ["llvm", "c"][seed % 2]
+    if seed % 3:
+        check(parsed(body, outputs), [1, 2, 9, 36], dims={"t": range(1, 37)}, target=target)
+    else:
+        check(parsed(body, outputs, 40), [40], target=target)
 
 
 def test_a_later_bound_limits_what_a_loop_appends():

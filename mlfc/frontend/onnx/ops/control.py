@@ -22,7 +22,7 @@ from mlfc.frontend.onnx.values import Value
 from mlfc.relay_ir.tensors.bounds import value_bounds
 from mlfc.relay_ir.tensors.dim import Dim, bounded, capacity, is_dynamic
 from mlfc.relay_ir.tensors.dynamic import only_if, resized
-from mlfc.relay_ir.tensors.loops import Iteration, WhileLoop
+from mlfc.relay_ir.tensors.loops import Iteration, RankChangeError, WhileLoop
 from mlfc.relay_ir.tensors.operations import (
     MAX_OPERANDS,
     cast,
@@ -171,10 +171,31 @@ def loop(
         if _is_better_unrolled(real.loop) and (made := _attempt(unrolled)) is not None:
             return made
         return real.finish()
-    except UnsupportedError:
-        if (made := _attempt(unrolled)) is None:
-            raise
-        return made
+    except UnsupportedError as error:
+        peeled = partial(_peeled, trip_count, condition, state, body, results)
+        for way in (peeled, unrolled) if isinstance(error, RankChangeError) else (unrolled,):
+            if (made := _attempt(way)) is not None:
+                return made
+        raise
+
+
+def _peeled(
+    trip_count: Tensor | None,
+    condition: Tensor | None,
+    state: Sequence[Value],
+    body: Subgraph,
+    results: Results,
+) -> list[Value]:
+    """The first iteration apart, as it may broadcast the values to the ranks that they keep."""
+    yes = constant(True, BOOL)
+    runs = (yes if trip_count is None else trip_count > 0) & (condition or yes)
+    if sizes_in(runs) != [1]:
+        raise UnknownConditionError("first condition", runs)
+    going, *made = body.again()(as_declared(constant(0, INT64), body), yes, *state)
+    count, again = len(state), condition and _boolean(going)
+    rest = RealLoop(trip_count and trip_count - 1, again, made[:count], body, results, 1).finish()
+    rows = zip(_tensors(made[count:]), _tensors(rest[count:]), strict=True)
+    return [*rest[:count], *(concatenate([stack([x], 0), others], 0) for x, others in rows)]
 
 
 def _attempt(unroll: Callable[[], list[Value]]) -> list[Value] | None:

@@ -33,7 +33,7 @@ def as_declared(number: Tensor, body: Subgraph) -> Tensor:
 
 
 class RealLoop:
-    """A Loop node whose body has been traced."""
+    """A Loop node whose body has been traced. The iterations are numbered from `start`."""
 
     def __init__(
         self,
@@ -42,8 +42,9 @@ class RealLoop:
         state: Sequence[Value],
         body: Subgraph,
         results: Results,
+        start: int = 0,
     ) -> None:
-        self._first, self._body, self._results = state, body, results
+        self._first, self._body, self._results, self._start = state, body, results, start
         self._has_condition, self._name = condition is not None, current_builder().origin.name
         self._items = [_item_shape(x, None) for x in state]
         """For each sequence that can hold anything, what its items have in common."""
@@ -67,6 +68,7 @@ class RealLoop:
 
     def _iterate(self, number: Tensor, state: Sequence[Tensor]) -> Iteration:
         body, count = self._body.again(), len(self._first)
+        number = number + self._start if self._start else number
         going, *made = body(
             as_declared(number, body), constant(True, BOOL), *self._unpacked(iter(state))
         )
