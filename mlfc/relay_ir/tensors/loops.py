@@ -1,17 +1,10 @@
-"""A loop as one procedure: a `While` around one copy of its body's stages.
-
-The values that it carries live in the procedure's outputs. One whose size changes has room for the
-largest, and an iteration that only appends to it writes only the new part.
-"""
+"""A loop that stays one. Tracing its body finds its trip count, and the room that it needs."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import partial, reduce
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import reduce
 
 from mlfc.errors import UnsupportedError
 from mlfc.relay_ir.graph import Node
@@ -19,7 +12,15 @@ from mlfc.relay_ir.tensors.bounds import distance, value_bounds
 from mlfc.relay_ir.tensors.dim import bounded, capacity, greatest, is_dynamic, least
 from mlfc.relay_ir.tensors.dynamic import either_size, resized
 from mlfc.relay_ir.tensors.induction import Induction, turn_limits
-from mlfc.relay_ir.tensors.loop_body import with_packed_weights, write_nodes
+from mlfc.relay_ir.tensors.loop_procedure import (
+    COUNT,
+    FAILURE,
+    SIZES,
+    Iteration,
+    LoopProcedure,
+    Slot,
+    reached,
+)
 from mlfc.relay_ir.tensors.operations import scalar, with_item
 from mlfc.relay_ir.tensors.sizes import sizes_in
 from mlfc.relay_ir.tensors.tensor import (
@@ -33,46 +34,24 @@ from mlfc.relay_ir.tensors.tensor import (
 )
 from mlfc.tir.analysis.patterns import iteration_count
 from mlfc.tir.analyzer import Analyzer
-from mlfc.tir.dtype import BOOL, INDEX, INT32, INT64
-from mlfc.tir.expr import Buffer, Expr, Op, as_expr, cast, const, op
+from mlfc.tir.dtype import BOOL, INT32, INT64
+from mlfc.tir.expr import Buffer, Expr, as_expr, const, op
 from mlfc.tir.procedure import Procedure, Writer
-from mlfc.tir.stage import Map, element_of, positions
-from mlfc.tir.stmt import LoopKind
-from mlfc.tir.visit import walk
+from mlfc.tir.visit import replace_node, walk
 
 _MAX_TRACES = 8
-_COUNT, _FAILURE, _SIZES = range(3)
-"""Places in a loop's list of counters. The sizes that change take up the rest."""
+_FAR = 1 << 28
+_SAMPLED_SIZES = [*range(8), *(1 << n for n in range(3, 32))]
 
 
 class RankChangeError(UnsupportedError):
     """An iteration gives a value another rank or type."""
 
 
-class Iteration(NamedTuple):
-    """What a loop's body gives: whether to go on, the next state, and its rows."""
-
-    going: Expr
-    state: Sequence[Tensor]
-    rows: Sequence[Tensor]
-    """What the iteration adds to the results that are stacked."""
-
-
 Body = Callable[[Tensor, Sequence[Tensor]], Iteration]
 """It takes the iteration's number and the state."""
 Room = Callable[[int, int, float], int]
 """From a result's place, an axis and the most that it can grow to, a size with the room for it."""
-
-
-@dataclass(frozen=True)
-class _Slot:
-    """How a loop keeps a value."""
-
-    shape: Shape
-    """On the axes that change, the room for them."""
-    changing: tuple[int, ...] = ()
-    floors: tuple[tuple[int, int], ...] = field(default=(), compare=False)
-    """Axes, each with a size that it must have room for. A trial solves those from later bounds."""
 
 
 class WhileLoop:
@@ -82,7 +61,7 @@ class WhileLoop:
         self, limit: Expr, going: Expr, state: Sequence[Tensor], body: Body, room: Room
     ) -> None:
         self._limit, self._going, self._first, self._room = limit, going, state, room
-        self._slots = [_Slot(x.shape) for x in state]
+        self._slots = [Slot(x.shape) for x in state]
         self.most_trips = max(value_bounds(limit).high, 0)
         self.trips: int | None = None
         """Where that is known before the loop starts."""
@@ -112,13 +91,13 @@ class WhileLoop:
         results = () if only_condition else (*self._step.state, *self._step.rows)
         conditions = (self._limit, self._going, self._step.going)
         roots = [*(x.buffer for x in results), *(y for x in conditions for y in x.buffers)]
-        read = _reached(roots, sources) - sources.keys() - {self._counters}
+        read = reached(roots, sources) - sources.keys() - {self._counters}
         return all(x in constants for x in read)
 
     def _trace(self, body: Body) -> None:
-        count = _SIZES + sum(len(slot.changing) for slot in self._slots)
+        count = SIZES + sum(len(slot.changing) for slot in self._slots)
         self._counters = counters = Buffer("counters", (count,), INT64)
-        places = iter(range(_SIZES, count))
+        places = iter(range(SIZES, count))
         self._old = []
         for slot, x in zip(self._slots, self._first, strict=True):
             shape = slot.shape
@@ -130,7 +109,7 @@ class WhileLoop:
         builder = current_builder()
         with builder.apart() as made:
             last = max(int(min(self.most_trips, 2**62)) - 1, 0)
-            number = full((), op("min", op("max", counters[_COUNT], 0), last), INT64)
+            number = full((), op("min", op("max", counters[COUNT], 0), last), INT64)
             builder.iterations += (number,)
             try:
                 going, state, rows = body(number, self._old)
@@ -183,7 +162,7 @@ class WhileLoop:
         is_exact = len(known) == len(limits)
         self.trips = reduce(least, known) * entered[0] if entered and is_exact else None
 
-    def _needed_slot(self, at: int) -> _Slot:
+    def _needed_slot(self, at: int) -> Slot:
         """One that also holds what an iteration makes of its value."""
         first, old, new = self._first[at], self._old[at], self._step.state[at]
         if (old.rank, old.dtype) != (new.rank, new.dtype):
@@ -199,12 +178,11 @@ class WhileLoop:
             if axis not in self._slots[at].changing or not _contains(after, before):
                 shape[axis] = max(capacity(shape[axis]), capacity(after))
             elif capacity(after) > shape[axis]:
-                growth = max(_growth(as_expr(after), as_expr(before)), 0)
-                most = capacity(first.shape[axis]) + (growth and self.most_trips * growth)
+                most = _largest(capacity(first.shape[axis]), before, after, self.most_trips)
                 room = self._room(at, axis, most)
                 shape[axis] = max(capacity(room), capacity(first.shape[axis]), 1)
                 floors += [(axis, room), (axis, after - before)]
-        return _Slot(tuple(shape), changing, tuple(floors))
+        return Slot(tuple(shape), changing, tuple(floors))
 
     def finish(self) -> list[Tensor]:
         """The last state, and then each kind of row, stacked."""
@@ -221,15 +199,23 @@ class WhileLoop:
         }
         faults: dict[str, int] = {}
         code = Writer()
+        loop = LoopProcedure(
+            self._limit,
+            self._going,
+            self._first,
+            self._slots,
+            self._old,
+            counters,
+            self._nodes,
+            step,
+        )
         with code.when(builder.predicate):
-            self._write(code, stacks, room, lambda x: faults.setdefault(x, len(faults) + 1))
+            loop.write(code, stacks, room, lambda x: faults.setdefault(x, len(faults) + 1))
         outputs = (*(x.buffer for x in self._old), *stacks.values(), counters)
         builder.add(Procedure(outputs, (), (), code.finish()))
         for fault, status in faults.items():
-            require(full((), op("ne", counters[_FAILURE], status), BOOL), fault)
-        count = (
-            bounded(counters[_COUNT], 0, room) if self.trips is None else least(self.trips, room)
-        )
+            require(full((), op("ne", counters[FAILURE], status), BOOL), fault)
+        count = bounded(counters[COUNT], 0, room) if self.trips is None else least(self.trips, room)
 
         if builder.is_trial and size is not None and kinds:
             count = greatest(count, size)
@@ -275,127 +261,20 @@ class WhileLoop:
             shape[axis] = greatest(shape[axis], floor)
         return resized(old, tuple(shape))
 
-    def _write(
-        self, code: Writer, stacks: dict[Tensor, Buffer], room: int, status: Callable[[str], int]
-    ) -> None:
-        step, counters = self._step, self._counters
-        count, failure = counters[_COUNT], counters[_FAILURE]
 
-        def fail(fault: str) -> None:
-            with code.when(op("eq", failure, 0)):
-                code.store(failure, status(fault))
+def _largest(first: int, before: int, after: int, trips: float) -> float:
+    """The most that a size reaches, if each iteration takes it from `before` to `after`.
 
-        code.store(count, 0)
-        code.store(failure, 0)
-        self._assign(code, self._first, {}, fail)
-        appends = {at: x for at in range(len(self._old)) if (x := self._appending(at))}
-        more = code.variable(self._going & (self._limit > 0), "more")
-        with code.as_long_as(more):
-            nodes, kept = self._needed_nodes(appends, stacks)
-            for buffer in kept:
-                code.allocate(buffer)
-            write_nodes(code, list(map(with_packed_weights, nodes)), set(kept), fail)
-            code.store(more, step.going & (count + 1 < self._limit))
-            if step.rows and room < self.most_trips:
-                with code.when(count >= room):
-                    fail(f"the loop exceeds the bound of {room} iterations")
-            with code.when(count < room):
-                for row, stack in stacks.items():
-                    with code.loops(row.shape, LoopKind.VECTORIZED) as at:
-                        code.store(stack[(cast(count, INDEX), *at)], row[at])
-            self._assign(code, step.state, appends, fail)
-            code.store(count, count + 1)
-            code.store(more, more & op("eq", failure, 0))
-
-    def _appending(self, at: int) -> tuple[int, Map] | None:
-        """The axis and the stage, if the next value is the old one with more at its end."""
-        old, new = self._old[at], self._step.state[at]
-        stage = current_builder().producers.get(new.buffer)
-        grown = [n for n, size in enumerate(new.shape) if size != old.shape[n]]
-        if not isinstance(stage, Map) or len(grown) != 1 or len(stage.values) > 1:
-            return None
-        within = stage.axes[grown[0]] < old.shape[grown[0]]
-        kept = stage.analyzer.assuming(stage.domain & within).simplify(stage.value)
-        return (grown[0], stage) if kept is old[positions(stage.axes)] else None
-
-    def _needed_nodes(
-        self, appends: dict[int, tuple[int, Map]], rows: Iterable[Tensor]
-    ) -> tuple[list[Node], list[Buffer]]:
-        """Those that an iteration must run, and their results that its end reads."""
-        step = self._step
-        read = {x.buffer for x in rows} | step.going.buffers
-        for at, x in enumerate(step.state):
-            read.update(appends[at][1].inputs if at in appends else [x.buffer])
-        read.update(*(as_expr(n).buffers for x in (*step.state, *rows) for n in x.shape))
-        sources = {x: node.stage.inputs for node in self._nodes for x in node.stage.outputs}
-        checked = (x for node in self._nodes if node.fault for x in node.stage.inputs)
-        needed = _reached([*read, *checked], sources)
-        nodes = [x for x in self._nodes if x.fault or not needed.isdisjoint(x.stage.outputs)]
-        return nodes, [x for node in nodes for x in node.stage.outputs if x in read]
-
-    def _assign(
-        self,
-        code: Writer,
-        values: Sequence[Tensor],
-        appends: dict[int, tuple[int, Map]],
-        fail: Callable[[str], None],
-    ) -> None:
-        """Make `values` the state. What reads the old one, as sizes and appends may, goes first."""
-        shapes = [[_held(code, n) for n in x.shape] for x in values]
-        for slot, x, shape in zip(self._slots, values, shapes, strict=True):
-            for axis in slot.changing:
-                if capacity(x.shape[axis]) > slot.shape[axis]:
-                    with code.when(shape[axis] > slot.shape[axis]):
-                        fail(f"a result exceeds the bounds {slot.shape}")
-                    shape[axis] = op("min", shape[axis], slot.shape[axis])
-        for at in sorted(range(len(values)), key=lambda at: at not in appends):
-            old, new, starts = self._old[at], values[at], [const(0)] * values[at].rank
-            element: Callable[[Sequence[Expr]], Expr] = new.__getitem__
-            if at in appends:
-                axis, stage = appends[at]
-                starts[axis] = op("min", as_expr(old.shape[axis]), shapes[at][axis])
-                element = partial(element_of, stage)
-            if new.buffer is not old.buffer:
-                with ExitStack() as nest:
-                    index = list(_loops(code, nest, starts, shapes[at]))
-                    code.store(old[index], element(index))
-        sizes = (y[axis] for x, y in zip(self._slots, shapes, strict=True) for axis in x.changing)
-        for place, size in enumerate(sizes, _SIZES):
-            code.store(self._counters[place], cast(size, INT64))
-
-
-def _held(code: Writer, size: int) -> Expr:
-    """The size as it is now, with bounds that still show."""
-    if not is_dynamic(size):
-        return const(size)
-    return op("min", op("max", code.let(as_expr(size), "size"), 0), capacity(size))
-
-
-def _loops(
-    code: Writer, nest: ExitStack, starts: Sequence[Expr], stops: Sequence[Expr]
-) -> Iterator[Expr]:
-    for n, (start, stop) in enumerate(zip(starts, stops, strict=True), 1):
-        kind = LoopKind.VECTORIZED if n == len(stops) else LoopKind.SERIAL
-        yield nest.enter_context(code.loop(stop, start=start, kind=kind))
-
-
-def _growth(after: Expr, before: Expr) -> float:
-    """The most by which a size grows, or infinity if that depends on how large it is."""
-    match after:
-        case Op("select", (_, *sizes)) | Op("max", sizes):
-            return max(_growth(x, before) for x in sizes)
-    gap = after - before
-    return math.inf if before in set(walk(gap)) else Analyzer().bounds(gap).high
+    Intervals cannot follow a slice's size, so this goes by samples. A run checks the result.
+    """
+    following = {
+        n: Analyzer().bounds(replace_node(as_expr(after), as_expr(before), const(n))).high
+        for n in _SAMPLED_SIZES
+    }
+    growth = max(0, *(high - n for n, high in following.items()))
+    ceiling = max(first, *following.values())
+    return min(first + (growth and trips * growth), ceiling if ceiling < _FAR else math.inf)
 
 
 def _contains(size: int, part: int) -> bool:
     return is_dynamic(part) and as_expr(part) in set(walk(as_expr(size)))
-
-
-def _reached(roots: Iterable[Buffer], sources: dict[Buffer, tuple[Buffer, ...]]) -> set[Buffer]:
-    found, pending = set(), list(roots)
-    while pending:
-        if (buffer := pending.pop()) not in found:
-            found.add(buffer)
-            pending += sources.get(buffer, ())
-    return found

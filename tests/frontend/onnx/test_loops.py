@@ -88,6 +88,13 @@ LOOPS = {
         "t",
         "mean = ReduceMean(s, v0) wave = Cos(mean) t = Concat <axis = 0> (s, wave)",
     ),
+    "sliding window": loop(
+        "y",
+        "n, yes, none",
+        "float[] s",
+        "t",
+        f"{ROWS} all = Concat <axis = 0> (s, row) back = Neg(v4) t = Slice(all, back, far)",
+    ),
     "append at times": loop(
         "y",
         "n, yes, none",
@@ -339,7 +346,7 @@ def test_an_inner_branch_forgets_the_run_before():
         y = If(high) <else_branch = b () => (k) { k = Neg(x) }, then_branch = a () => (t) {
             low = ReduceMin <keepdims = 0> (x) odd = Less(low, zero)
             t = If(odd) <else_branch = d () => (f) { f = Abs(x) }, then_branch = c () => (e) {
-                far = Sub(at, many) row = Gather(x, far) e = Add(x, row) }> }>""",
+                gap = Sub(at, many) row = Gather(x, gap) e = Add(x, row) }> }>""",
         length=2,
     )
     loaded = mlfc.load(mlfc.build(model))

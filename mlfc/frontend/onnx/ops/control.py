@@ -22,7 +22,8 @@ from mlfc.frontend.onnx.values import Value
 from mlfc.relay_ir.tensors.bounds import value_bounds
 from mlfc.relay_ir.tensors.dim import Dim, bounded, capacity, is_dynamic
 from mlfc.relay_ir.tensors.dynamic import only_if, resized
-from mlfc.relay_ir.tensors.loops import Iteration, RankChangeError, WhileLoop
+from mlfc.relay_ir.tensors.loop_procedure import Iteration
+from mlfc.relay_ir.tensors.loops import RankChangeError, WhileLoop
 from mlfc.relay_ir.tensors.operations import (
     MAX_OPERANDS,
     cast,
@@ -201,7 +202,7 @@ def _peeled(
 def _attempt(unroll: Callable[[], list[Value]]) -> list[Value] | None:
     """The results, or None with the graph as it was."""
     builder = current_builder()
-    with suppress(UnsupportedError):
+    with suppress(UnsupportedError, RecursionError):
         with builder.apart() as nodes:
             results = unroll()
         builder.adopt(nodes)
@@ -246,9 +247,7 @@ def _unrolled(
             runs = _both(runs, constant(trips) > count)
         if (holds := _holds(runs)) is False:
             break
-        is_open = limit is None or limit > MAX_ITERATIONS
-        # A condition on sizes alone, such as `i < len(x)`, turns false at their limits.
-        if holds is not True and (surely or (is_open and sizes_in(_boolean(going)) is None)):
+        if holds is not True and (surely or limit is None or limit > MAX_ITERATIONS):
             raise UnknownConditionError("condition", runs)
         with nullcontext() if isinstance(holds, bool) else only_if(holds):
             going, *made = _iterate(body, as_declared(constant(count, INT64), body), going, *state)

@@ -9,7 +9,8 @@ from mlfc.frontend.onnx.registry import Results
 from mlfc.frontend.onnx.scope import Subgraph
 from mlfc.frontend.onnx.values import TensorSequence, Value, describe
 from mlfc.relay_ir.tensors.dim import bounded
-from mlfc.relay_ir.tensors.loops import Iteration, WhileLoop
+from mlfc.relay_ir.tensors.loop_procedure import Iteration
+from mlfc.relay_ir.tensors.loops import WhileLoop
 from mlfc.relay_ir.tensors.operations import reshape, scalar
 from mlfc.relay_ir.tensors.ragged import ItemShape, Ragged
 from mlfc.relay_ir.tensors.tensor import Tensor, constant, current_builder, expect

@@ -1,0 +1,178 @@
+"""Writes the statements of a loop: a `While` around its body, and what passes between iterations.
+
+The values that it carries live in the procedure's outputs. One whose size changes has room for the
+largest, and an iteration that only appends to it writes only the new part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from mlfc.relay_ir.graph import Node
+from mlfc.relay_ir.tensors.dim import capacity, is_dynamic
+from mlfc.relay_ir.tensors.loop_body import with_packed_weights, write_nodes
+from mlfc.relay_ir.tensors.tensor import (
+    Shape,
+    Tensor,
+    current_builder,
+)
+from mlfc.tir.dtype import INDEX, INT64
+from mlfc.tir.expr import Buffer, Expr, as_expr, cast, const, op
+from mlfc.tir.procedure import Writer
+from mlfc.tir.stage import Map, element_of, positions
+from mlfc.tir.stmt import LoopKind
+
+COUNT, FAILURE, SIZES = range(3)
+"""Places in a loop's list of counters. The sizes that change take up the rest."""
+
+
+class Iteration(NamedTuple):
+    """What a loop's body gives: whether to go on, the next state, and its rows."""
+
+    going: Expr
+    state: Sequence[Tensor]
+    rows: Sequence[Tensor]
+    """What the iteration adds to the results that are stacked."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """How a loop keeps a value."""
+
+    shape: Shape
+    """On the axes that change, the room for them."""
+    changing: tuple[int, ...] = ()
+    floors: tuple[tuple[int, int], ...] = field(default=(), compare=False)
+    """Axes, each with a size that it must have room for. A trial solves those from later bounds."""
+
+
+@dataclass(frozen=True)
+class LoopProcedure:
+    """A traced loop: `nodes` make `step` from `old` and `counters`."""
+
+    limit: Expr
+    going: Expr
+    first: Sequence[Tensor]
+    slots: Sequence[Slot]
+    old: Sequence[Tensor]
+    counters: Buffer
+    nodes: Sequence[Node]
+    step: Iteration
+
+    def write(
+        self, code: Writer, stacks: dict[Tensor, Buffer], room: int, status: Callable[[str], int]
+    ) -> None:
+        """Each of `stacks` has `room` for a kind of row. `status` numbers a fault."""
+        step, counters = self.step, self.counters
+        count, failure = counters[COUNT], counters[FAILURE]
+
+        def fail(fault: str) -> None:
+            with code.when(op("eq", failure, 0)):
+                code.store(failure, status(fault))
+
+        code.store(count, 0)
+        code.store(failure, 0)
+        self._assign(code, self.first, {}, fail)
+        appends = {at: x for at in range(len(self.old)) if (x := self._appending(at))}
+        more = code.variable(self.going & (self.limit > 0), "more")
+        with code.as_long_as(more):
+            nodes, kept = self._needed_nodes(appends, stacks)
+            for buffer in kept:
+                code.allocate(buffer)
+            write_nodes(code, list(map(with_packed_weights, nodes)), set(kept), fail)
+            code.store(more, step.going & (count + 1 < self.limit))
+            if step.rows:
+                with code.when(count >= room):
+                    fail(f"the loop exceeds the bound of {room} iterations")
+            with code.when(count < room):
+                for row, stack in stacks.items():
+                    with code.loops(row.shape, LoopKind.VECTORIZED) as at:
+                        code.store(stack[(cast(count, INDEX), *at)], row[at])
+            self._assign(code, step.state, appends, fail)
+            code.store(count, count + 1)
+            code.store(more, more & op("eq", failure, 0))
+
+    def _appending(self, at: int) -> tuple[int, Map] | None:
+        """The axis and the stage, if the next value is the old one with more at its end."""
+        old, new = self.old[at], self.step.state[at]
+        stage = current_builder().producers.get(new.buffer)
+        grown = [n for n, size in enumerate(new.shape) if size != old.shape[n]]
+        if not isinstance(stage, Map) or len(grown) != 1 or len(stage.values) > 1:
+            return None
+        within = stage.axes[grown[0]] < old.shape[grown[0]]
+        kept = stage.analyzer.assuming(stage.domain & within).simplify(stage.value)
+        return (grown[0], stage) if kept is old[positions(stage.axes)] else None
+
+    def _needed_nodes(
+        self, appends: dict[int, tuple[int, Map]], rows: Iterable[Tensor]
+    ) -> tuple[list[Node], list[Buffer]]:
+        """Those that an iteration must run, and their results that its end reads."""
+        step = self.step
+        read = {x.buffer for x in rows} | step.going.buffers
+        for at, x in enumerate(step.state):
+            read.update(appends[at][1].inputs if at in appends else [x.buffer])
+        read.update(*(as_expr(n).buffers for x in (*step.state, *rows) for n in x.shape))
+        sources = {x: node.stage.inputs for node in self.nodes for x in node.stage.outputs}
+        checked = (x for node in self.nodes if node.fault for x in node.stage.inputs)
+        needed = reached([*read, *checked], sources)
+        nodes = [x for x in self.nodes if x.fault or not needed.isdisjoint(x.stage.outputs)]
+        return nodes, [x for node in nodes for x in node.stage.outputs if x in read]
+
+    def _assign(
+        self,
+        code: Writer,
+        values: Sequence[Tensor],
+        appends: dict[int, tuple[int, Map]],
+        fail: Callable[[str], None],
+    ) -> None:
+        """Make `values` the state. What reads the old one, as sizes and appends may, goes first."""
+        shapes = [[_held(code, n) for n in x.shape] for x in values]
+        for slot, x, shape in zip(self.slots, values, shapes, strict=True):
+            for axis in slot.changing:
+                if capacity(x.shape[axis]) > slot.shape[axis]:
+                    with code.when(shape[axis] > slot.shape[axis]):
+                        fail(f"a result exceeds the bounds {slot.shape}")
+                    shape[axis] = op("min", shape[axis], slot.shape[axis])
+        for at in sorted(range(len(values)), key=lambda at: at not in appends):
+            old, new, starts = self.old[at], values[at], [const(0)] * values[at].rank
+            element: Callable[[Sequence[Expr]], Expr] = new.__getitem__
+            if at in appends:
+                axis, stage = appends[at]
+                starts[axis] = op("min", as_expr(old.shape[axis]), shapes[at][axis])
+                element = partial(element_of, stage)
+            if new.buffer is not old.buffer:
+                with ExitStack() as nest:
+                    index = list(_loops(code, nest, starts, shapes[at]))
+                    code.store(old[index], element(index))
+        sizes = (y[axis] for x, y in zip(self.slots, shapes, strict=True) for axis in x.changing)
+        for place, size in enumerate(sizes, SIZES):
+            code.store(self.counters[place], cast(size, INT64))
+
+
+def _held(code: Writer, size: int) -> Expr:
+    """The size as it is now, with bounds that still show."""
+    if not is_dynamic(size):
+        return const(size)
+    return op("min", op("max", code.let(as_expr(size), "size"), 0), capacity(size))
+
+
+def _loops(
+    code: Writer, nest: ExitStack, starts: Sequence[Expr], stops: Sequence[Expr]
+) -> Iterator[Expr]:
+    for n, (start, stop) in enumerate(zip(starts, stops, strict=True), 1):
+        kind = LoopKind.VECTORIZED if n == len(stops) else LoopKind.SERIAL
+        yield nest.enter_context(code.loop(stop, start=start, kind=kind))
+
+
+def reached(roots: Iterable[Buffer], sources: dict[Buffer, tuple[Buffer, ...]]) -> set[Buffer]:
+    """The roots, with all that they are computed from."""
+    found, pending = set(), list(roots)
+    while pending:
+        if (buffer := pending.pop()) not in found:
+            found.add(buffer)
+            pending += sources.get(buffer, ())
+    return found
