@@ -102,7 +102,11 @@ def assert_same(actual, expected, tolerance=1e-4, relative=()):
     """
     assert list(actual) == list(expected)
     for name, wanted in expected.items():
-        if wanted.dtype.kind == "f":
+        if isinstance(wanted, list):
+            for ours, theirs in zip(actual[name], wanted, strict=True):
+                assert ours.keys() == theirs.keys(), name
+                np.testing.assert_allclose([ours[x] for x in theirs], [*theirs.values()], 0, 1e-5)
+        elif wanted.dtype.kind == "f":
             room = tolerance * np.abs(wanted[np.isfinite(wanted)]).max(initial=0.1)
             np.testing.assert_allclose(actual[name], wanted, 0, room, err_msg=name, strict=True)
             if name in relative:

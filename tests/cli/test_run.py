@@ -20,7 +20,9 @@ def calls(monkeypatch):
         seen.append(arrays)
         return {"file": np.float32([[0.25, np.nan, 0.5], [3, 2, 1]]), "a/b:0": np.array(True)}
 
-    model = SimpleNamespace(inputs=(tensor("x", (50,)), tensor("ids", (), "int64")), run=run)
+    inputs = tensor("x", (50,)), tensor("ids", (), "int64")
+    outputs = tensor("file", (2, 3)), tensor("a/b:0", (), "bool")
+    model = SimpleNamespace(inputs=inputs, outputs=outputs, run_tensors=run)
     monkeypatch.setitem(vars(mlfc), "load", lambda path, threads, name: model)
     return seen
 

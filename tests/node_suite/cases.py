@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import numpy_helper
@@ -30,7 +31,7 @@ class Outcome(NamedTuple):
 def _archive():
     """Generating the cases is slow, so they are kept in the user's cache."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mlfc")
-    path = folder / f"node-cases-onnx-{onnx.__version__}-numpy-{np.__version__}.zip"
+    path = folder / f"node-cases-{'-'.join(x.__version__ for x in (onnx, np, ml_dtypes))}.zip"
     if not path.exists():
         from onnx.backend.test.loader import load_model_tests
 

@@ -14,17 +14,16 @@ from mlfc.relay_ir.tensors.tensor import constant, current_builder
 from mlfc.tir.analysis.patterns import as_contraction, iteration_count, last_axis, row_axis
 from mlfc.tir.analysis.skipping import size_conditions
 from mlfc.tir.evaluate import evaluate_stage
-from mlfc.tir.expr import ZERO, Buffer, Expr, Op, Var, const, op
+from mlfc.tir.expr import ONE, ZERO, Buffer, Expr, Op, Var, const, op
 from mlfc.tir.indexing import coefficient
 from mlfc.tir.procedure import Procedure, Writer
-from mlfc.tir.stage import Axis, Check, Reduce, Stage, make_map, positions
+from mlfc.tir.stage import Axis, Check, Reduce, Stage, make_map
 from mlfc.tir.stmt import LoopKind
 from mlfc.tir.visit import conjunction, conjuncts, substitute
 
 _MAX_NESTED = 8
 """The most stages in one block. Each allocates around all that follows it there."""
-_PANEL = 64
-"""How many results of a reduction stay in registers."""
+_TILE_ROWS, _TILE_COLUMNS = 4, 64
 _PARTIAL_SUMS = 16
 _MIN_PARALLEL = 1 << 17
 """The points of a stage that repay waking the threads."""
@@ -132,69 +131,84 @@ def _when(code: Writer, condition: Expr) -> Iterator[None]:
 
 def _reduce(code: Writer, stage: Reduce, stops: Mapping[Axis, Expr]) -> None:
     over, counted = _stops(stage.over, stage.where)
-    column, row = last_axis(stage), row_axis(stage, ())
+    column, along = last_axis(stage), row_axis(stage, ())
+    is_single = len(stage.values) == 1
+    if is_single and along is None and column is not None and column not in counted.vars:
+        _reduce_in_tiles(code, stage, stops, column)
+        return
+    with _over(code, stops, _outer_kind(stage)) as at, code.scope():
+        totals = [code.variable(x, "total") for x in stage.identity]
+        if is_single and along is not None and along not in counted.vars:
+            stop = over.pop(along)
+            with _over(code, over) as term, _when(code, substitute(counted, at | term)):
+                _reduce_in_parts(code, stage, totals[0], at | term, along, stop)
+        else:
+            with _over(code, over) as term, _when(code, substitute(counted, at | term)):
+                _update(code, stage, totals, at | term)
+        for output, total in zip(stage.outputs, totals, strict=True):
+            code.store(output[[at[x] for x in stage.axes]], total)
 
-    def update(totals: Sequence[Expr], at: Places) -> None:
-        new = stage.combine(totals, [substitute(x, at) for x in stage.values])
-        new = tuple(map(code.let, new)) if len(new) > 1 else new
-        for total, value in zip(totals, new, strict=True):
-            code.store(total, value)
 
-    def results(at: Places) -> list[Expr]:
-        return [substitute(x[positions(stage.axes)], at) for x in stage.outputs]
+def _update(code: Writer, stage: Reduce, totals: Sequence[Expr], at: Places) -> None:
+    new = stage.combine(totals, [substitute(x, at) for x in stage.values])
+    new = tuple(map(code.let, new)) if len(new) > 1 else new
+    for total, value in zip(totals, new, strict=True):
+        code.store(total, value)
 
-    def panel(at: Places, column: Axis, start: Expr, width: int) -> None:
-        totals = code.array([width], stage.output.dtype, "totals")
-        code.fill(totals, [width], lambda _: stage.identity[0])
+
+def _reduce_in_parts(
+    code: Writer, stage: Reduce, total: Expr, at: Places, along: Axis, stop: Expr
+) -> None:
+    """Whole vectors along a reduced axis, and then the rest of it."""
+    steps = stop // _PARTIAL_SUMS
+    if along.extent >= _PARTIAL_SUMS:
+        parts = code.array([_PARTIAL_SUMS], total.dtype, "parts")
+        code.fill(parts, [_PARTIAL_SUMS], lambda _: stage.identity[0])
+        with code.loops([steps, _PARTIAL_SUMS], LoopKind.VECTORIZED) as (step, lane):
+            _update(code, stage, [parts[lane]], at | {along: step * _PARTIAL_SUMS + lane})
+        with code.loop(_PARTIAL_SUMS) as lane:
+            code.store(total, stage.combine([total], [parts[lane]])[0])
+    with code.loop(stop, start=steps * _PARTIAL_SUMS) as last:
+        _update(code, stage, [total], at | {along: last})
+
+
+def _reduce_in_tiles(code: Writer, stage: Reduce, stops: Mapping[Axis, Expr], column: Axis) -> None:
+    """A tile of results stays in registers. Its rows share a contraction's weights."""
+    over, counted = _stops(stage.over, stage.where)
+    outer = {x: stop for x, stop in stops.items() if x is not column}
+    contraction, row = as_contraction(stage), Axis("row", 1)
+    fixed = contraction.weights.vars | counted.vars if contraction else outer.keys()
+    row = next((x for x in reversed(outer) if x.extent > 1 and x not in fixed), row)
+    height = min(row.extent, _TILE_ROWS)
+    width = _TILE_COLUMNS if height == 1 else _TILE_COLUMNS // 2
+    outer[row] = (outer.get(row, ONE) + (height - 1)) // height
+
+    def tile(at: Places, start: Expr, width: int) -> None:
+        # The last tile repeats a row where it would pass the end.
+        rows: list[Places] = [
+            {row: op("min", at[row] * height + n, row.extent - 1)} for n in range(height)
+        ]
+        totals = [code.array([width], stage.output.dtype, "totals") for _ in rows]
+        for sums in totals:
+            code.fill(sums, [width], lambda _: stage.identity[0])
         with (
             _over(code, over) as term,
             _when(code, substitute(counted, at | term)),
             code.loop(width, kind=LoopKind.VECTORIZED) as lane,
         ):
-            update([totals[lane]], at | term | {column: start + lane})
-        with code.loop(width, kind=LoopKind.VECTORIZED) as lane:
-            code.store(results(at | {column: start + lane})[0], totals[lane])
+            for own, sums in zip(rows, totals, strict=True):
+                _update(code, stage, [sums[lane]], {**at, **own, **term, column: start + lane})
+        for own, sums in zip(rows, totals, strict=True):
+            with code.loop(width, kind=LoopKind.VECTORIZED) as lane:
+                place: Places = {**at, **own, column: start + lane}
+                code.store(stage.output[[place[x] for x in stage.axes]], sums[lane])
 
-    def in_parts(total: Expr, at: Places, row: Axis) -> Expr:
-        """Adds whole vectors along the row, and returns where the rest of it starts."""
-        parts = code.array([_PARTIAL_SUMS], total.dtype, "parts")
-        code.fill(parts, [_PARTIAL_SUMS], lambda _: stage.identity[0])
-        with (
-            code.loop(steps := over[row] // _PARTIAL_SUMS) as step,
-            code.loop(_PARTIAL_SUMS, kind=LoopKind.VECTORIZED) as lane,
-        ):
-            update([parts[lane]], at | {row: step * _PARTIAL_SUMS + lane})
-        with code.loop(_PARTIAL_SUMS) as lane:
-            code.store(total, stage.combine([total], [parts[lane]])[0])
-        return steps * _PARTIAL_SUMS
-
-    is_single = len(stage.values) == 1
-    if is_single and row is None and column is not None and column not in counted.vars:
-        whole, rest = divmod(column.extent, _PANEL)
-        panels = Axis("panel", whole)
-        others = {x: stop for x, stop in stops.items() if x is not column}
-        needed = op("min", (stops[column] + (_PANEL - 1)) // _PANEL, whole)
-        with _over(code, {panels: needed, **others}, _outer_kind(stage)) as at, code.scope():
-            panel(at, column, at[panels] * _PANEL, _PANEL)
-        if rest:
-            with _over(code, others, _outer_kind(stage)) as at, code.scope():
-                panel(at, column, const(whole * _PANEL), rest)
-        return
-    with _over(code, stops, _outer_kind(stage)) as at, code.scope():
-        totals = [code.variable(x, "total") for x in stage.identity]
-        if (
-            is_single
-            and row is not None
-            and row.extent >= _PARTIAL_SUMS
-            and row not in counted.vars
-        ):
-            others = {x: stop for x, stop in over.items() if x is not row}
-            with _over(code, others) as term, _when(code, substitute(counted, at | term)):
-                start = in_parts(totals[0], at | term, row)
-                with code.loop(over[row], start=start) as last:
-                    update(totals, at | term | {row: last})
-        else:
-            with _over(code, over) as term, _when(code, substitute(counted, at | term)):
-                update(totals, at | term)
-        for result, total in zip(results(at), totals, strict=True):
-            code.store(result, total)
+    whole, rest = divmod(column.extent, width)
+    panel = Axis("panel", whole)
+    needed = op("min", (stops[column] + (width - 1)) // width, whole)
+    if whole:
+        with _over(code, {panel: needed, **outer}, _outer_kind(stage)) as at, code.scope():
+            tile(at, at[panel] * width, width)
+    if rest:
+        with _over(code, outer, _outer_kind(stage)) as at, code.scope():
+            tile(at, const(whole * width), rest)

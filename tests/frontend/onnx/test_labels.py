@@ -26,19 +26,10 @@ def model_of(net, *outputs, version=1):
     return model
 
 
-def assert_agrees(actual, expected):
-    assert list(actual) == list(expected)
-    for name, wanted in expected.items():
-        if isinstance(wanted, list):
-            assert actual[name] == [pytest.approx(row, abs=1e-5) for row in wanted]
-        else:
-            assert_same({name: actual[name]}, {name: wanted})
-
-
 def check(net, *outputs, version=1):
     model = model_of(net, *outputs, version=version)
     before = model.SerializeToString()
-    assert_agrees(run(model, net.feeds), reference(model, net.feeds))
+    assert_same(run(model, net.feeds), reference(model, net.feeds))
     assert model.SerializeToString() == before
 
 
@@ -57,7 +48,7 @@ def test_a_classifier_gives_labels_and_maps_for_any_batch(labels, target, tmp_pa
     mlfc.build(model, dims={"n": range(1, 41)}, target=target).export(path)
     loaded = mlfc.load(path)
     for rows in (ROWS[:1], ROWS):
-        assert_agrees(loaded.run({"x0": rows}), reference(model, {"x0": rows}))
+        assert_same(loaded.run({"x0": rows}), reference(model, {"x0": rows}))
 
 
 def test_c_has_positions_and_scores_and_the_metadata_their_labels(tmp_path):
@@ -144,7 +135,7 @@ def test_a_map_is_an_input():
     described = helper.make_map_type_proto(TensorProto.STRING, value)
     model.graph.input.append(helper.make_value_info("x", described))
     feeds = {"x": {"dög": 2.5, "yak": 1.0}}
-    assert_agrees(run(model, feeds), reference(model, feeds))
+    assert_same(run(model, feeds), reference(model, feeds))
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,9 @@ COUNT = "top = ArgMax <keepdims = 0, axis = 1> (row)"
 CELL = f"{ROWS} fed = MatMul(row, w) back = Gemm <transB = 1> (h, u, fed) next = Tanh(back)"
 LOOPS = {
     "cell": loop("h1, y", "n, yes, h0", "float[] h", "next, out", f"{CELL} out = Softmax(next)"),
+    "several rows": loop(
+        "y", "n, yes, wide", "float[] h", "next", "back = MatMul(h, u) next = Cos(back)"
+    ).replace("y = Loop", "wide = MatMul(x, w) y = Loop"),
     "swap": loop(
         "y, b1", "n, yes, x, x", "float[] a, float[] b", "p, q", "p = Identity(b) q = Sin(a)"
     ),

@@ -53,7 +53,7 @@ MAX_ITERATIONS = 4096
 """Of all a model's loops together. Each iteration is a copy of the loop's body."""
 _MAX_SHORT = 32
 """A longer loop is a real one, which compiles in a time that does not grow with it."""
-_MIN_HEAVY_POINTS, _MAX_HEAVY_STAGES = 1 << 22, 3000
+_MIN_HEAVY_POINTS, _MAX_HEAVY_STAGES = 1 << 25, 3000
 """A body with so much work is unrolled all the same, if its copies have no more stages."""
 
 
