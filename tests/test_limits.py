@@ -146,8 +146,8 @@ def test_nodes_of_an_unrolled_loop_or_a_split():
     refused(onnx.parser.parse_model(loop), "Loop node 'y': a value goes from")
     net = Net()
     parts = net.SplitToSequence(net.input(X, declared=(1 << 30,)))
-    net.SequenceAt(net.SequenceErase(parts), np.int64(0))
-    refused(net.model(), "SequenceErase node 't1': .* nodes, past the limit")
+    net.SequenceAt(net.SequenceInsert(parts, np.float32(0)), np.int64(0))
+    refused(net.model(), "SequenceInsert node 't1': .* nodes, past the limit")
 
 
 def chain(length):

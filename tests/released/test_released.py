@@ -19,7 +19,7 @@ from tests.pinned import models, pins
 from tests.released.write import ARCHIVES, BASELINE
 
 FOLDER = Path(__file__).parent / "1"
-NEW_KERNELS = {"residual-avx2": 3, "pruned-avx512": 3, "loop-avx2": 1}
+NEW_KERNELS = {"residual-avx2": 3, "pruned-avx512": 3, "loop-avx2": 2}
 """Those that replace a Winograd transform, a sparse product, and a loop that had no `While`."""
 
 

@@ -83,18 +83,18 @@ def without_ones(x: Tensor) -> Value:
     return squeezed({n for n, test in ones.items() if test is TRUE}, list(open_))
 
 
-def joined(value: Value) -> Value:
+def joined(value: Value, *, in_loop: bool = False) -> Value:
     """The value as one, where no later node can make it so."""
     if not isinstance(value, Choice):
         return value
     holds = scalar(value.condition)
     with only_if(holds):
-        taken = joined(value.taken)
+        taken = joined(value.taken, in_loop=in_loop)
     with only_if(~holds):
-        other = joined(value.other)
+        other = joined(value.other, in_loop=in_loop)
     if not isinstance(result := chosen(value.condition, taken, other), Choice):
         return result
-    if _is_placeholder(taken) == _is_placeholder(other):
+    if not in_loop or _is_placeholder(taken) == _is_placeholder(other):
         raise UnknownConditionError("choice between ranks or optionals", value.condition)
     is_set = ~holds if _is_placeholder(taken) else holds
     require(full((), is_set, BOOL), "a branch gives zeros of another rank, as for a value not set")
@@ -102,7 +102,7 @@ def joined(value: Value) -> Value:
 
 
 def _is_placeholder(value: Value) -> bool:
-    """TorchScript writes zeros of any rank for what a `break` or a `return` leaves unset."""
+    """TorchScript writes zeros of any rank for what a `break` or a `continue` leaves unset."""
     return isinstance(value, Tensor) and (known := value.value) is not None and not known.any()
 
 

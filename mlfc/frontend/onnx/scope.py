@@ -95,7 +95,8 @@ class Subgraph:
         names = [info.name for info in self.graph.input]
         if len(inputs) > len(names) or not set(names[len(inputs) :]) <= {*initializers(self.graph)}:
             raise ModelError(f"its subgraph takes {len(names)} inputs, not {len(inputs)}")
-        return self.given(dict(zip(names, inputs, strict=False)))
+        outputs = self.branch(dict(zip(names, inputs, strict=False)))
+        return [joined(x, in_loop=True) for x in outputs]
 
     def given(self, inputs: Mapping[str, Value]) -> list[Value]:
         """The outputs, for inputs by name."""

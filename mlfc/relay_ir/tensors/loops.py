@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import reduce
 
 from mlfc.errors import UnsupportedError
 from mlfc.relay_ir.graph import Node
 from mlfc.relay_ir.tensors.bounds import distance, value_bounds
 from mlfc.relay_ir.tensors.dim import bounded, capacity, greatest, is_dynamic, least
-from mlfc.relay_ir.tensors.dynamic import either_size, resized
+from mlfc.relay_ir.tensors.dynamic import either_size, only_if, resized
 from mlfc.relay_ir.tensors.induction import Induction, turn_limits
 from mlfc.relay_ir.tensors.loop_procedure import (
     COUNT,
@@ -82,17 +83,44 @@ class WhileLoop:
         """A measure of one iteration's work."""
         return sum(iteration_count(node.stage) for node in self._nodes)
 
-    def is_constant(self, *, only_condition: bool = False) -> bool:
-        """Whether unrolling would leave nothing to the run: of its end, or of all its results."""
-        constants = current_builder().constants
+    def ends_by_constants(self) -> bool:
+        return self._is_known(self._limit, self._going, self._step.going)
+
+    def is_constant(self) -> bool:
+        """Whether unrolling would leave nothing to the run."""
+        return self._is_known(*(_element(x) for x in (*self._step.state, *self._step.rows)))
+
+    def has_open_sizes(self) -> bool:
+        """Whether the shape of a result depends on the number of trips."""
+        return bool(self._step.rows) or any(slot.changing for slot in self._slots)
+
+    def has_constant_sizes(self) -> bool:
+        """Whether unrolling would fix a size that the trip count alone does not give."""
+        changes = zip(self._slots, self._old, self._step.state, strict=True)
+        growths = (b.shape[n] - a.shape[n] for slot, a, b in changes for n in slot.changing)
+        return any(self._varies(x) and self._is_known(as_expr(x)) for x in growths)
+
+    def has_constant_integers(self) -> bool:
+        """Whether unrolling would give a result of integers that no counter's step gives."""
+        changes = zip(self._slots, self._old, self._step.state, strict=True)
+        fixed = (old for slot, old, new in changes if not slot.changing and new is not old)
+        integers = (
+            x for x in fixed if x.dtype in (INT32, INT64) and x.buffer not in self._inductions
+        )
+        return any(self._is_known(_element(x)) for x in integers)
+
+    def _is_known(self, *values: Expr) -> bool:
+        """Whether they follow from constants and the iteration's number alone."""
         sources = {x: node.stage.inputs for node in self._nodes for x in node.stage.outputs}
-        for old, first, new in zip(self._old, self._first, self._step.state, strict=True):
-            sources[old.buffer] = first.buffer, new.buffer
-        results = () if only_condition else (*self._step.state, *self._step.rows)
-        conditions = (self._limit, self._going, self._step.going)
-        roots = [*(x.buffer for x in results), *(y for x in conditions for y in x.buffers)]
-        read = reached(roots, sources) - sources.keys() - {self._counters}
-        return all(x in constants for x in read)
+        sources[self._counters] = ()
+        for slot, old, *ends in zip(
+            self._slots, self._old, self._first, self._step.state, strict=True
+        ):
+            sources[old.buffer] = tuple(x.buffer for x in ends)
+            sizes = (as_expr(x.shape[axis]) for x in ends for axis in slot.changing)
+            sources[self._counters] += tuple(x for size in sizes for x in size.buffers)
+        read = reached((x for value in values for x in value.buffers), sources) - sources.keys()
+        return all(x in current_builder().constants for x in read)
 
     def _trace(self, body: Body) -> None:
         count = SIZES + sum(len(slot.changing) for slot in self._slots)
@@ -107,7 +135,10 @@ class WhileLoop:
             self._old.append(Tensor(buffer, shape if is_dynamic(*shape) else None))
         carried = {counters, *(x.buffer for x in self._old)}
         builder = current_builder()
-        with builder.apart() as made:
+        with builder.apart() as made, ExitStack() as stack:
+            # What is the same in every iteration runs before the loop, but only if the loop does.
+            if sizes_in(enters := full((), self._going & (self._limit > 0), BOOL)) != [1]:
+                stack.enter_context(only_if(enters[()]))
             last = max(int(min(self.most_trips, 2**62)) - 1, 0)
             number = full((), op("min", op("max", counters[COUNT], 0), last), INT64)
             builder.iterations += (number,)
@@ -257,6 +288,11 @@ class WhileLoop:
             if trips is not None and not self._varies(growth):
                 size = self._first[at].shape[axis] + growth * trips
                 shape[axis] = least(greatest(size, 0), slot.shape[axis])
+            elif current_builder().iterations and is_dynamic(first := self._first[at].shape[axis]):
+                # An outer loop must see by how much its own value grows.
+                room = capacity(first)
+                gain = bounded(as_expr(shape[axis] - first), -room, slot.shape[axis] - room)
+                shape[axis] = greatest(first + gain, 0)
         for axis, floor in slot.floors if current_builder().is_trial else ():
             shape[axis] = greatest(shape[axis], floor)
         return resized(old, tuple(shape))
@@ -278,3 +314,7 @@ def _largest(first: int, before: int, after: int, trips: float) -> float:
 
 def _contains(size: int, part: int) -> bool:
     return is_dynamic(part) and as_expr(part) in set(walk(as_expr(size)))
+
+
+def _element(x: Tensor) -> Expr:
+    return x[[0] * x.rank]

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from mlfc.errors import UnsupportedError
 from mlfc.relay_ir.tensors.bounds import value_bounds
 from mlfc.relay_ir.tensors.dim import bounded, capacity, greatest, is_dynamic
-from mlfc.relay_ir.tensors.dynamic import either
+from mlfc.relay_ir.tensors.dynamic import either, resized
 from mlfc.relay_ir.tensors.operations import concatenate, move_axis, reshape, with_item
+from mlfc.relay_ir.tensors.sizes import sizes_in
 from mlfc.relay_ir.tensors.tensor import (
     Index,
     Shape,
@@ -23,7 +26,7 @@ from mlfc.relay_ir.tensors.tensor import (
     require,
 )
 from mlfc.tir.dtype import INDEX, INT64, DType
-from mlfc.tir.expr import Expr, Operand, Var, as_expr, cast, const, op
+from mlfc.tir.expr import Const, Expr, Operand, Var, as_expr, cast, const, op
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,37 @@ class Ragged:
             concatenate([self.elements, flat], 0), concatenate([self.table, row], 0), shape
         )
 
+    def spliced(self, at: Expr, x: Tensor | None) -> Ragged:
+        """With `x` put before the item at a position, or if that is None, without that item."""
+        new = Ragged.empty(self.elements.dtype, self.shape)
+        new = new.appended(x) if x else new
+        added, removed = new.elements.size, 0 if x else math.prod(self._shape_at(at))
+        start = op(
+            "select", at < as_expr(self.length), self._entry(at, 0), as_expr(self.elements.size)
+        )
+        shift, rows = as_expr(added - removed), 1 if x else -1
+
+        def element(i: Index) -> Expr:
+            later = op(
+                "guard",
+                i[0] < start + as_expr(added),
+                new._element(i[0] - start),
+                self._element(i[0] - shift),
+            )
+            return op("guard", i[0] < start, self._element(i[0]), later)
+
+        def entry(i: Index) -> Expr:
+            row, column = i
+            later = self._entry(row - rows, column) + op("select", column < 1, shift, 0)
+            if x:
+                own = op("select", column < 1, start, new._entry(const(0), column))
+                later = op("select", row <= at, own, later)
+            return cast(op("select", row < at, self._entry(row, column), later), INT64)
+
+        elements = compute([greatest(self.elements.size + added - removed, 0)], element)
+        table = compute([greatest(self.length + rows, 0), self.table.shape[1]], entry)
+        return Ragged(elements, table, new.shape)
+
     def either(self, condition: Expr, other: Ragged) -> Ragged:
         """This one if the condition holds. Both store their items alike."""
         shape = self.shape.admitting(other.shape)
@@ -114,6 +148,8 @@ class Ragged:
         if most is not None and most < room:
             require(total <= most, f"a result exceeds the bounds, which allow {most}")
         size = bounded(total[()], 0, room if most is None else min(most, room))
+        if not is_dynamic(self.elements.size, others) and others:
+            size = self.elements.size // others
 
         def has_started(i: Index, r: Index) -> Expr:
             return cast(self._entry(r[0], 0) <= i[0] * as_expr(others), INT64)
@@ -154,7 +190,13 @@ class Ragged:
     def _shape_at(self, at: Expr) -> Shape:
         sizes = compute([len(self.shape.sizes)], lambda i: cast(self._entry(at, 1 + i[0]), INT64))
         pairs = enumerate(self.shape.sizes)
-        return tuple(bounded(sizes[n], 0, x) if n in self.shape.ragged else x for n, x in pairs)
+
+        def size(axis: int, most: int) -> int:
+            is_fixed = isinstance(at, Const) and 0 <= at.value < capacity(self.length)
+            known = is_fixed and sizes_in(full((), self.table[at, 1 + axis], INT64))
+            return known[0] if known and not is_dynamic(*known) else bounded(sizes[axis], 0, most)
+
+        return tuple(size(n, x) if n in self.shape.ragged else x for n, x in pairs)
 
     def _common_shape(self, axes: frozenset[int]) -> Shape:
         for axis in sorted(axes):
@@ -206,8 +248,15 @@ def pieces_of(x: Tensor, axis: int, lengths: Tensor, step: int | None = None) ->
 
 def packed(items: Sequence[Tensor], length: int, like: Ragged) -> Ragged:
     """The first `length` of the items, stored as those of `like` are."""
-    result = Ragged.empty(like.elements.dtype, like.shape)
-    for n, x in enumerate(items):
-        more = result.appended(x)
-        result = more.either(as_expr(length) > n, result) if is_dynamic(length) else more
-    return result
+    empty = Ragged.empty(like.elements.dtype, like.shape)
+    parts = [empty, *map(empty.appended, items)]
+    shape = functools.reduce(ItemShape.admitting, (x.shape for x in parts))
+    starts = list(accumulate(x.elements.size for x in parts))
+    rows = (constant([start, *x.shape], INT64) for start, x in zip(starts, items, strict=False))
+    table = concatenate([empty.table, *(reshape(x, [1, x.size]) for x in rows)], 0)
+    elements = concatenate([x.elements for x in parts], 0)
+    if is_dynamic(length):
+        end = constant(starts, INT64)[op("min", as_expr(length), len(items))] if items else const(0)
+        size = bounded(full((), cast(end, INT64), INT64)[()], 0, elements.buffer.size)
+        elements, table = resized(elements, (size,)), resized(table, (length, table.shape[1]))
+    return Ragged(elements, table, shape)

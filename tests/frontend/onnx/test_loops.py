@@ -181,6 +181,12 @@ SEQUENCES = {
         """count = Unsqueeze(n, v0) ones = Expand(i1, count) wide = Transpose(x)
         rows = SplitToSequence <axis = 1> (wide, ones)""",
     ),
+    "insert in front": listing(f"{ROWS} {REPEAT} more = SequenceInsert(s, copies, i0)", "axis = 0"),
+    "replace an item": listing(
+        f"""{ROW} one = SequenceInsert(s, row) at = Div(i, i2) old = SequenceAt(one, at)
+        rest = SequenceErase(one, at) new = Sub(row, old) more = SequenceInsert(rest, new, at)""",
+        "axis = 1, new_axis = 1",
+    ),
     "uneven chunks": """chunks = SplitToSequence(x, i2) last = SequenceAt(chunks, m1)
         more = SequenceInsert(chunks, last) y = ConcatFromSequence <axis = 0> (more)""",
     "map": """rows = SplitToSequence(x) all = SequenceMap(rows) <
@@ -307,6 +313,32 @@ def test_a_random_loop(seed):
         check(parsed(body, outputs), [1, 2, 9, 36], dims={"t": range(1, 37)}, target=target)
     else:
         check(parsed(body, outputs, 40), [40], target=target)
+
+
+def test_uneven_chunks_of_a_fixed_length_keep_fixed_shapes():
+    body = "row = SequenceAt(rows, i) wave = Sin(row) more = SequenceInsert(s, wave)"
+    text = listing(body, "axis = 0", "rows = SplitToSequence(x, i3) count = SequenceLength(rows)")
+    loaded = check(parsed(text.replace("Loop(n,", "Loop(count,"), length=100), [100])
+    assert [(x.shape, any(x.dims)) for x in loaded.outputs] == [((100, 3), False)]
+
+
+def test_an_integer_that_constants_give_may_size_a_later_node():
+    body = loop(
+        "k, z", "n, yes, v0, x", "int64[1] a, float[] s", "b, t", "b = Add(a, i) t = Sin(s)"
+    )
+    check(parsed(f"{body} flat = Reshape(z, vm1) y = Tile(flat, k)", length=33), [33])
+
+
+def test_a_loop_that_makes_no_trip_runs_none_of_its_body():
+    """The inner loop is the same in every trip, and would never end for `n` of 0."""
+    inner = """twice = Loop("", yes, n) <body = c (int64 j, bool g, int64 a) => (bool e, k) {
+        k = Add(a, a) e = Less(k, many) }> real = Cast <to = 1> (twice)"""
+    body = f"{inner} last = Gather(x, m1) sum = Add(s, last) t = Add(sum, real)"
+    model = parsed(
+        "first = ReduceSum <keepdims = 0> (x, v0)"
+        + loop(" y", "n, yes, first", "float[] s", "t", body)
+    )
+    check(model, [0, 3], dims={"t": range(5)})
 
 
 def test_a_later_bound_limits_what_a_loop_appends():

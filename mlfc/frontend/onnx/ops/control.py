@@ -7,6 +7,7 @@ from functools import partial, reduce
 from mlfc.errors import ModelError, UnsupportedError
 from mlfc.frontend.common.arguments import (
     UnknownConditionError,
+    UnknownValueError,
     axis_in,
     ints,
     sizes,
@@ -53,6 +54,8 @@ MAX_ITERATIONS = 4096
 """Of all a model's loops together. Each iteration is a copy of the loop's body."""
 _MAX_SHORT = 32
 """A longer loop is a real one, which compiles in a time that does not grow with it."""
+_MAX_COUNTING = 256
+"""Up to so many trips, a loop is unrolled to know an integer that may be a later node's size."""
 _MIN_HEAVY_POINTS, _MAX_HEAVY_STAGES = 1 << 25, 3000
 """A body with so much work is unrolled all the same, if its copies have no more stages."""
 
@@ -177,6 +180,9 @@ def loop(
         for way in (peeled, unrolled) if isinstance(error, RankChangeError) else (unrolled,):
             if (made := _attempt(way)) is not None:
                 return made
+        if given is None and trip_count and isinstance(error, RankChangeError):
+            what = f"body cannot repeat ({error}), so its trip count"
+            raise UnknownValueError(what, trip_count) from error
         raise
 
 
@@ -214,9 +220,12 @@ def _is_better_unrolled(real: WhileLoop) -> bool:
     """Whether copies would make more known, or gain from schedules and still compile quickly."""
     trips = real.most_trips
     if real.trips is None or is_dynamic(real.trips):
-        if real.is_constant(only_condition=True):
+        if real.ends_by_constants() and (real.has_open_sizes() or real.is_constant()):
             return True
-    elif trips <= _MAX_SHORT or (trips <= MAX_ITERATIONS and real.is_constant()):
+    elif trips <= _MAX_SHORT or (
+        (trips <= MAX_ITERATIONS and (real.is_constant() or real.has_constant_sizes()))
+        or (trips <= _MAX_COUNTING and real.has_constant_integers())
+    ):
         return True
     is_heavy = real.points >= _MIN_HEAVY_POINTS and not current_builder().is_trial
     return is_heavy and trips * real.stages <= _MAX_HEAVY_STAGES

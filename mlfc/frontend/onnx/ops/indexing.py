@@ -60,7 +60,8 @@ def checked_indices(indices: Tensor, extent: int) -> None:
 def position(index: Expr, extent: int) -> Expr:
     """Where an index points. It is clamped, so that no read depends on the check having run."""
     index = cast(index, INDEX)
-    return op("min", op("max", op("select", index < 0, index + extent, index), 0), extent - 1)
+    last = greatest(extent - 1, 0) if is_dynamic(extent) else extent - 1
+    return op("min", op("max", op("select", index < 0, index + extent, index), 0), last)
 
 
 @onnx_op("Gather")

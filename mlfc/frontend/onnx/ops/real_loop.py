@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from mlfc.errors import UnsupportedError
+from mlfc.frontend.common.arguments import UnboundedSizeError
 from mlfc.frontend.common.open_sizes import limit_of
 from mlfc.frontend.onnx.registry import Results
 from mlfc.frontend.onnx.scope import Subgraph
@@ -49,6 +50,7 @@ class RealLoop:
         self._has_condition, self._name = condition is not None, current_builder().origin.name
         self._items = [_item_shape(x, None) for x in state]
         """For each sequence that can hold anything, what its items have in common."""
+        self._ending = trip_count or condition or constant(True, BOOL)
         self._rooms: dict[tuple[int, int], Expr] = {}
         limit = const(_ENDLESS, INT64) if trip_count is None else _value(trip_count)
         going = TRUE if condition is None else _value(condition)
@@ -123,9 +125,10 @@ class RealLoop:
         if (
             room := min(limit_of(size, math.inf, (self._name, part, axis)) or most, most)
         ) == math.inf:
-            what = "its number of iterations" if is_rows else f"its value {name!r}"
+            if is_rows:
+                raise UnboundedSizeError("number of iterations", self._ending)
             raise UnsupportedError(
-                f"{what} grows without a known limit; give its largest shape with "
+                f"its value {name!r} grows without a known limit; give its largest shape with "
                 f"bounds={{{name!r}: (...)}} (--bounds), or that of a later tensor"
             )
         return bounded(size, 0, int(room))

@@ -20,12 +20,12 @@ from mlfc.relay_ir.tensors.operations import (
     strided,
     with_item,
 )
-from mlfc.relay_ir.tensors.ragged import pieces_of, rows_of
+from mlfc.relay_ir.tensors.ragged import ItemShape, Ragged, pieces_of, rows_of
 from mlfc.relay_ir.tensors.sizes import sizes_in
 from mlfc.relay_ir.tensors.tensor import Shape, Tensor, compute, constant, expect, full, require
 from mlfc.tir import expr
-from mlfc.tir.dtype import BOOL, INT64
-from mlfc.tir.expr import as_expr, op
+from mlfc.tir.dtype import BOOL, INDEX, INT64
+from mlfc.tir.expr import Expr, as_expr, op
 from mlfc.tir.indexing import ceil_div
 
 _MAX_LISTED = 32
@@ -58,6 +58,27 @@ def _position(given: Tensor | None, length: int, last: int) -> int:
     return at + length if at < 0 else at
 
 
+def _place(at: Tensor, length: int) -> Expr:
+    """A position that a run may give, counted from the start."""
+    index = expr.cast(scalar(at), INDEX) if at.value is None else as_expr(int(at.value.item()))
+    return op(
+        "min",
+        op("max", op("select", index < 0, index + as_expr(length), index), 0),
+        as_expr(length),
+    )
+
+
+def _as_ragged(sequence: TensorSequence, at: Tensor, *new: Tensor) -> Ragged | None:
+    """None where a list serves, or where the items differ in rank."""
+    if ragged := sequence.ragged:
+        return ragged if all(x.rank == len(ragged.shape.sizes) for x in new) else None
+    items = (*sequence.items, *new)
+    is_known = at.value is not None and not is_dynamic(sequence.length)
+    if is_known or len({x.rank for x in items}) != 1:
+        return None
+    return sequence.packed_like(Ragged.empty(sequence.dtype, ItemShape(items[0].shape)))
+
+
 @onnx_op("SequenceEmpty")
 def sequence_empty(*, dtype: int = onnx.TensorProto.FLOAT) -> TensorSequence:
     return TensorSequence(element_type(dtype), ())
@@ -77,7 +98,7 @@ def sequence_length(sequence: TensorSequence) -> Tensor:
 def sequence_at(sequence: TensorSequence, at: Tensor) -> Tensor:
     if ragged := sequence.ragged:
         checked_indices(at, ragged.length)
-        return ragged.item(position(scalar(at), ragged.length))
+        return ragged.item(_place(at, ragged.length))
     items, length = sequence.items, sequence.length
     if len({x.rank for x in items}) != 1 or not (is_dynamic(length) or at.value is None):
         count = len(fixed_items(sequence))
@@ -100,6 +121,12 @@ def sequence_insert(
         at = None
     if at is None and (ragged := sequence.ragged) and len(ragged.shape.sizes) == x.rank:
         return TensorSequence(x.dtype, ragged.appended(x))
+    if at and (ragged := _as_ragged(sequence, at, x)):
+        inside = (at >= constant(-ragged.length, at.dtype)) & (
+            at <= constant(ragged.length, at.dtype)
+        )
+        require(inside, "its position is outside the sequence")
+        return TensorSequence(x.dtype, ragged.spliced(_place(at, ragged.length), x))
     items, length = sequence.items, sequence.length
     if at is None and isinstance(length, Dim) and all(y.rank == x.rank for y in items):
         held = (either(as_expr(length) > n, y, x) for n, y in enumerate(items))
@@ -111,6 +138,10 @@ def sequence_insert(
 
 @onnx_op("SequenceErase")
 def sequence_erase(sequence: TensorSequence, at: Tensor | None = None) -> TensorSequence:
+    at = at or constant(-1, INT64)
+    if ragged := _as_ragged(sequence, at):
+        checked_indices(at, ragged.length)
+        return TensorSequence(sequence.dtype, ragged.spliced(_place(at, ragged.length), None))
     items = fixed_items(sequence)
     return TensorSequence(
         sequence.dtype, with_item(items, _position(at, len(items), len(items) - 1))
