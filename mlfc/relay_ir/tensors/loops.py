@@ -309,7 +309,9 @@ def _largest(first: int, before: int, after: int, trips: float) -> float:
     }
     growth = max(0, *(high - n for n, high in following.items()))
     ceiling = max(first, *following.values())
-    return min(first + (growth and trips * growth), ceiling if ceiling < _FAR else math.inf)
+    # A ceiling above the present room may be only that of an inner loop, which would rise with it.
+    is_firm = ceiling <= capacity(before) or (math.isinf(trips) and ceiling < _FAR)
+    return min(first + (growth and trips * growth), ceiling if is_firm else math.inf)
 
 
 def _contains(size: int, part: int) -> bool:

@@ -118,6 +118,15 @@ LOOPS = {
         .replace("bool d", "bool e")
         .replace("d = Identity(c)", "e = Identity(g)"),
     ),
+    "nested appends": loop(
+        "y",
+        "n, yes, none",
+        "float[] s",
+        "t",
+        """t = Loop(i, yes, s) <body = e (int64 j, bool g, float[] a) => (bool f, k) {
+        f = Identity(g) at = Unsqueeze(j, v0) row = Gather(x, at)
+        k = Concat <axis = 0> (a, row) }>""",
+    ),
     "rows of a size that it computes": loop(
         "h1, y",
         "many, yes, x",
