@@ -2,7 +2,7 @@
 
 import onnx
 
-from mlfc.frontend.common.arguments import UnknownConditionError, axis_in, ints, sizes
+from mlfc.frontend.common.arguments import UnknownConditionError, axis_in, ints, prefer_known, sizes
 from mlfc.frontend.onnx.ops.indexing import checked_indices, position, split_along
 from mlfc.frontend.onnx.ops.operands import expect_at_most
 from mlfc.frontend.onnx.protos import element_type
@@ -72,6 +72,7 @@ def _as_ragged(sequence: TensorSequence, at: Tensor, *new: Tensor) -> Ragged | N
     """None where a list serves, or where the items differ in rank."""
     if ragged := sequence.ragged:
         return ragged if all(x.rank == len(ragged.shape.sizes) for x in new) else None
+    prefer_known(at, "position")
     items = (*sequence.items, *new)
     is_known = at.value is not None and not is_dynamic(sequence.length)
     if is_known or len({x.rank for x in items}) != 1:
