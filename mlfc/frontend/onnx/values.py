@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import onnx
 from onnx import helper
 
+from mlfc.errors import ModelError
 from mlfc.frontend.onnx.protos import type_code
 from mlfc.relay_ir.tensors.dim import capacity, is_dynamic
 from mlfc.relay_ir.tensors.ragged import Ragged, packed
-from mlfc.relay_ir.tensors.tensor import Tensor
+from mlfc.relay_ir.tensors.tensor import Tensor, expect
 from mlfc.support.limits import check_node_count
-from mlfc.tir.dtype import DType
+from mlfc.tir.dtype import BOOL, DType
 from mlfc.tir.expr import const
 
 
@@ -76,6 +77,19 @@ class Choice:
 
 Value = Tensor | TensorSequence | Absent | Choice
 """What a node takes or gives."""
+
+
+def as_condition(condition: Value) -> Tensor:
+    """The value, which must be one boolean."""
+    if not isinstance(condition, Tensor) or (condition.dtype, condition.buffer.size) != (BOOL, 1):
+        raise ModelError("its condition must be one boolean")
+    return condition
+
+
+def scanned_tensors(values: Sequence[Value]) -> list[Tensor]:
+    """The values, which a loop can stack only if they are tensors."""
+    expect(all(isinstance(x, Tensor) for x in values), "it can scan only tensors")
+    return [x for x in values if isinstance(x, Tensor)]
 
 
 def type_of(value: Value) -> onnx.TypeProto:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial, reduce
 
-from mlfc.errors import ModelError, UnsupportedError
+from mlfc.errors import UnsupportedError
 from mlfc.frontend.common.arguments import (
     UnknownConditionError,
     UnknownValueError,
@@ -19,7 +19,7 @@ from mlfc.frontend.onnx.ops.sequence import item, stack
 from mlfc.frontend.onnx.protos import element_type
 from mlfc.frontend.onnx.registry import Results, onnx_op
 from mlfc.frontend.onnx.scope import Subgraph
-from mlfc.frontend.onnx.values import Value
+from mlfc.frontend.onnx.values import Value, as_condition, scanned_tensors
 from mlfc.relay_ir.tensors.bounds import value_bounds
 from mlfc.relay_ir.tensors.dim import Dim, bounded, capacity, is_dynamic
 from mlfc.relay_ir.tensors.dynamic import only_if, resized
@@ -60,12 +60,6 @@ _MIN_HEAVY_POINTS, _MAX_HEAVY_STAGES = 1 << 25, 3000
 """A body with so much work is unrolled all the same, if its copies have no more stages."""
 
 
-def _boolean(condition: Value) -> Tensor:
-    if not isinstance(condition, Tensor) or (condition.dtype, condition.buffer.size) != (BOOL, 1):
-        raise ModelError("its condition must be one boolean")
-    return condition
-
-
 def _trips(count: Tensor) -> int:
     """A constant, or a size that varies."""
     if count.value is None and value_bounds(scalar(count)).high <= MAX_ITERATIONS:
@@ -82,11 +76,6 @@ def _both(a: Tensor, b: Tensor) -> Tensor:
 def _holds(condition: Tensor) -> bool | Expr:
     """An expression, if only a run can tell."""
     return scalar(condition) if (value := condition.value) is None else bool(value.item())
-
-
-def _tensors(values: Sequence[Value]) -> list[Tensor]:
-    expect(all(isinstance(x, Tensor) for x in values), "it can scan only tensors")
-    return [x for x in values if isinstance(x, Tensor)]
 
 
 def _check_unrolled(body: Subgraph, trips: int | None) -> None:
@@ -115,7 +104,7 @@ def _unscanned(
     trial = GraphBuilder()  # Its stages, and with them its checks, are thrown away.
     trial.constants, trial.origin = current_builder().constants, current_builder().origin
     with trial.active():
-        likes = _tensors(Subgraph(body.graph, body.scope)(*inputs(trial))[first:])
+        likes = scanned_tensors(Subgraph(body.graph, body.scope)(*inputs(trial))[first:])
     return [full(x.shape, 0, x.dtype) for x in likes]
 
 
@@ -149,7 +138,7 @@ def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -
     def side(holds: bool) -> list[Value]:
         return (then_branch if holds else else_branch).branch({})
 
-    holds = _holds(_boolean(condition))
+    holds = _holds(as_condition(condition))
     return side(holds) if isinstance(holds, bool) else on_both_sides(condition, side, chosen)
 
 
@@ -167,7 +156,7 @@ def loop(
     unrolled = partial(_unrolled, trip_count, condition, state, body)
     given = None if trip_count is None else trip_count.value
     is_short = given is not None and given.item() <= _MAX_SHORT
-    is_skipped = condition is not None and _holds(_boolean(condition)) is False
+    is_skipped = condition is not None and _holds(as_condition(condition)) is False
     if (is_short or is_skipped) and (made := _attempt(partial(unrolled, surely=True))) is not None:
         return made
     try:
@@ -199,9 +188,9 @@ def _peeled(
     if sizes_in(runs) != [1]:
         raise UnknownConditionError("first condition", runs)
     going, *made = body.again()(as_declared(constant(0, INT64), body), yes, *state)
-    count, again = len(state), condition and _boolean(going)
+    count, again = len(state), condition and as_condition(going)
     rest = RealLoop(trip_count and trip_count - 1, again, made[:count], body, results, 1).finish()
-    rows = zip(_tensors(made[count:]), _tensors(rest[count:]), strict=True)
+    rows = zip(scanned_tensors(made[count:]), scanned_tensors(rest[count:]), strict=True)
     return [*rest[:count], *(concatenate([stack([x], 0), others], 0) for x, others in rows)]
 
 
@@ -251,7 +240,7 @@ def _unrolled(
     reached, finals, runs = constant(0, INT64), list(state), constant(True, BOOL)
     while limit is None or count < limit:
         if condition is not None:
-            runs = _both(runs, reshape(_boolean(going), ()))
+            runs = _both(runs, reshape(as_condition(going), ()))
         if isinstance(trips, Dim) and count >= trips.low:
             runs = _both(runs, constant(trips) > count)
         if (holds := _holds(runs)) is False:
@@ -264,7 +253,7 @@ def _unrolled(
         reached += 1 if holds is True else cast(runs, INT64)
         pairs = zip(state, finals, strict=True)
         finals = [new if holds is True else chosen(runs, new, old) for new, old in pairs]
-        for output, row in zip(stacks, _tensors(rows), strict=True):
+        for output, row in zip(stacks, scanned_tensors(rows), strict=True):
             output.push(row)
     if count:
         length = count if reached.value is not None else bounded(reached[()], 0, count)
@@ -306,7 +295,7 @@ def scan(
 
     def iterate(number: Tensor, current: Sequence[Tensor]) -> Iteration:
         at = bounded(number[()], 0, capacity(length) - 1)
-        made = _tensors(body.again()(*current, *items(at)))
+        made = scanned_tensors(body.again()(*current, *items(at)))
         return Iteration(TRUE, made[: len(state)], made[len(state) :])
 
     def room(at: int, axis: int, most: float) -> int:
@@ -321,7 +310,7 @@ def scan(
 
     stacks = [_Stack(axis) for axis in out_axes]
     for at in range(length):
-        results = _tensors(_iterate(body, *state, *items(at)))
+        results = scanned_tensors(_iterate(body, *state, *items(at)))
         state = results[: len(state)]
         for output, row in zip(stacks, results[len(state) :], strict=True):
             output.push(row)

@@ -8,13 +8,13 @@ from mlfc.frontend.common.arguments import UnboundedSizeError
 from mlfc.frontend.common.open_sizes import limit_of
 from mlfc.frontend.onnx.registry import Results
 from mlfc.frontend.onnx.scope import Subgraph
-from mlfc.frontend.onnx.values import TensorSequence, Value, describe
+from mlfc.frontend.onnx.values import TensorSequence, Value, as_condition, describe, scanned_tensors
 from mlfc.relay_ir.tensors.dim import bounded
 from mlfc.relay_ir.tensors.loop_procedure import Iteration
 from mlfc.relay_ir.tensors.loops import WhileLoop
 from mlfc.relay_ir.tensors.operations import reshape, scalar
 from mlfc.relay_ir.tensors.ragged import ItemShape, Ragged
-from mlfc.relay_ir.tensors.tensor import Tensor, constant, current_builder, expect
+from mlfc.relay_ir.tensors.tensor import Tensor, constant, current_builder
 from mlfc.tir.dtype import BOOL, INT64
 from mlfc.tir.expr import TRUE, Buffer, Expr, const
 
@@ -79,10 +79,8 @@ class RealLoop:
         if items != self._items:
             self._items = items
             raise _OtherItemsError
-        rows = [x for x in made[count:] if isinstance(x, Tensor)]
-        expect(len(rows) == len(made) - count, "it can scan only tensors")
-        again = _value(going) if self._has_condition else TRUE
-        expect(again.dtype == BOOL, "its condition must be one boolean")
+        rows = scanned_tensors(made[count:])
+        again = _value(as_condition(going)) if self._has_condition else TRUE
         return Iteration(again, self._packed(made[:count]), rows)
 
     def _packed(self, values: Sequence[Value]) -> list[Tensor]:
@@ -134,9 +132,7 @@ class RealLoop:
         return bounded(size, 0, int(room))
 
 
-def _value(x: Value) -> Expr:
-    expect(isinstance(x, Tensor), "its condition must be one boolean")
-    assert isinstance(x, Tensor)
+def _value(x: Tensor) -> Expr:
     element = scalar(x)
     return element if x.value is None else const(x.value.item(), x.dtype)
 
