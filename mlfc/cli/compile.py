@@ -11,6 +11,7 @@ import mlfc
 from mlfc.cli import flags, tvmc
 from mlfc.cli.dumps import Dumps
 from mlfc.cli.files import check_destinations, model_files
+from mlfc.cli.ops import OpsFiles, load_ops
 from mlfc.cli.state_hint import state_hint
 from mlfc.cli.terminal import plain, working
 from mlfc.target.instruction_sets import instruction_set
@@ -62,6 +63,7 @@ def compile_model(
     tuning_records: flags.Records = None,
     rounding: flags.Rounding = None,
     precision: flags.Precision = None,
+    ops: OpsFiles = None,
     dump_code: Annotated[
         list[str] | None,
         Option(metavar="KINDS", help="Write any of relay,tir,ll,asm,c to MODEL.tar.KIND."),
@@ -92,7 +94,7 @@ def compile_model(
     records = record_files(tuning_records) if tuning_records else []
     # Finding external data takes a parse. `export` spares it too, but dumps are written sooner.
     files = model_files(model) if dumps.paths else [model]
-    sources = *files, *records, constants, flags.target_file(target)
+    sources = *files, *records, constants, flags.target_file(target), *load_ops(ops)
     check_destinations([output, *dumps.paths.values()], *sources)
 
     start = time.perf_counter()

@@ -11,6 +11,7 @@ import typer
 from typer import Option
 
 from mlfc.cli import flags
+from mlfc.cli.ops import OpsFiles, load_ops
 from mlfc.cli.terminal import print_table
 from mlfc.support.files import refuse_overwriting
 
@@ -47,6 +48,7 @@ def tune_model(
     pools: flags.Pools = None,
     rounding: flags.Rounding = None,
     precision: flags.Precision = None,
+    ops: OpsFiles = None,
     flush: Annotated[
         bool, Option(help="Time kernels with their weights as cold as in a run of the model.")
     ] = True,
@@ -80,11 +82,12 @@ def tune_model(
     settings = flags.model_options(
         target, input_shapes, dim, constants, bounds, max_ram, pools, rounding, precision, state
     )
+    sources = constants, flags.target_file(target), *load_ops(ops)
     if tasks == "list":
         return _list_tasks(model, settings)
     if output is None:
         raise typer.BadParameter("name the file for the records", param_hint="--output")
-    refuse_overwriting(output, filter(None, (constants, flags.target_file(target))))
+    refuse_overwriting(output, filter(None, sources))
     settings |= {
         "threads": threads,
         "io_in_workspace": io_in_workspace,

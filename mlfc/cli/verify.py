@@ -10,6 +10,7 @@ import mlfc
 from mlfc.cli import flags
 from mlfc.cli.feeds import Fill, FillMode, Inputs, feeds_for, frames_in
 from mlfc.cli.files import read_arrays
+from mlfc.cli.ops import OpsFiles, load_ops
 from mlfc.cli.terminal import print_table, working
 from mlfc.errors import Error, InputError
 from mlfc.frontend import read_model
@@ -42,6 +43,7 @@ def verify_model(
     tuning_records: flags.Records = None,
     rounding: flags.Rounding = None,
     precision: flags.Precision = None,
+    ops: OpsFiles = None,
 ) -> None:
     """Compare a build with onnxruntime or tflite-micro, and name the first node that differs.
 
@@ -55,6 +57,7 @@ def verify_model(
         target, input_shapes, dim, constants, bounds, max_ram, pools, rounding, precision, state
     )
     options |= {"executor": executor, "threads": threads, "records": tuning_records}
+    load_ops(ops)
     if precision and tolerance is None:
         tolerance = HALF_TOLERANCE
     given, is_stream = read_arrays(inputs) if inputs else {}, False

@@ -208,7 +208,7 @@ def _import_node(
     definition = definition_of(domain, node.op_type)
     if definition is None:
         if schema is None or not schemas.has_function_body(node):
-            raise UnsupportedError("it is not supported; define it with mlfc.register_op")
+            raise UnsupportedError("it is not supported; define it with mlfc.register_op (--ops)")
         function = schemas.function_body(node, inputs, schema, scope.opsets[domain])
         return _call(function, inputs, attributes, wanted, scope)
 

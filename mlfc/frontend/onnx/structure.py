@@ -117,5 +117,5 @@ def refuse_unsupported(model: onnx.ModelProto, rewritten: Container[tuple[str, s
         lines = [
             f"  {op}: {first_few(names, _NAMES_SHOWN)}" for op, names in sorted(missing.items())
         ]
-        remedy = "Export the model without them, or define them with mlfc.register_op."
+        remedy = "Export the model without them, or define them with mlfc.register_op (--ops)."
         raise UnsupportedError("\n".join(["these operators are not supported:", *lines, remedy]))
