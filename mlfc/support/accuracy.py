@@ -193,5 +193,5 @@ def _check_classes(given: NDArray[Any], found: _Choices) -> None:
     if found.class_count and len(distinct.union(known)) > found.class_count:
         raise InputError(
             f"the labels include {sorted(distinct.difference(known))}, too many for a model of "
-            f"{found.class_count} classes that chose {listed}; give the classes as the model has them"
+            f"{found.class_count} classes that chose {listed}; give the model's own classes"
         )

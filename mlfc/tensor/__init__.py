@@ -15,16 +15,16 @@ from mlfc.relay_ir.tensors import operations, tensor
 from mlfc.relay_ir.tensors.external import call_external
 from mlfc.tensor import rules
 from mlfc.tensor.checks import checked
-from mlfc.tensor.values import Element, apply, unwrapped, wrapped
+from mlfc.tensor.values import Element, apply, matmul, unwrapped, wrapped
 from mlfc.tensor.values import UserTensor as Tensor
 from mlfc.tir import expr
 from mlfc.tir.dtype import BOOL, INDEX, INT64, UINT8, DType
 from mlfc.tir.expr import Expr
 
 __all__ = [
-    "Tensor", "TensorType", "call_packed", "cast", "compute", "constant", "equal", "erf", "exp",
-    "floor", "log", "matmul", "maximum", "minimum", "position", "reduce", "reshape", "sqrt", "tanh",
-    "transpose", "where",
+    "Tensor", "TensorType", "abs", "call_packed", "cast", "compute", "constant", "cos", "equal",
+    "erf", "exp", "floor", "log", "matmul", "maximum", "minimum", "position", "reduce", "reshape",
+    "sin", "sqrt", "tanh", "transpose", "where",
 ]  # fmt: skip
 
 _REDUCERS = {"sum": "add", "product": "mul", "min": "min", "max": "max"}
@@ -91,12 +91,6 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     return Tensor(operations.transpose(unwrapped(x), list(order)))
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """The product of matrices, or of stacks of them that broadcast."""
-    rules.primitive_for("add", unwrapped(a).dtype)
-    return Tensor(operations.matmul(unwrapped(a), unwrapped(b)))
-
-
 def cast(x: Any, dtype: Any) -> Any:
     """A tensor or an element in another type."""
     return apply(lambda value: expr.cast(value, DType.of(dtype)), x)
@@ -117,9 +111,9 @@ def where(condition: Any, a: Any, b: Any) -> Any:
     return apply(partial(rules.choose, name), condition, a, b, chooses=True)
 
 
-maximum, minimum, exp, log, sqrt, tanh, erf, floor = (
+maximum, minimum, exp, log, sqrt, tanh, erf, floor, sin, cos, abs = (
     partial(apply, partial(rules.calculate, name))
-    for name in ("max", "min", "exp", "log", "sqrt", "tanh", "erf", "floor")
+    for name in ("max", "min", "exp", "log", "sqrt", "tanh", "erf", "floor", "sin", "cos", "abs")
 )
 equal = partial(apply, partial(rules.compare, "eq"))
 

@@ -6,7 +6,7 @@ from mlfc.errors import ModelError
 from mlfc.relay_ir.tensors.operations import DIVISION_BY_ZERO
 from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, current_builder, require
 from mlfc.tir.analyzer import Analyzer
-from mlfc.tir.expr import TRUE, Expr, Load, Op, op
+from mlfc.tir.expr import TRUE, Buffer, Expr, Load, Op, op
 from mlfc.tir.stage import Reduce, extents
 from mlfc.tir.visit import conjunction, substitute
 
@@ -43,6 +43,15 @@ def where_defined(result: Tensor) -> Tensor | None:
     return None if defined is TRUE else compute(shape, defined_at)
 
 
+def check_index(buffer: Buffer, axis: int, index: Expr, analyzer: Analyzer) -> None:
+    """Refuse an index that may lie outside that axis."""
+    if not analyzer.proves((index >= 0) & (index < buffer.shape[axis])):
+        raise ModelError(
+            f"an index on axis {axis} of a tensor of shape {buffer.shape} may be out of range; "
+            "guard it with where, or clamp it with position"
+        )
+
+
 def _negated(condition: Expr) -> Expr:
     match condition:
         case Op("or", (a, b)):
@@ -61,12 +70,8 @@ def _check_reads(value: Expr, analyzer: Analyzer, seen: set[Expr]) -> None:
         _check_reads(otherwise, analyzer.assuming(_negated(test)), set())
         return
     if isinstance(value, Load):
-        for axis, (index, extent) in enumerate(zip(value.indices, value.buffer.shape, strict=True)):
-            if not analyzer.proves((index >= 0) & (index < extent)):
-                raise ModelError(
-                    f"an index on axis {axis} of a tensor of shape {value.buffer.shape} may be out "
-                    "of range; guard it with where, or clamp it with position"
-                )
+        for axis, index in enumerate(value.indices):
+            check_index(value.buffer, axis, index, analyzer)
     for arg in value.args:
         _check_reads(arg, analyzer, seen)
 

@@ -11,11 +11,13 @@ from mlfc.tir.dtype import BOOL, FLOAT32, FLOAT64, INDEX, INT64, UINT8, DType
 from mlfc.tir.expr import Expr, Operand, Symbolic, as_expr, cast, op
 from mlfc.tir.stage import Axis, analyzer_over
 
+_MAX_MULTIPLIED_POWER = 4
+_NUMBERS = {"float", "int", "uint", "index"}
 _KINDS = {
-    ("add", "sub", "mul", "neg", "floordiv", "mod"): ("numbers", {"float", "int", "uint", "index"}),
+    ("add", "sub", "mul", "neg", "floordiv", "mod", "abs", "pow"): ("numbers", _NUMBERS),
     ("div",): ("floats or integers", {"float", "int", "uint"}),
     ("and", "or", "not"): ("booleans or integers", {"bool", "int", "uint", "index"}),
-    ("exp", "log", "sqrt", "tanh", "erf", "floor"): ("floats", {"float"}),
+    ("exp", "log", "sqrt", "tanh", "erf", "floor", "sin", "cos"): ("floats", {"float"}),
 }
 
 
@@ -26,16 +28,6 @@ def as_number(value: Any) -> Any:
     if not isinstance(value, int | float | np.generic):
         raise ModelError(f"an operand is a {type(value).__name__}; make it a tensor with constant")
     return value
-
-
-def as_index(value: Any) -> Expr:
-    """What stands between a tensor's brackets."""
-    if isinstance(value, int | np.integer | Symbolic) or getattr(value, "dtype", None) == INDEX:
-        return as_expr(value)
-    raise ModelError(
-        "a tensor takes whole numbers and indices in its brackets; make an index of an element "
-        "with position, and a slice with compute"
-    )
 
 
 def truth(value: Operand) -> Expr:
@@ -65,6 +57,8 @@ def calculate(name: str, *operands: Operand) -> Expr:
         and any(isinstance(x, float | np.floating) for x in operands)
     ):
         raise ModelError(f"{dtype} and a float would divide as integers; convert with cast")
+    if name == "abs" and dtype == INDEX:
+        return op("max", op("max", values[0], -values[0]), 0)
     if name == "floordiv" and dtype.is_float:
         return _floored_quotient(*values)
     return op(primitive_for(name, dtype), *values)
@@ -76,6 +70,44 @@ def _floored_quotient(a: Expr, b: Expr) -> Expr:
     whole = op("round", (a - rest) / b)
     is_above = op("ne", rest, 0) & op("ne", rest < 0, b < 0)
     return op("select", op("eq", b, 0), a / b, op("select", is_above, whole - 1, whole))
+
+
+def power(base: Operand, exponent: Operand) -> Expr:
+    """`base ** exponent`. That of integers is exact, and wraps as their products do."""
+    x, y = _in_one_type((base, exponent), INDEX)
+    primitive_for("pow", x.dtype)
+    number = None if isinstance(exponent, Expr | Symbolic) else exponent
+    if x.dtype.is_float:
+        if number and number in range(1, _MAX_MULTIPLIED_POWER + 1):
+            return _multiplied(x, int(number))
+        return op("sqrt", x) if number == 0.5 else op("pow", x, y)
+    if any(isinstance(value, float | np.floating) for value in (base, exponent)):
+        raise ModelError(f"{x.dtype} and a float would give an integer power; convert with cast")
+    if number is None:
+        return _integer_power(*(cast(z, INT64) if z.dtype == INDEX else z for z in (x, y)))
+    if number < 0:
+        raise ModelError(f"{x.dtype} cannot hold a negative power; convert with cast")
+    return _multiplied(x, int(number))
+
+
+def _multiplied(x: Expr, count: int) -> Expr:
+    if count < 2:
+        return x if count else as_expr(1, x.dtype)
+    half = _multiplied(x, count // 2)
+    return half * half * x if count % 2 else half * half
+
+
+def _integer_power(x: Expr, y: Expr) -> Expr:
+    """By squaring. A negative power truncates, as `/` does."""
+    result, square = as_expr(1, x.dtype), x
+    for bit in range(x.dtype.bits - x.dtype.is_signed):
+        result = result * op("select", op("ne", op("and", y, 1 << bit), 0), square, 1)
+        square = square * square
+    if not x.dtype.is_signed:
+        return result
+    inverse = op("div", as_expr(1, x.dtype), x)
+    is_odd = op("ne", op("and", y, 1), 0)
+    return op("guard", y < 0, op("select", is_odd, inverse, inverse * inverse), result)
 
 
 def choose(name: str, condition: Operand, a: Operand, b: Operand) -> Expr:

@@ -13,10 +13,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from mlfc.errors import ModelError
-from mlfc.relay_ir.tensors import tensor
+from mlfc.relay_ir.tensors import operations, tensor
 from mlfc.relay_ir.tensors.dim import Dim
 from mlfc.tensor import rules
 from mlfc.tensor.checks import require_defined, where_defined
+from mlfc.tensor.indexing import subscript
 from mlfc.tir.dtype import DType
 from mlfc.tir.expr import TRUE, Expr, op
 from mlfc.tir.visit import conjunction
@@ -54,6 +55,8 @@ class _Value(_Wrapper):
     __truediv__, __rtruediv__ = _arithmetic("div")
     __floordiv__, __rfloordiv__ = _arithmetic("floordiv")
     __mod__, __rmod__ = _arithmetic("mod")
+    __pow__, __rpow__ = _both_ways(lambda a, b: apply(rules.power, a, b))
+    __matmul__, __rmatmul__ = _both_ways(lambda a, b: matmul(a, b))
     __and__, __rand__ = _arithmetic("and")
     __or__, __ror__ = _arithmetic("or")
     __lt__, __gt__ = _comparison("lt")
@@ -62,6 +65,9 @@ class _Value(_Wrapper):
 
     def __neg__(self) -> Any:
         return apply(partial(rules.calculate, "neg"), self)
+
+    def __abs__(self) -> Any:
+        return apply(partial(rules.calculate, "abs"), self)
 
     def __invert__(self) -> Any:
         return apply(partial(rules.calculate, "not"), self)
@@ -102,11 +108,11 @@ class UserTensor(_Value):
     def rank(self) -> int:
         return len(self.shape)
 
-    def __getitem__(self, key: Any) -> Element:
-        indices = unwrapped(key if isinstance(key, tuple | list) else [key])
-        if len(indices) != self.rank:
-            raise ModelError(f"a tensor of rank {self.rank} is given {len(indices)} indices")
-        return Element(unwrapped(self)[[rules.as_index(x) for x in indices]])
+    def __getitem__(self, key: Any) -> Any:
+        # In NumPy a list of numbers picks rows, so only one with indices stands for a tuple.
+        is_index = isinstance(key, list) and (not key or any(isinstance(x, Element) for x in key))
+        picks = key if is_index or isinstance(key, tuple) else [key]
+        return wrapped(subscript(unwrapped(self), unwrapped(picks)))
 
 
 def _on_sizes(function: Callable[[Any, Any], Any]) -> tuple[_Method, _Method]:
@@ -125,6 +131,7 @@ class Size(_Wrapper):
     __truediv__, __rtruediv__ = _on_sizes(operator.truediv)
     __floordiv__, __rfloordiv__ = _on_sizes(operator.floordiv)
     __mod__, __rmod__ = _on_sizes(operator.mod)
+    __pow__, __rpow__ = _on_sizes(lambda a, b: float(a) ** float(b))
     __lt__, __gt__ = _on_sizes(operator.lt)
     __le__, __ge__ = _on_sizes(operator.le)
     __eq__ = _on_sizes(lambda a, b: b is not None and not a - b)[0]
@@ -166,7 +173,19 @@ def unwrapped(value: Any) -> Any:
             return value._inner
         case tuple() | list():
             return tuple(map(unwrapped, value))
+        case slice():
+            return slice(*unwrapped((value.start, value.stop, value.step)))
     return value
+
+
+def matmul(a: UserTensor, b: UserTensor) -> UserTensor:
+    """`a @ b`: the product of vectors, of matrices, or of stacks of those that broadcast."""
+    for x in (a, b):
+        if not isinstance(x, UserTensor):
+            kind = "an element" if isinstance(x, Element) else f"a {type(x).__name__}"
+            raise ModelError(f"a matrix product is given {kind}; make a tensor with constant")
+    rules.primitive_for("add", a._inner.dtype)
+    return UserTensor(operations.as_matrices(operations.matmul, unwrapped(a), unwrapped(b)))
 
 
 def apply(rule: Callable[..., Expr], *operands: Any, chooses: bool = False) -> Any:

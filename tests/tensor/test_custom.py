@@ -190,7 +190,7 @@ def _refuse(x):
         (lambda x: T.compute([5], lambda i: x[i] if i == 2 else -x[i]), {}, "no truth value"),
         (lambda x: T.compute([5], lambda i: T.where(i in (1, 2), x[i], 0)), {}, "no truth value"),
         (lambda x: sum(x), {}, "cannot be iterated"),
-        (lambda x: x + x[5], {}, "may be out of range"),
+        (lambda x: x + x[5], {}, "index 5 is out of range"),
         (lambda x: x + x[1.5], {}, "whole numbers and indices"),
         (lambda x: x + x[1, 2], {}, "is given 2 indices"),
         (lambda x: x == [1, 2, 3, 4, 5], {}, "an operand is a list"),

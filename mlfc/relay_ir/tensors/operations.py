@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, product
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ from mlfc.relay_ir.tensors.tensor import (
     broadcast_shapes,
     compute,
     elementwise,
+    expect,
     primitive,
     reduce,
     reduce_tuple,
@@ -265,6 +266,15 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return a.broadcast_at((*batch, row, *r)) * b.broadcast_at((*batch, *r, column))
 
     return reduce("add", shape, [same_size(*depths)], term)
+
+
+def as_matrices(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """Their product, where a vector counts as a row on the left and as a column on the right."""
+    expect(a.rank > 0 and b.rank > 0, "a scalar is not a matrix")
+    left = reshape(a, (1, a.size)) if a.rank == 1 else a
+    product = multiply(left, reshape(b, (b.size, 1)) if b.rank == 1 else b)
+    *batch, rows, columns = product.shape
+    return reshape(product, batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))
 
 
 def scalar(x: Tensor) -> Expr:

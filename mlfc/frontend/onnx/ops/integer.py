@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 
 from mlfc.frontend.common.arguments import fitting
 from mlfc.frontend.onnx.ops.indexing import pad
-from mlfc.frontend.onnx.ops.linear import as_matrices, matmul
+from mlfc.frontend.onnx.ops.linear import matmul
 from mlfc.frontend.onnx.ops.quantization import spread
 from mlfc.frontend.onnx.ops.windows import window_over, window_size
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors.nn.convolution import convolve
 from mlfc.relay_ir.tensors.nn.integer_products import narrowest_type
 from mlfc.relay_ir.tensors.nn.window import make_window
-from mlfc.relay_ir.tensors.operations import along, cast, reduce_axes, reshape
+from mlfc.relay_ir.tensors.operations import along, as_matrices, cast, reduce_axes, reshape
 from mlfc.relay_ir.tensors.tensor import Tensor, compute, constant, full
 from mlfc.tir.dtype import INT32
 

@@ -6,14 +6,14 @@ import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from mlfc.errors import ModelError
 from mlfc.frontend.common.arguments import fitting
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors import operations
 from mlfc.relay_ir.tensors.dim import capacity
-from mlfc.relay_ir.tensors.operations import cast, move_axis, reshape
+from mlfc.relay_ir.tensors.operations import as_matrices, cast, move_axis, reshape
 from mlfc.relay_ir.tensors.tensor import (
     Index,
     Tensor,
@@ -34,15 +34,6 @@ _Labels = tuple[str, ...]
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """The product as NumPy has it, so either operand may be a vector."""
     return as_matrices(operations.matmul, a, b)
-
-
-def as_matrices(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
-    """Their product, where a vector counts as a row on the left and as a column on the right."""
-    expect(a.rank > 0 and b.rank > 0, "a scalar is not a matrix")
-    left = reshape(a, (1, a.size)) if a.rank == 1 else a
-    product = multiply(left, reshape(b, (b.size, 1)) if b.rank == 1 else b)
-    *batch, rows, columns = product.shape
-    return reshape(product, batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))
 
 
 @onnx_op("Gemm")
