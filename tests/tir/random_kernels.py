@@ -11,7 +11,8 @@ import numpy as np
 
 from mlfc.tir.dtype import FLOAT32, INT32, INT64
 from mlfc.tir.expr import TRUE, Buffer, Expr, as_expr, cast, op
-from mlfc.tir.scheduling.schedule import Schedule, ScheduleError
+from mlfc.tir.scheduling.nests import ScheduleError
+from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.stage import Kernel, Reduce, make_axes, make_map
 
 

@@ -29,8 +29,9 @@ from mlfc.tir.indexing import coefficient, offset_of
 from mlfc.tir.lowering.threads import distribute
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.scheduling.inner_products import with_loops_replaced
+from mlfc.tir.scheduling.nests import Loop, Nest, Prefetch
 from mlfc.tir.scheduling.rewrites import is_always_read
-from mlfc.tir.scheduling.schedule import Loop, Nest, Prefetch, Schedule
+from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.stage import Axis, Check, Reduce, Stage
 from mlfc.tir.stmt import (
     BOUND,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.expr import ZERO, Buffer, Const, Expr, Var, const
 from mlfc.tir.indexing import ceil_div, round_up
-from mlfc.tir.scheduling.schedule import ScheduleError
+from mlfc.tir.scheduling.nests import ScheduleError
 from mlfc.tir.stmt import (
     BOUND,
     STATUS,

@@ -11,7 +11,7 @@ from mlfc.tir.passes.manager import FunctionPass
 from mlfc.tir.passes.narrow_sizes import knowing_clamps
 from mlfc.tir.passes.plan_scratch import spilled_bytes
 from mlfc.tir.passes.simplify import Simplify, map_children_knowing
-from mlfc.tir.scheduling.schedule import ScheduleError
+from mlfc.tir.scheduling.nests import ScheduleError
 from mlfc.tir.stmt import (
     Allocate,
     For,

@@ -22,6 +22,7 @@ from mlfc.tuning.sketches.gpu_warp_rows import WarpRowSketch
 from mlfc.tuning.sketches.lanes import LaneSketch, lane_operands
 from mlfc.tuning.sketches.panels import PanelSketch
 from mlfc.tuning.sketches.recurrent import RecurrentSketch
+from mlfc.tuning.sketches.scalar_tiled import ScalarTiledSketch
 from mlfc.tuning.sketches.sketch import Sketch, SketchInput
 from mlfc.tuning.sketches.streaming import StreamingSketch
 from mlfc.tuning.sketches.tiled import TiledSketch
@@ -34,6 +35,7 @@ SKETCH_NAMES: dict[type, str] = {
     LaneSketch: "lanes",
     PanelSketch: "panels",
     RecurrentSketch: "recurrent",
+    ScalarTiledSketch: "tiled",
     StreamingSketch: "streaming",
     TiledSketch: "tiled",
     BlockTileSketch: "gpu-tiled",
@@ -75,7 +77,9 @@ def sketch_for(task: SketchInput) -> Sketch:
         return LaneSketch(task, operands)
     if tiled and (instruction := instruction_for(task)):
         return DotSketch(task, instruction)
-    return TiledSketch(task) if tiled and first.axes else StreamingSketch(task)
+    if tiled and first.axes:
+        return TiledSketch(task) if task.machine.vector_bytes else ScalarTiledSketch(task)
+    return StreamingSketch(task)
 
 
 def _gpu_sketch(task: SketchInput) -> Sketch:

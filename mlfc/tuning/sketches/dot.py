@@ -27,7 +27,6 @@ from mlfc.tir.scheduling.tensorize import (
 )
 from mlfc.tir.stage import Axis, Reduce, extents
 from mlfc.tir.stmt import LoopKind
-from mlfc.tuning.sketches.cost import tile_sizes
 from mlfc.tuning.sketches.sketch import (
     MIN_PREFETCHED_BYTES,
     Candidate,
@@ -38,6 +37,7 @@ from mlfc.tuning.sketches.sketch import (
     prefetch_panels,
     vectorize,
 )
+from mlfc.tuning.sketches.tiles import tile_sizes
 from mlfc.tuning.sketches.words import is_dense, runs_in_words
 
 _MAX_ROWS = 14

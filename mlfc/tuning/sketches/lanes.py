@@ -16,7 +16,6 @@ from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.scheduling.tensorize import Operands, fits, operands_of
 from mlfc.tir.stage import Reduce, extents
 from mlfc.tir.stmt import LoopKind
-from mlfc.tuning.sketches.cost import tile_sizes
 from mlfc.tuning.sketches.sketch import (
     Candidate,
     Choices,
@@ -26,6 +25,7 @@ from mlfc.tuning.sketches.sketch import (
     store_vectors,
     vectorize,
 )
+from mlfc.tuning.sketches.tiles import tile_sizes
 from mlfc.tuning.sketches.words import is_dense, runs_in_words
 
 _INSTRUCTION = "vmacc"

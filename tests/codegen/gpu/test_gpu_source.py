@@ -11,7 +11,8 @@ from mlfc.tir import primitives
 from mlfc.tir.dtype import FLOAT32, INDEX, INT64, UINT8, DType
 from mlfc.tir.expr import Buffer, cast
 from mlfc.tir.lowering.lower import lower
-from mlfc.tir.scheduling.schedule import Schedule, ScheduleError
+from mlfc.tir.scheduling.nests import ScheduleError
+from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.stage import Check, Kernel, Map, Reduce, make_axes, make_map
 from mlfc.tir.stmt import LaunchShape
 from mlfc.tir.text import function_text

@@ -7,7 +7,8 @@ from mlfc.tir.dtype import FLOAT32, INDEX, INT32
 from mlfc.tir.evaluate import evaluate_stage
 from mlfc.tir.expr import Buffer, cast, op
 from mlfc.tir.lowering.lower import lower
-from mlfc.tir.scheduling.schedule import Schedule, ScheduleError
+from mlfc.tir.scheduling.nests import ScheduleError
+from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.stage import Axis, Check, Kernel, Reduce, make_map
 from mlfc.tir.text import function_text
 from tests.backends import run_functions, run_schedule

@@ -58,7 +58,8 @@ def test_an_untidy_file_of_version_1_loads_and_is_only_appended_to(tmp_path):
 def test_the_sketches_keep_the_names_that_records_know():
     released = {"blocked", "dot", "streaming", "tiled", "gpu-tiled", "gpu-rows", "gpu-threads"}
     assert released <= set(SKETCH_NAMES.values())
-    assert len(set(SKETCH_NAMES.values())) == len(SKETCH_NAMES)
+    # No machine has both of the tiled sketches, which share their name.
+    assert len(set(SKETCH_NAMES.values())) == len(SKETCH_NAMES) - 1
     assert [x.sketch_name for x in contexts_of(matmuls(32, 48))] == ["tiled"]
 
 
