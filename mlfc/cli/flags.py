@@ -24,6 +24,9 @@ ChosenModule = Annotated[
 Target = Annotated[
     str, Option(metavar="T", help='"llvm" is this CPU; also "llvm -mcpu=haswell", "c" ...')
 ]
+Board = Annotated[
+    str | None, Option("--board", metavar="BOARD", help=f"Run under QEMU on {BOARD_HELP}")
+]
 Threads = Annotated[
     int | None,
     Option(min=1, metavar="N", help="Threads to schedule for.", show_default="the cores here"),

@@ -16,6 +16,7 @@ import mlfc
 from mlfc.cli import flags
 from mlfc.cli.feeds import Fill, FillMode, Inputs, feeds_for, frames_in
 from mlfc.cli.files import check_destinations, read_arrays, write_arrays
+from mlfc.cli.labels import Labels, accuracy_text, labels_for
 from mlfc.cli.terminal import node_list, plain, print_table, working
 from mlfc.errors import InputError, OptionError
 from mlfc.mlf import Module
@@ -40,6 +41,7 @@ def run_model(
         Path | None,
         Option("--outputs", "--output", "-o", metavar="OUT.npz", help="Save the outputs here."),
     ] = None,
+    labels: Labels = None,
     fill_mode: FillMode = Fill.random,
     print_top: Annotated[
         int | None, Option(min=1, metavar="N", help="Print the first output's N largest values.")
@@ -49,9 +51,7 @@ def run_model(
     number: Annotated[int, Option(min=1, metavar="N", help="Runs in each timing.")] = 1,
     threads: Annotated[int | None, Option(min=1, metavar="N", help="Threads to run on.")] = None,
     module_name: flags.ChosenModule = None,
-    board: Annotated[
-        str | None, Option("--board", metavar="BOARD", help=f"Run under QEMU on {flags.BOARD_HELP}")
-    ] = None,
+    board: flags.Board = None,
     probe: Annotated[
         str | None, Option(metavar="TARGET", help="Run on a real Cortex-M, by pyOCD's name for it.")
     ] = None,
@@ -75,6 +75,7 @@ def run_model(
     \b
     mlfc run model.tar --inputs image.npy --print-top 5 --print-time
     mlfc run model.tar --inputs frames.npy --outputs results.npz
+    mlfc run model.tar --inputs samples.npy --labels labels.npy
     mlfc run model.tar --profile --threads 1
     mlfc run model.tar --board cortex-m4 --profile
     mlfc run model.tar --probe nrf52840
@@ -91,15 +92,16 @@ def run_model(
         raise OptionError("--board is emulated and --probe is real; drop one of them")
     if probe is None and (probe_id is not None or overwrite_flash):
         raise OptionError("--probe-id and --overwrite-flash need --probe TARGET")
-    check_destinations([outputs, save_profile], *archive_files(archive), inputs)
+    check_destinations([outputs, save_profile], *archive_files(archive), inputs, labels)
     arrays = read_arrays(inputs) if inputs else {}
+    classes = labels_for(inputs, labels)
     if not on_host:
         module = read_module(archive, module_name)
         ports, infos = module.inputs, module.outputs
     else:
         model = mlfc.load(archive, threads=threads, name=module_name)
         ports, infos = model.inputs, model.outputs
-    stream = frames_in(arrays, ports)
+    stream = frames_in(arrays, ports, are_samples=classes is not None)
     frames = feeds_for(ports, stream or [arrays], fill_mode)
     if board is not None:
         # Imported here so that a run on this machine does not pay for the templates.
@@ -130,6 +132,9 @@ def run_model(
     if print_top:
         first = next(iter(results))
         _print_top(plain(first), results[first], print_top)
+    if classes is not None:
+        runs = [{x.name: from_tensor(run[x.name], x) for x in infos} for run in each]
+        print(f"accuracy: {accuracy_text(runs, infos, classes)}")
     if print_time:
         try:
             _print_time(partial(model.run_tensors, arrays), repeat, number)
@@ -137,7 +142,7 @@ def run_model(
             # These inputs passed once, so a cache is full, or they do not suit its length.
             _print_time(partial(_after_reset, model, arrays), repeat, number)
     times_kernels = on_host and (profile or save_profile)
-    if not (outputs or print_top or print_time or times_kernels):
+    if not (outputs or labels or print_top or print_time or times_kernels):
         for info in infos:
             array = results[info.name]
             print(f"{plain(info.name)}: {array.dtype.name} {list(array.shape)}")

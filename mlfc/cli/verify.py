@@ -10,6 +10,7 @@ import mlfc
 from mlfc.cli import flags
 from mlfc.cli.feeds import Fill, FillMode, Inputs, feeds_for, frames_in
 from mlfc.cli.files import read_arrays
+from mlfc.cli.labels import Labels, accuracy_text, labels_for
 from mlfc.cli.ops import OpsFiles, load_ops
 from mlfc.cli.terminal import print_table, working
 from mlfc.errors import Error, InputError
@@ -25,12 +26,17 @@ if TYPE_CHECKING:
 def verify_model(
     model: flags.ModelPath,
     inputs: Inputs = None,
+    labels: Labels = None,
     fill_mode: FillMode = Fill.random,
     tolerance: Annotated[
         float | None,
         Option(min=0, metavar="X", help="The difference allowed, over the largest magnitude."),
     ] = None,
-    target: flags.Target = "llvm",
+    target: Annotated[
+        str | None,
+        Option(metavar="T", help="As for `mlfc compile`.", show_default="llvm, or the board's"),
+    ] = None,
+    board: flags.Board = None,
     executor: Annotated[str, Option(metavar="aot|graph", help="As for `mlfc compile`.")] = "aot",
     input_shapes: flags.InputShapes = None,
     dim: flags.Dims = None,
@@ -49,10 +55,12 @@ def verify_model(
 
     \b
     mlfc verify model.onnx --inputs in.npz --target c
-    mlfc verify model.tflite --inputs frames.npy
+    mlfc verify model.tflite --inputs frames.npy --labels labels.npy --board cortex-m4
     """
     from mlfc.reports.comparison import HALF_TOLERANCE, Verification
 
+    if target is None:
+        target = "llvm" if board is None else _target_of(board)
     options = flags.model_options(
         target, input_shapes, dim, constants, bounds, max_ram, pools, rounding, precision, state
     )
@@ -61,21 +69,23 @@ def verify_model(
     if precision and tolerance is None:
         tolerance = HALF_TOLERANCE
     given, is_stream = read_arrays(inputs) if inputs else {}, False
+    classes = labels_for(inputs, labels)
 
     def frames(ports: Sequence[TensorInfo], count: int) -> list[Arrays]:
         nonlocal is_stream
-        stream = frames_in(given, ports)
-        is_stream, stream = bool(stream), stream or [given] * count
+        stream = frames_in(given, ports, are_samples=classes is not None)
+        is_stream, stream = bool(stream), stream or [given] * (count if classes is None else 1)
         pairs = zip(feeds_for(ports, stream, fill_mode), stream, strict=True)
         return [_as_run_takes(ports, *pair) for pair in pairs]
 
     outcomes: list[Outcome] = []
     with working("verifying"):
-        peer, runs = _beside_peer(model, Verification(mlfc.build, options, frames, tolerance))
+        job = Verification(mlfc.build, options, frames, tolerance, board)
+        peer, runs = _beside_peer(model, job)
         try:
             for outcome in runs:
                 outcomes.append(outcome)
-                if any(x.matters for x in outcome.differences):
+                if outcome.differs and classes is None:
                     break
         except InputError:
             # A cache may refuse to take the same inputs again.
@@ -88,14 +98,19 @@ def verify_model(
         for x in worst
     ]
     print_table([("output", "difference", "tolerance", ""), *rows], [1, 2])
-    if not any(x.matters for x in worst):
-        if len(outcomes) > 1:
-            print(f"frames: {len(outcomes):,}")
+    wrong = next((number for number, x in enumerate(outcomes) if x.differs), None)
+    if wrong is None and len(outcomes) > 1:
+        print(f"frames: {len(outcomes):,}")
+    if classes is not None:
+        ours = accuracy_text([x.actual for x in outcomes], outcomes[0].ports, classes)
+        theirs = accuracy_text([x.expected for x in outcomes], outcomes[0].ports, classes)
+        print(f"accuracy: {ours} by mlfc, {theirs} by {peer}")
+    if wrong is None:
         return
 
     with working("looking for the first node that differs"):
-        found = outcomes[-1].find_culprit()
-    when = f" on frame {len(outcomes) - 1}," if is_stream or len(outcomes) > 1 else ""
+        found = outcomes[wrong].find_culprit()
+    when = f" on frame {wrong}," if is_stream or wrong else ""
     where = "in its outputs, though in no node by itself"
     if found:
         node, difference = found
@@ -104,6 +119,12 @@ def verify_model(
         f"the build differs from {peer}{when} {where}; if rounding explains it, raise --tolerance, "
         "and otherwise report it with the model"
     )
+
+
+def _target_of(board: str) -> str:
+    from mlfc.boards.board import find_board
+
+    return find_board(board).target
 
 
 def _beside_peer(path: Path, job: "Verification") -> tuple[str, Iterator["Outcome"]]:

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from mlfc.frontend import AnyModel
 from mlfc.library import Library
 from mlfc.mlf import TensorInfo
-from mlfc.mlf.module import StateInfo
-from mlfc.runtime import Model, load
+from mlfc.reports.builds import Build
 from mlfc.support.arrays import Arrays
 
 _FLOAT_TOLERANCE = 1e-4
@@ -43,10 +42,17 @@ class Culprit(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """How the outputs of one run compare, and a search for the cause, by further builds."""
+    """One run's outputs, how they compare, and a search for the cause, by further builds."""
 
     differences: list[Difference]
     find_culprit: Callable[[], Culprit | None]
+    ports: Sequence[TensorInfo]
+    actual: Arrays
+    expected: Arrays
+
+    @property
+    def differs(self) -> bool:
+        return any(x.matters for x in self.differences)
 
 
 @dataclass(frozen=True)
@@ -58,15 +64,16 @@ class Verification:
     frames: Callable[[Sequence[TensorInfo], int], list[Arrays]]
     """The inputs of each run, given the ports, and how many runs to make if no file says."""
     tolerance: float | None
+    board: str | None = None
 
     @property
     def constants(self) -> Arrays:
         return self.options["constants"] or {}
 
-    def load(self, model: AnyModel, **changes: object) -> tuple[Model, Sequence[StateInfo]]:
-        """A build with these changes to the options, ready to run, and its states."""
+    def load(self, model: AnyModel, **changes: object) -> Build:
+        """A build with these changes to the options, ready to run."""
         library = self.build(model, **{**self.options, **changes})
-        return load(library, threads=self.options["threads"]), library.module.states
+        return Build(library, self.options["threads"], self.board)
 
 
 def compare(

@@ -34,17 +34,20 @@ def beside_onnxruntime(file: ModelFile, job: Verification) -> Iterator[Outcome]:
     """How each run compares. onnxruntime is passed the state by hand."""
     model = self_contained(file)
     del file  # It holds a copy of the weights.
-    built, states = job.load(model)
+    built = job.load(model)
+    states, ports = built.module.states, built.module.outputs
     names = {x.tensor.name for x in states} & {x.name for x in model.graph.input}
     pairs = state_pairs(job.options["state"] or {}, names, output_names(model.graph))
     held = {x.tensor.name: _first(x.tensor) for x in states if x.tensor.name in pairs}
-    frames = job.frames(built.inputs, _RUNS_WITH_STATE if pairs else 1)
+    frames = job.frames(built.module.inputs, _RUNS_WITH_STATE if pairs else 1)
     _keep_every_token(model)
     reference, quantized = reference_runner(model), _rounds_activations(model)
-    for frame in frames:
-        actual, expected = built.run(frame), reference(frame | job.constants | held)
+    for frame, actual in zip(frames, built.stream(frames), strict=True):
+        expected = reference(frame | job.constants | held)
         differences = compare(actual, expected, job.tolerance, quantized=quantized)
-        yield Outcome(differences, partial(_culprit, model, job, frame, held))
+        yield Outcome(
+            differences, partial(_culprit, model, job, frame, held), ports, actual, expected
+        )
         held = {name: expected[output] for name, output in pairs.items()}
 
 
@@ -77,11 +80,12 @@ def _culprit(model: Model, job: Verification, frame: Arrays, held: Arrays) -> Cu
     places = {name: at for name, at in places.items() if expected[name].dtype != object}
 
     def differences(names: Collection[str]) -> list[Difference]:
-        probe, _ = job.load(
+        probe = job.load(
             with_outputs(model, names), max_ram=None, pools=None, state=None, **changes
         )
         quantized = _rounds_activations(model)
-        return compare(probe.run(feeds), expected, job.tolerance, quantized=quantized)
+        (actual,) = probe.stream([feeds])
+        return compare(actual, expected, job.tolerance, quantized=quantized)
 
     if not (found := first_wrong(places, [*map(names_read, nodes)], differences)):
         return None

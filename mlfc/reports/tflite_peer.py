@@ -25,7 +25,8 @@ _RUNS_WITH_STATE = 64
 
 def beside_tflite_micro(file: LiteFile, job: Verification) -> Iterator[Outcome]:
     """How each run compares."""
-    main, (built, states) = file.graphs[0], job.load(file)
+    main, built = file.graphs[0], job.load(file)
+    states, ports = built.module.states, built.module.outputs
     pairs = state_pairs(
         job.options["state"] or {}, [x.name for x in main.inputs], main.named_outputs
     )
@@ -33,7 +34,7 @@ def beside_tflite_micro(file: LiteFile, job: Verification) -> Iterator[Outcome]:
     for x in main.inputs:
         if x.name in job.constants:
             fixed[x.name] = job.constants[x.name].astype(x.dtype.numpy)
-    frames = job.frames(built.inputs, _RUNS_WITH_STATE if states else 1)
+    frames = job.frames(built.module.inputs, _RUNS_WITH_STATE if states else 1)
     is_quantized = any(x.quantization for x in inner_tensors(file))
     exact = job.options["rounding"] in (None, file.rounding)
     differ = partial(compare, tolerance=job.tolerance, quantized=is_quantized, exact=exact)
@@ -48,9 +49,8 @@ def beside_tflite_micro(file: LiteFile, job: Verification) -> Iterator[Outcome]:
         places = {x.name: at for x, (at, _) in inner_tensors(file).items()}
 
         def differences(names: Collection[str]) -> Iterator[Difference]:
-            probe, _ = job.load(showing(file, names), max_ram=None, pools=None)
-            for frame, wanted in zip(stream, expected, strict=True):
-                results = probe.run(frame)
+            probe = job.load(showing(file, names), max_ram=None, pools=None)
+            for results, wanted in zip(probe.stream(stream), expected, strict=True):
                 yield from differ({x: results[x] for x in names if x in results}, wanted)
 
         reads = [[x.name for x in operator.inputs if x] for operator in main.operators]
@@ -60,9 +60,9 @@ def beside_tflite_micro(file: LiteFile, job: Verification) -> Iterator[Outcome]:
         return Culprit(f"operator {at}, a {main.operators[at].code}", found)
 
     # Ours go first, since they check the frames.
-    actual = [built.run(frame) for frame in frames]
+    actual = list(built.stream(frames))
     for number, (ours, theirs) in enumerate(zip(actual, reference(frames), strict=True)):
-        yield Outcome(differ(ours, theirs), partial(culprit, number))
+        yield Outcome(differ(ours, theirs), partial(culprit, number), ports, ours, theirs)
 
 
 def _first(state: StateInfo) -> np.ndarray:
