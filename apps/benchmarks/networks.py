@@ -40,7 +40,8 @@ class Layers(Net):
         shape = (self.width[x] // group, side, side)
         weights = self.random(width, *shape, fan_in=math.prod(shape) / 2)
         pads = [side // 2 if pad is None else pad] * 4
-        window = {"kernel_shape": [side] * 2, "strides": [stride] * 2, "pads": pads}
+        strides = np.broadcast_to(stride, 2).tolist()
+        window = {"kernel_shape": [side] * 2, "strides": strides, "pads": pads}
         return self.Conv(x, weights, self.random(width), group=group, width=width, **window)
 
     def conv(self, x, *arguments, **options):
@@ -57,6 +58,11 @@ class Layers(Net):
 
     def joined(self, *parts):
         return self.Concat(*parts, axis=1, width=sum(self.width[x] for x in parts))
+
+    def split(self, x, *widths):
+        parts = Net.node(self, "Split", x, i64(*widths), axis=1, outputs=len(widths))
+        self.width |= zip(parts, widths, strict=True)
+        return parts
 
     def dense(self, x, width):
         weights = self.random(self.width[x], width, fan_in=self.width[x])
