@@ -208,11 +208,11 @@ def test_a_missing_c_compiler_is_refused_before_any_trial(tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
-def test_a_dynamic_model_is_tuned_at_its_capacity(tmp_path):
+def test_a_dynamic_model_is_tuned_at_the_size_that_ranked_it(tmp_path):
     net, path = Net(), tmp_path / "r.jsonl"
     net.MatMul(net.input(normal(9, 32), declared=["rows", 32]), normal(32, 48))
     dims = {"rows": range(1, 65)}
-    assert any(1 << 30 in x.fills.values() for x in extract_tasks(net.model(), dims=dims))
+    assert any([16] in x.fills.values() for x in extract_tasks(net.model(), dims=dims))
     result = tune(net.model(), records=path, trials=4, threads=1, dims=dims)
     assert (result.trials, result.failures) == (4, 0)
     net.check(records=path, dims=dims)

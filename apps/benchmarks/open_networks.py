@@ -56,7 +56,9 @@ def detector(net: Layers, side: int = 640) -> Ranges:
     found = net.Concat(*map(head, (fine, middle, coarse)), axis=2)
     boxes, classes = net.split(found, 64, 80)
     bins = net.Transpose(net.Reshape(boxes, i64(1, 4, 16, -1)), perm=[0, 2, 1, 3])
-    edges = net.Conv(net.Softmax(bins, axis=1), np.arange(16, dtype=np.float32).reshape(1, -1, 1, 1))
+    edges = net.Conv(
+        net.Softmax(bins, axis=1), np.arange(16, dtype=np.float32).reshape(1, -1, 1, 1)
+    )
     net.Concat(net.Reshape(edges, i64(1, 4, -1)), net.Sigmoid(classes), axis=1)
     return {"height": (32, 1280), "width": (32, 1280)}
 

@@ -8,9 +8,9 @@ from itertools import product
 
 import numpy as np
 
-from mlfc.relay_ir.tensors.ranges import free_sizes
 from mlfc.relay_ir.tensors.sizes import element_at
 from mlfc.relay_ir.tensors.tensor import current_builder
+from mlfc.tir.analysis.skipping import free_sizes
 from mlfc.tir.analyzer import Analyzer, Bounds
 from mlfc.tir.dtype import BOOL, FLOAT32, INDEX, INT32, INT64, Array
 from mlfc.tir.evaluate import evaluate

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from mlfc.errors import UnsupportedError
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INDEX
-from mlfc.tir.expr import ONE, Expr, Op, Symbolic, as_expr, cast, linear, op, terms_of
+from mlfc.tir.expr import ONE, Const, Expr, Op, Symbolic, as_expr, cast, linear, op, terms_of
 
 if TYPE_CHECKING:
     _Number = int
@@ -163,7 +163,15 @@ def _quotient(dividend: int, divisor: int) -> int:
         if low >= 0 and divisor.low > 0:
             fewest = int(low // divisor.high)
         return size_of(op("min", op("max", as_expr(dividend) // divisor.expr, fewest), most))
-    return size_of(as_expr(-dividend if divisor < 0 else dividend) // abs(divisor))
+    return size_of(_divided_once(as_expr(-dividend if divisor < 0 else dividend), abs(divisor)))
+
+
+def _divided_once(index: Expr, divisor: int) -> Expr:
+    """`(x // a + k) // b` as `(x + k*a) // (a*b)`, so that a size stays short layer after layer."""
+    match terms_of(index):
+        case ((Op("floordiv", (x, Const(first))), 1),), constant if first > 0:
+            return (x + constant * int(first)) // (int(first) * divisor)
+    return index // divisor
 
 
 def _remainder(dividend: int, divisor: int) -> int:

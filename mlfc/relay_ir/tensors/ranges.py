@@ -3,29 +3,12 @@
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
+from mlfc.tir.analysis.skipping import free_sizes
 from mlfc.tir.analyzer import Analyzer, Bounds
-from mlfc.tir.expr import FALSE, TRUE, Const, Expr, Op
+from mlfc.tir.expr import FALSE, TRUE, Const, Expr
 from mlfc.tir.visit import conjunction
 
 _MAX_BOXES = 400
-
-
-def free_sizes(*roots: Expr) -> dict[Expr, Bounds]:
-    """The clamped values under `roots` that are read from memory, each with its range."""
-    found: dict[Expr, Bounds] = {}
-    seen, pending = set(roots), list(roots)
-    while pending:
-        match node := pending.pop():
-            case Op("min", (Op("max", (Op("cast"), Const(low))), Const(high))) if _is_size(node):
-                found[node] = Bounds(min(low, high), high)
-            case _:
-                pending += (x for x in dict.fromkeys(node.args) if x not in seen)
-                seen.update(node.args)
-    return found
-
-
-def _is_size(node: Expr) -> bool:
-    return node.dtype.kind == "index" and not node.vars
 
 
 def is_possible(condition: Expr, facts: Iterable[Expr] = ()) -> bool:

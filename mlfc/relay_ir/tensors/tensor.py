@@ -28,7 +28,7 @@ from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Operand, as_expr, 
 from mlfc.tir.procedure import Procedure, Writer
 from mlfc.tir.stage import Axis, Check, Map, Reduce, Stage, make_axes, positions
 from mlfc.tir.stmt import branch
-from mlfc.tir.visit import conjunction
+from mlfc.tir.visit import conjunction, node_count
 
 Shape = tuple[int, ...]
 """The size of each axis. A size may be a `Dim`."""
@@ -370,7 +370,7 @@ def same_size(a: int, b: int) -> int:
         _require_of_sizes(op("eq", gap.expr, 0), "two sizes that must be equal differ")
     elif is_dynamic(gap) or gap:
         raise ModelError(f"the sizes {a} and {b} must be equal")
-    return min((a, b), key=lambda size: (capacity(size), is_dynamic(size)))
+    return min((a, b), key=lambda size: (capacity(size), node_count(as_expr(size))))
 
 
 def _is_one(size: int) -> Expr:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from mlfc.tir.analysis.region import Span, Spans
+from mlfc.tir.analyzer import Analyzer, Bounds
 from mlfc.tir.expr import ONE, TRUE, ZERO, Const, Expr, Op, Var, op, terms_of
 from mlfc.tir.indexing import ceil_div, coefficient, unravel
 from mlfc.tir.stage import Axis, Reduce, Stage, extents
@@ -18,16 +20,54 @@ def size_conditions(condition: Expr) -> list[Expr]:
     return [x for x in conjuncts(condition) if x.buffers and not any(y.vars for y in loads(x))]
 
 
+def free_sizes(*roots: Expr) -> dict[Expr, Bounds]:
+    """The clamped values under `roots` that are read from memory, each with its range."""
+    found: dict[Expr, Bounds] = {}
+    seen, pending = set(roots), list(roots)
+    while pending:
+        match node := pending.pop():
+            case Op("min", (Op("max", (Op("cast"), Const(low))), Const(high))) if _is_size(node):
+                found[node] = Bounds(min(low, high), high)
+            case _:
+                pending += (x for x in dict.fromkeys(node.args) if x not in seen)
+                seen.update(node.args)
+    return found
+
+
+def _is_size(node: Expr) -> bool:
+    return node.dtype.kind == "index" and not node.vars
+
+
+def typical_sizes(*roots: Expr) -> dict[Expr, int]:
+    """For each of the `free_sizes`, the value at which schedules are ranked and measured."""
+    return {
+        size: max(int(low), ceil_div(int(high), _CAPACITY_PER_USE))
+        for size, (low, high) in free_sizes(*roots).items()
+    }
+
+
 def typical_extents(stage: Stage, limits: Mapping[Axis, int] | None = None) -> dict[Axis, int]:
     """How much of each axis a run is expected to cover, or a part of one that has `limits`."""
-    varying = {x for part in size_conditions(stage.needed) for x in part.vars}
-    return {
-        x: min(
-            ceil_div(x.extent, _CAPACITY_PER_USE if x in varying else 1),
-            (limits or {}).get(x, x.extent),
-        )
-        for x in stage.all_axes
-    }
+    return {x: min(n, (limits or {}).get(x, n)) for x, n in _typical_extents(stage).items()}
+
+
+@lru_cache(maxsize=1 << 5)
+def _typical_extents(stage: Stage) -> dict[Axis, int]:
+    found, conditions = {x: x.extent for x in stage.all_axes}, size_conditions(stage.needed)
+    known = {x: Bounds(n, n) for x, n in typical_sizes(*conditions).items()}
+    analyzer = Analyzer(known | {x: Bounds(0, x.extent - 1) for x in stage.all_axes})
+    for condition in map(_undivided, conditions):
+        for axis in (x for x in stage.all_axes if x in condition.vars):
+            count: float = ceil_div(axis.extent, _CAPACITY_PER_USE)
+            match condition:
+                case Op("le", (zero, index)) if zero is ZERO and (
+                    slope := coefficient(index, axis)
+                ):
+                    room = analyzer.bounds(index - axis * slope).high
+                    if not math.isinf(room):
+                        count = room // -slope + 1 if slope < 0 else axis.extent
+            found[axis] = min(found[axis], max(int(count), 1))
+    return found
 
 
 def _undivided(condition: Expr) -> Expr:
@@ -55,6 +95,11 @@ def may_hold_in(condition: Expr, spans: Spans) -> Expr:
             case _:
                 return TRUE
     return substitute(condition, best)
+
+
+def holds_in(condition: Expr, spans: Spans) -> Expr:
+    """A condition that holds only if the given one holds at every point of the spans."""
+    return ~may_hold_in(~_undivided(condition), spans)
 
 
 def spans_along(axes: Sequence[Axis], start: Expr, count: int) -> dict[Axis, Span]:

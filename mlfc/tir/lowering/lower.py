@@ -21,7 +21,7 @@ from mlfc.tir.analysis.region import (
     whole,
     whole_spans,
 )
-from mlfc.tir.analysis.skipping import may_hold_in, size_conditions
+from mlfc.tir.analysis.skipping import holds_in, may_hold_in, size_conditions
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INDEX, INT32
 from mlfc.tir.expr import FALSE, ONE, ZERO, Buffer, Const, Expr, Load, Op, Var, const, op
@@ -92,6 +92,10 @@ class _Place:
     """Conditions on sizes that are read at run time. A tile that nowhere meets one is skipped."""
     hoistable: tuple[Expr, ...] = ()
     """The conditions that read only the kernel's inputs, and never outside them."""
+    tested: Axis | None = None
+    """An axis along which the hints are tested in unrolled loops too."""
+    unswitches: bool = False
+    """Whether the conditions on that axis have yet to be tested for a whole tile."""
 
     def element(self, buffer: Buffer, indices: Sequence[Expr]) -> Load:
         if buffer not in self.windows:
@@ -145,7 +149,9 @@ class _Lowering:
             inner = {var: lower(x, "").body for var, x in self._schedule.inner.items()}
             return with_loops_replaced(nest.stage.body, inner) if inner else nest.stage.body
         hints = self._hints(nest.stage.domain)
-        place = _Place(place.analyzer, spans, place.windows, place.limits, hints=hints)
+        place = _Place(
+            place.analyzer, spans, place.windows, place.limits, hints=hints, tested=nest.tested
+        )
         return branch(conjunction([x for x in hints if not x.vars]), self._nest(nest, place))
 
     def _hints(self, condition: Expr) -> tuple[Expr, ...]:
@@ -189,11 +195,12 @@ class _Lowering:
         def clear_and_update(at: _Place) -> Stmt:
             # The copies host no stage: clearing reads at most the kernel's inputs.
             spatial = [replace(loop) for loop in inner if not nest.reduces(loop)]
-            clear = self._loops(nest, spatial, at, start)
+            clear = self._loops(nest, spatial, replace(at, tested=None), start)
             hints = at.hints + self._hints(stage.where)
-            conditions = tuple(conjuncts(stage.where))
+            conditions = (*(x for x in at.hints if at.tested in x.vars), *conjuncts(stage.where))
             hoistable = tuple(x for x in conditions if self._reads_inputs(stage, x))
             at = replace(at, conditions=conditions, hints=hints, hoistable=hoistable)
+            at = replace(at, tested=None, unswitches=nest.tested is not None)
             return seq(clear, self._loops(nest, inner, at, update))
 
         return self._loops(nest, outer, place, clear_and_update)
@@ -201,6 +208,11 @@ class _Lowering:
     def _loops(self, nest: Nest, loops: Sequence[Loop], place: _Place, body: _Body) -> Stmt:
         if not loops:
             return body(place)
+        if place.unswitches and (edges := _edges(nest, loops, place)) is not None:
+            place = replace(place, unswitches=False)
+            within = replace(place, conditions=tuple(x for x in place.conditions if x not in edges))
+            versions = (self._loops(nest, loops, at, body) for at in (within, place))
+            return branch(conjunction([*edges.values()]), *versions)
         size = next(n for n, loop in enumerate(loops, 1) if not loop.fused)
         group, rest = loops[:size], loops[size:]
 
@@ -311,6 +323,19 @@ def _store(targets: Sequence[Load], values: Sequence[Expr]) -> Stmt:
     return body
 
 
+def _edges(nest: Nest, loops: Sequence[Loop], place: _Place) -> dict[Expr, Expr] | None:
+    """The conditions on the tested axis, each with the test that it holds in all of the tile.
+
+    None while a serial loop that is still to come changes one of them.
+    """
+    own = [x for x in place.conditions if nest.tested in x.vars]
+    if any(x.kind is LoopKind.SERIAL and x.axis in y.vars for x in loops for y in own):
+        return None
+    early = (x for x in own if x in place.hoistable or not x.buffers)
+    tests = {x: place.analyzer.simplify(holds_in(x, place.spans)) for x in early}
+    return {x: test for x, test in tests.items() if test is not FALSE}
+
+
 def _pieces(loop: Loop, inner: Sequence[Loop], place: _Place) -> list[_Piece]:
     analyzer, step = place.analyzer, loop.step
     span = place.spans[loop.axis]
@@ -359,7 +384,7 @@ def _plain_loop(loop: Loop, piece: _Piece, place: _Place, body: _Body) -> Stmt:
     start, stop = ZERO, piece.count
     inner = _enter(place, loop, piece.span(var), place.analyzer.within(var, start, stop))
     ready, inner = inner.take_ready()
-    if loop.kind is LoopKind.SERIAL:
+    if loop.kind is LoopKind.SERIAL or loop.axis is place.tested:
         ready = list(dict.fromkeys(ready + inner.worth_entering(loop.axis)))
     tests = []
     for condition in map(inner.analyzer.simplify, ready):
@@ -397,12 +422,15 @@ def _fused_loop(
         return NOTHING
     analyzer = place.analyzer
     counts = [analyzer.simplify(sum((x.count for x in part), ZERO)) for part in pieces]
+    needed = counts
+    if group[0].kind is LoopKind.PARALLEL:
+        needed = [_needed_count(x, n, place) for x, n in zip(group, counts, strict=True)]
 
     def level(depth: int, remainder: Expr, at: _Place) -> Stmt:
         if depth == len(group):
             return body(at)
         loop, var = group[depth], Var(group[depth].name)
-        stride = math.prod(counts[depth + 1 :], start=ONE)
+        stride = math.prod(needed[depth + 1 :], start=ONE)
 
         def choose(options: Sequence[_Piece], first: Expr, known: Analyzer) -> Stmt:
             piece, *others = options
@@ -415,13 +443,13 @@ def _fused_loop(
             return branch(here, taken, choose(others, first + piece.count, known.assuming(~here)))
 
         known = at.analyzer.within(var, 0, counts[depth])
-        return Let(var, remainder // stride, choose(pieces[depth], ZERO, known))
+        position = remainder // stride
+        if any(x.buffers for x in needed[1:]):
+            # An analyzer finds no bounds for a quotient of run-time values.
+            position = op("min", op("max", position, 0), counts[depth] - 1)
+        return Let(var, position, choose(pieces[depth], ZERO, known))
 
     fused = Var("task")
-    needed = list(counts)
-    first = next((n for n, count in enumerate(counts) if count is not ONE), 0)
-    if group[0].kind is LoopKind.PARALLEL and not group[first].cuts:
-        needed[first] = _needed_count(group[first], counts[first], place)
     total = math.prod(needed, start=ONE)
     return For(fused, ZERO, total, level(0, fused, place), group[0].kind)
 
@@ -431,7 +459,10 @@ def _needed_count(loop: Loop, count: Expr, place: _Place) -> Expr:
     var, analyzer = Var(loop.name), place.analyzer
     span = Span(place.spans[loop.axis].start + var * loop.step, const(loop.step))
     inner = _enter(place, loop, span, analyzer.within(var, ZERO, count))
+    short = sum(cut % loop.step > 0 for cut in loop.cuts)
+    if count is ONE or (loop.cuts and place.spans[loop.axis].start is not ZERO):
+        return count
     for condition in map(inner.analyzer.simplify, inner.worth_entering(loop.axis)):
         if narrowed := _narrow(var, ZERO, count, condition, analyzer):
-            count = analyzer.simplify(op("max", narrowed[1], 0))
+            count = analyzer.simplify(op("min", count, op("max", narrowed[1], 0) + short))
     return count

@@ -52,6 +52,8 @@ class Nest:
     prefetches: tuple[Prefetch, ...] = ()
     fetches_at: Loop | None = None
     """The loop that starts by asking for the stage's own data."""
+    tested: Axis | None = None
+    """The axis whose unrolled positions stop at the size that a run gives it."""
 
     def loop(self, name: str) -> Loop:
         for loop in self.loops:

@@ -124,6 +124,17 @@ class Schedule(StagePrimitives, KernelPrimitives):
         self[stage].loop(loop).kind = LoopKind.UNROLLED
 
     @primitive
+    def stop_at_size(self, stage: str, axis: str, /) -> None:
+        """Skip the unrolled positions of an axis that lie beyond the size that a run gives it.
+
+        A reduction's loops are unswitched, so that only the tiles at an edge test each position.
+        """
+        nest = self[stage]
+        nest.tested = next((x for x in nest.stage.axes if x.name == axis), None)
+        if nest.tested is None:
+            raise ScheduleError(f"{stage} has no axis {axis}")
+
+    @primitive
     def vectorize(self, stage: str, loop: str, /) -> None:
         self[stage].loop(loop).kind = LoopKind.VECTORIZED
 

@@ -46,8 +46,8 @@ class Job:
 
     candidate: Module
     default: Module
-    fills: Mapping[str, int] = field(default_factory=dict)
-    """The inputs that take one value throughout. The others are random."""
+    fills: Mapping[str, int | list[int]] = field(default_factory=dict)
+    """The inputs that take given values, or one throughout. The others are random."""
     seconds: float = 0.1
     """The least time to spend timing."""
     flush_bytes: int = 0

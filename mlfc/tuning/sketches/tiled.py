@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mlfc.tir.analysis.patterns import iteration_count
+from mlfc.tir.analysis.skipping import size_conditions
 from mlfc.tir.indexing import ceil_div
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tuning.sketches.cost import estimate_cycles
@@ -64,7 +65,11 @@ class TiledSketch(TiledReduction):
             panel = tile = parallelize(schedule, root, shared, self._threads)[-1]
         elif self._threads > 1:
             schedule.parallel(root, schedule.fuse(root, shared))
-        self._hold_tile(schedule, total, [] if roles.window is None else [roles.window])
+        window = [] if roles.window is None or self._finds_edges() else [roles.window]
+        self._hold_tile(schedule, total, window)
+        if roles.row is not None and self._rows_vary():
+            for stage in (total, root):
+                schedule.stop_at_size(stage, roles.row.name)
         steps = self._steps(schedule, total, tiling)
         schedule.compute_at(total, root, tile)
         if packed and not self._has_constant_weights():
@@ -78,6 +83,20 @@ class TiledSketch(TiledReduction):
         if steps:
             self._prefetch_rows(schedule, total, steps, tile, tiling)
         return schedule
+
+    def _rows_vary(self) -> bool:
+        return any(self._roles.row in x.vars for x in size_conditions(self._roles.stage.domain))
+
+    def _finds_edges(self) -> bool:
+        """Whether each tap tests for both edges of the image, which then need no code of their own.
+
+        Taps that share their vectors must stay unrolled.
+        """
+        return self._rows_vary() and self._workload.broadcasts
+
+    def _set_borders_apart(self, schedule: Schedule, root: str, tiling: RegisterTiling) -> None:
+        if not self._finds_edges():
+            super()._set_borders_apart(schedule, root, tiling)
 
     def _steps(self, schedule: Schedule, total: str, tiling: RegisterTiling) -> _Steps | None:
         """The reduction's innermost loop, unless that is the window."""

@@ -244,7 +244,7 @@ class TiledReduction:
             match condition:
                 case Op("le", (_, index)) if slope := coefficient(index, row):
                     room = stage.analyzer.bounds(index - row * slope).low
-                    if math.isinf(room):
+                    if math.isinf(room) or (index.buffers and self._task.machine.vector_bytes):
                         continue
                     if slope > 0:
                         start = max(start, ceil_div(-int(room), slope))

@@ -8,8 +8,9 @@ from functools import cached_property
 
 from mlfc.relay_ir.graph import FusedGraph
 from mlfc.tir.analysis.patterns import iteration_count
+from mlfc.tir.analysis.skipping import typical_sizes
 from mlfc.tir.dtype import INDEX, Array
-from mlfc.tir.expr import Buffer
+from mlfc.tir.expr import Buffer, Const, Load
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import Kernel
 from mlfc.tir.visit import loads, walk
@@ -46,10 +47,10 @@ class Workload:
         return max(1, self.count * sum(map(iteration_count, self.kernel.stages)))
 
     @cached_property
-    def fills(self) -> dict[str, int]:
-        """For each input that may not be random because positions depend on it, its value.
+    def fills(self) -> dict[str, int | list[int]]:
+        """For each input that may not be random because positions depend on it, its values.
 
-        An index is zero. A dynamic size is clamped where it is read, and so gets its capacity.
+        An index is zero. A size that varies is typical, as it was when the schedules were ranked.
         """
         indices: set[Buffer] = set()
         sizes: set[Buffer] = set()
@@ -59,11 +60,21 @@ class Workload:
             if isinstance(stage, Procedure):
                 indices.update(stage.inputs)
                 sizes.clear()
-        return {
+        fills: dict[str, int | list[int]] = {
             x.name: _ANY_SIZE if x in sizes and x.dtype.bits >= 32 else 0
             for x in self.kernel.inputs
             if x in indices and x.dtype.kind in ("int", "uint", "index")
         }
+        return fills | {x.name: values for x, values in self._sizes_read().items() if x in sizes}
+
+    def _sizes_read(self) -> dict[Buffer, list[int]]:
+        found: dict[Buffer, list[int]] = {}
+        exprs = (x for stage in self.kernel.stages for x in stage.exprs)
+        for size, value in typical_sizes(*exprs).items():
+            match loads(size):
+                case [Load(buffer, (Const(at),))] if buffer.dtype.kind == "int":
+                    found.setdefault(buffer, [0] * buffer.size)[at] = value
+        return found
 
 
 def extract_workloads(graph: FusedGraph) -> list[Workload]:

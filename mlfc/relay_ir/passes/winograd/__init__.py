@@ -9,19 +9,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from mlfc.relay_ir.graph import Graph, Node, merge_origins
 from mlfc.relay_ir.passes.winograd.convolution import TAPS, Convolution, recognize
 from mlfc.relay_ir.passes.winograd.outliers import Outliers, find_outliers, importances_of
+from mlfc.relay_ir.tensors.dim import greatest, is_dynamic
 from mlfc.relay_ir.tensors.operations import MAX_OPERANDS
 from mlfc.target import Machine
 from mlfc.tir.analysis.blocks import by_position
 from mlfc.tir.analysis.patterns import reads_in_place
+from mlfc.tir.analysis.skipping import typical_extents
 from mlfc.tir.dtype import FLOAT32, Array
 from mlfc.tir.expr import Buffer, Expr, Var, op
-from mlfc.tir.indexing import ceil_div, round_up
+from mlfc.tir.indexing import ceil_div, ravel, round_up
 from mlfc.tir.stage import Axis, Map, Reduce, Stage, extents, make_map, positions
 from mlfc.tir.visit import replace_node, substitute
 
@@ -32,6 +35,8 @@ _MEMORY_BYTES_PER_CYCLE = 8
 _TRANSFORM_CYCLES = {2: 4.5, 4: 5.5, 6: 7.5}
 """For each 64 bytes of a transformed tile, with writing it and reading it back."""
 _MIN_GAIN = 1.1
+_CACHED_WEIGHTS = 0.75
+"""The share of the second cache that weights can take, and stay there."""
 
 
 def use_winograd(graph: Graph, machine: Machine) -> Graph:
@@ -47,7 +52,7 @@ def use_winograd(graph: Graph, machine: Machine) -> Graph:
             continue
         if (importances := importances_of(taps := conv.taps(constants))) is None:
             continue
-        image, products, result = _transformed(conv, size, taps, constants)
+        image, products, result = _transformed(conv, size, taps, constants, machine)
         outliers = find_outliers(
             conv, size, taps, importances, machine.vector_bytes // 4, constants
         )
@@ -86,7 +91,8 @@ def _finished(epilogue: Stage, result: Stage, outliers: Outliers) -> Stage:
 
 def _best_size(conv: Convolution, machine: Machine) -> int | None:
     lanes = machine.vector_bytes // 4
-    images, image = math.prod(extents(conv.batch)), [axis.extent for axis, _ in conv.window]
+    typical = typical_extents(conv.stage)
+    images, image = math.prod(typical[x] for x in conv.batch), [typical[x] for x, _ in conv.window]
     channels, filters = conv.channel.extent, round_up(conv.filter.extent, lanes)
 
     def product_cycles(rows: float, matrices: int) -> float:
@@ -163,30 +169,67 @@ def _apply_twice(
     return _apply(matrix, columns, column, by_parity=by_parity)
 
 
+class _Tiles(NamedTuple):
+    """The axes along which the transformed tiles are stored."""
+
+    axes: Sequence[Axis]
+    domain: Expr
+    place: Sequence[Expr]
+    """In terms of those axes: which image of the batch a tile is in, and its row and column."""
+    own: Sequence[Expr]
+    """In terms of the convolution's axes: the position of the tile that holds a result."""
+
+
+def _arrange_tiles(conv: Convolution, size: int, machine: Machine) -> _Tiles:
+    """By image, row and column, which lets a chain take some rows at a time.
+
+    But where sizes vary, `fuse` cannot merge those axes, and each short row would fetch all the
+    weights. So unless these stay in cache, a run's tiles lie end to end along one axis.
+    """
+    axes, counts = (*conv.batch, *conv.tiles(size)), conv.tile_counts(size)
+    own = (*conv.batch, *(x // size for x, _ in conv.window))
+    weight_bytes = (size + 2) ** 2 * conv.channel.extent * conv.filter.extent * FLOAT32.bytes
+    if not is_dynamic(*counts) or weight_bytes <= machine.l2_bytes * _CACHED_WEIGHTS:
+        return _Tiles(axes, conv.domain(axes, counts), positions(axes), own)
+    tile = Axis("tile", math.prod(extents(axes)))
+    rest, place = positions([tile])[0], list[Expr]()
+    for axis, count in zip(reversed(axes), reversed(counts), strict=True):
+        divisor = greatest(count, 1)
+        place.insert(0, op("min", op("max", rest % divisor, 0), axis.extent - 1))
+        rest //= divisor
+    return _Tiles([tile], conv.domain([tile], [math.prod(counts)]), place, [ravel(own, counts)])
+
+
 def _transformed(
-    conv: Convolution, size: int, taps: Array, constants: dict[Buffer, Array]
+    conv: Convolution, size: int, taps: Array, constants: dict[Buffer, Array], machine: Machine
 ) -> tuple[Stage, Stage, Stage]:
     stage, span = conv.stage, range(size + 2)
     for_image, for_weights, for_result = _matrices(size)
     (height, _), (width, _) = conv.window
     point = Axis("a", len(span)), Axis("b", len(span))
-    tiles = conv.tiles(size)
-    top, left = (x * size for x in positions(tiles))
+    tiles = _arrange_tiles(conv, size, machine)
+    *batch, row, column = tiles.place
+    top, left = row * size, column * size
 
     pixels = [[op("guard", *conv.pixel(top + i, left + j), 0) for j in span] for i in span]
     spectrum = _apply_twice(for_image, pixels, *point, by_parity=True)
-    image = make_map("tiles", [*point, *conv.batch, *tiles, conv.channel], spectrum).simplified()
+    spectrum = substitute(spectrum, dict(zip(conv.batch, batch, strict=True)))
+    image = make_map("tiles", [*point, *tiles.axes, conv.channel], spectrum)
+    image = replace(image, domain=tiles.domain).simplified()
 
     weights = Buffer("constant", (*extents(point), *taps.shape[2:]), FLOAT32)
     both = np.kron(for_weights, for_weights).astype(np.float32)
     constants[weights] = (both @ taps.reshape(TAPS**2, -1)).reshape(weights.shape)
 
-    axes = (*point, *conv.batch, *tiles, conv.filter)
+    axes = (*point, *tiles.axes, conv.filter)
     term = image.output[positions(image.axes)] * weights[(*point, conv.channel, conv.filter)]
     sums = Buffer("products", extents(axes), FLOAT32)
-    products = Reduce((sums,), axes, (term,), (conv.channel,), "add")
+    products = Reduce((sums,), axes, (term,), (conv.channel,), "add", domain=tiles.domain)
 
-    own = (*conv.batch, height // size, width // size, conv.filter)
-    gathered = [[sums[(a, b, *own)] for b in span] for a in span]
+    gathered = [[sums[(a, b, *tiles.own, conv.filter)] for b in span] for a in span]
     value = _apply_twice(for_result, gathered, height, width, by_parity=False)
-    return image, products, Map(stage.outputs, stage.axes, (value,)).simplified()
+    return (
+        image,
+        products,
+        Map(stage.outputs, stage.axes, (value,), domain=stage.domain).simplified(),
+    )

@@ -68,10 +68,11 @@ def find_outliers(
     flags = Buffer("outliers", (*batch, rows, columns), INT32)
     direct = Buffer("direct", (*batch, rows * size, columns * size, filters), FLOAT32)
 
-    code = Writer()
+    code, counts = Writer(), conv.tile_counts(size)
     with (
-        code.loops((*batch, rows), LoopKind.PARALLEL) as (*image, row),
-        code.loop(columns) as column,
+        code.when(conv.taken),
+        code.loops(counts[:-1], LoopKind.PARALLEL) as (*image, row),
+        code.loop(counts[-1]) as column,
     ):
         corner = (*image, row * size, column * size)
         uneven = _is_uneven(code, magnitudes.output, corner, size)
@@ -127,7 +128,10 @@ def _magnitudes(conv: Convolution, size: int, importances: Buffer) -> Stage:
     inside, data = conv.pixel(*positions(places))
     term = _bits(op("abs", data * importances[measure, conv.channel]))
     output = Buffer("magnitudes", extents(axes), INT32)
-    return Reduce((output,), axes, (term,), (conv.channel,), "max", inside).simplified()
+    *batch, rows, columns = conv.tile_counts(size)
+    domain = conv.domain(axes[:-1], [*batch, *(n * size + TAPS - 1 for n in (rows, columns))])
+    stage = Reduce((output,), axes, (term,), (conv.channel,), "max", inside, domain=domain)
+    return stage.simplified()
 
 
 def _is_uneven(code: Writer, magnitudes: Buffer, corner: Sequence[Expr], size: int) -> Expr:

@@ -1,7 +1,7 @@
 """Resizes one axis at a time, from tables of places and weights that fold into constants."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -141,6 +141,9 @@ def resample(
     y = x if isinstance(method, Rounding) else in_floats(x)
     # Axes that shrink go first, and then the later ones, which cost most for each element.
     for scaling in sorted(scalings, key=lambda s: (capacity(s.size) > capacity(s.extent), -s.axis)):
+        if isinstance(method, Rounding) and (times := _repeats(scaling, method, precision)):
+            y = _repeated(y, scaling.axis, times)
+            continue
         at, extent = scaling.coordinates(precision), scaling.extent
         if isinstance(method, Rounding):
             y = pick(y, scaling.axis, nearest_taps(_rounded(at, method, scaling)).within(extent))
@@ -155,6 +158,26 @@ def resample(
         outside = (at < 0) | (at > scaling.extent - 1)
         y = where(outside, cast(constant(fill), y.dtype), y)
     return y
+
+
+def _repeats(scaling: Scaling, rounding: Rounding, precision: DType) -> int:
+    """How often each element is repeated, if that is all that happens to an extent that varies."""
+    extent, alignment = scaling.extent, scaling.alignment
+    if not is_dynamic(extent) or isinstance(alignment, Crop) or alignment is Alignment.CORNERS:
+        return 0
+    times = scaling.size // extent
+    if is_dynamic(times) or scaling.size != extent * times or isinstance(scaling.scale, Tensor):
+        return 0
+    full = replace(scaling, extent=capacity(extent), size=capacity(extent) * times)
+    if times < 2 or full.fixed_scale != times:
+        return 0
+    places = _rounded(full.coordinates(precision), rounding, full).value
+    return times if np.array_equal(np.asarray(places), np.arange(full.size) // times) else 0
+
+
+def _repeated(x: Tensor, axis: int, times: int) -> Tensor:
+    shape = with_item(x.shape, axis, x.shape[axis] * times)
+    return compute(shape, lambda i: x[with_item(i, axis, i[axis] // times)])
 
 
 def _rounded(at: Tensor, rounding: Rounding, scaling: Scaling) -> Tensor:

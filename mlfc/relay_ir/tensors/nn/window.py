@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from mlfc.relay_ir.tensors.dim import capacity, greatest, least
+from mlfc.relay_ir.tensors.dim import capacity, greatest, is_dynamic, least
 from mlfc.relay_ir.tensors.tensor import expect
 from mlfc.tir.expr import Expr
 from mlfc.tir.indexing import ceil_div
@@ -38,6 +38,13 @@ class Slide:
     def reach(self) -> int:
         return (self.size - 1) * self.dilation + 1
 
+    @property
+    def may_pass_the_end(self) -> bool:
+        """False if the count is just that of the positions which end within the extent."""
+        return self.count != greatest(
+            (self.before + self.extent - self.reach) // self.stride + 1, 0
+        )
+
 
 @dataclass(frozen=True)
 class Window:
@@ -66,12 +73,13 @@ class Window:
         return [i * slide.stride + k * slide.dilation - slide.before for i, k, slide in parts]
 
     def inside(self, at: Sequence[Expr], tap: Sequence[Expr], *, padded: bool = False) -> Expr:
-        return conjunction(
-            [
-                (i >= -slide.before * padded) & (i < slide.extent + slide.after * padded)
-                for i, slide in zip(self.source(at, tap), self.slides, strict=True)
-            ]
-        )
+        def on_axis(i: Expr, slide: Slide) -> Expr:
+            begun = i >= -slide.before * padded
+            if is_dynamic(slide.extent) and not slide.may_pass_the_end:
+                return begun
+            return begun & (i < slide.extent + slide.after * padded)
+
+        return conjunction([*map(on_axis, self.source(at, tap), self.slides)])
 
 
 def make_window(
