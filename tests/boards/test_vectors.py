@@ -84,6 +84,18 @@ def bytes_():
 
 
 @cache
+def padded():
+    """Whole vectors of its taps are the padding's value, which is not zero."""
+    net, i16 = Net(21), np.int16
+    x = net.DequantizeLinear(net.input(integers(1, 7, 17).astype(i16)), f32(0.05), i16(-4605))
+    weights = net.DequantizeLinear(integers(2, 17, 3), f32(0.002))
+    y = net.Conv(net.Transpose(x, perm=[0, 2, 1]), weights, dilations=[2], pads=[2, 2])
+    return net.model(
+        net.Transpose(net.QuantizeLinear(y, f32(0.1), i16(7)), perm=[0, 2, 1])
+    ), net.feeds
+
+
+@cache
 def built(case, target):
     """The module, and the outputs of its fallbacks on the host."""
     model, feeds = case()
@@ -131,7 +143,7 @@ def test_floats_are_loaded_by_eights_on_a_scalar_fpu(command, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [bytes_, floats, halves])
+@pytest.mark.parametrize("case", [bytes_, floats, halves, padded])
 def test_gcc_loads_no_constant_vector_whose_length_it_would_misjudge(case, tmp_path):
     write_project(built(case, M55.target)[0], M55.name, tmp_path)
     command = [*compiler("gcc", M55), "-O2", "-S", "-o-", KERNELS]

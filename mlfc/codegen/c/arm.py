@@ -19,9 +19,10 @@ from mlfc.codegen.c.vectors import (
     tile_vectors,
     vector_type,
 )
-from mlfc.tir.dtype import DType
-from mlfc.tir.expr import Buffer, Expr, Load, Op
-from mlfc.tir.stmt import Stmt, Store
+from mlfc.tir.dtype import INT32, DType
+from mlfc.tir.expr import Buffer, Const, Expr, Load, Op
+from mlfc.tir.stmt import Function, Stmt, Store, all_expressions
+from mlfc.tir.visit import walk
 
 _ARM = "defined(__arm__) || defined(__ICCARM__)"
 _ACLE = "#if !defined(__GNUC__)\n#include <arm_acle.h>\n#endif"
@@ -351,6 +352,15 @@ _SCALARS = {"load_word": _LOAD_WORD, "fused": FUSED, "from_half": _FROM_HALF, "t
 """The functions that fallbacks call."""
 
 
+# gcc 12.2 would join known words that a vector loads into a constant: see `broadcast`.
+_OPAQUE_WORD = """MLFC_INLINE int32_t opaque_word(int32_t a) {
+#if defined(__GNUC__) && !defined(__clang__) && defined(__ARM_FEATURE_MVE)
+  __asm__("" : "+r"(a));
+#endif
+  return a;
+}"""
+
+
 def _helium_call(row: VectorInstruction, args: Sequence[Text]) -> Text:
     floats, result = "floats_t" in row.types, row.types[0]
     fallback = row.fallback(4)
@@ -366,6 +376,13 @@ def _is_in_helium(expr: Expr) -> bool:
     return expr.dtype.lanes > 1 and expr.dtype.bytes > 4
 
 
+def _may_be_padding(word: Expr) -> bool:
+    """A vector of zeros needs no load, so those do not count."""
+    if isinstance(word, Const):
+        return bool(word.value)
+    return any(isinstance(x, Op) and x.name == "guard" for x in walk(word))
+
+
 class ArmBody(CursorBody):
     """The `Body` of the target `c` for any core but one with RISC-V's vectors."""
 
@@ -373,6 +390,14 @@ class ArmBody(CursorBody):
         super().__init__(printer)
         self._tiles: dict[Expr, Text] = {}
         """The variable that stands for each vector of a tile."""
+        self._read_by_vectors: set[Buffer] = set()
+
+    def prologue(self, function: Function) -> None:
+        super().prologue(function)
+        nodes = walk(*all_expressions(function.body))
+        self._read_by_vectors = {
+            x.buffer for x in nodes if isinstance(x, Load) and _is_in_helium(x)
+        }
 
     def _type(self, dtype: DType) -> str:
         if dtype.lanes == 1:
@@ -386,6 +411,12 @@ class ArmBody(CursorBody):
         for vector in vectors:
             self._tiles[vector] = name = Text(self.names.fresh(f"{self.names(buffer)}_v"))
             self.line(f"{self._type(vector.dtype)} {name.code};")
+
+    def _stored(self, store: Store) -> Text:
+        text, word = super()._stored(store), store.value
+        if store.buffer in self._read_by_vectors and word.dtype == INT32 and _may_be_padding(word):
+            return self._use(function_call("opaque_word", [text], _OPAQUE_WORD))
+        return text
 
     def _single(self, stmt: Stmt) -> None:
         if not isinstance(stmt, Store) or stmt.value.dtype.lanes == 1:

@@ -158,8 +158,8 @@ class Body:
 
     def _single(self, stmt: Stmt) -> None:
         match stmt:
-            case Store(buffer, (index,), value):
-                text = self._value(value).code
+            case Store(buffer, (index,)):
+                text = self._stored(stmt).code
                 self.line(f"{self._buffer(buffer)}[{self._value(index).code}] = {text};")
                 self._available.overwrite([buffer])
             case For(var, start, stop, body):
@@ -196,6 +196,9 @@ class Body:
                 self.line(f"return {self._value(status).code};")
             case _:
                 raise TypeError(f"cannot print this {type(stmt).__name__}")
+
+    def _stored(self, store: Store) -> Text:
+        return self._value(store.value)
 
     def _allocate(self, buffer: Buffer, pointer: Expr | None, body: Stmt) -> None:
         if pointer is not None:
