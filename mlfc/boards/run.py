@@ -21,6 +21,8 @@ from mlfc.support.arrays import Arrays
 
 log = logging.getLogger("mlfc")
 
+_SECONDS, _SECONDS_A_FRAME = 300, 5
+
 
 @dataclass(frozen=True)
 class CallProfile:
@@ -52,7 +54,7 @@ def run_on_board(
     inputs: Arrays,
     *,
     profile: bool = False,
-    timeout: float = 300,
+    timeout: float = _SECONDS,
     compiler: str = "gcc",
 ) -> BoardRun:
     """The outputs and the costs of one inference on the named board, under its emulator.
@@ -71,18 +73,20 @@ def stream_on_board(
     frames: Iterable[Arrays],
     *,
     profile: bool = False,
-    timeout: float = 300,
+    timeout: float | None = None,
     compiler: str = "gcc",
 ) -> list[BoardRun]:
     """One inference for each frame of inputs, in order, with the state carried over.
 
-    `timeout` is for all of them together.
+    `timeout` is for all of them together, and by default grows with their number.
     """
     chosen = find_board(board)
     firmware = describe(module, chosen)
     packed = pack_frames(module, frames)
     if not packed:
         return []
+    if timeout is None:
+        timeout = _SECONDS + _SECONDS_A_FRAME * (len(packed) - 1)
     files = {**project_files(firmware, chosen), "inputs.bin": b"".join(packed)}
     require_tools(chosen, compiler)
     variant = [f"PROFILE={int(profile)}", f"COMPILER={compiler}"]
