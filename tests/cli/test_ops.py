@@ -68,6 +68,8 @@ def test_each_file_has_its_own_neighbours_and_the_last_wins(cli):
         ("ops", "x = 1".encode("utf-16"), "is not Python in UTF-8"),
         ("ops", b"", "it is empty"),
         ("gains", b"\nGAIN = 1 / 0", "gains.py, line 2: ZeroDivisionError"),
+        ("gains", b"GAIN = [1]", "make it a tensor with constant (mine/ops.py, line 6)"),
+        ("ops", DEFINITION.replace("x * GAIN", "y").encode(), "defined (mine/ops.py, line 6)"),
         ("gains", b"\nGAIN = = 0", "gains.py, line 2: SyntaxError"),
     ],
 )
@@ -87,6 +89,12 @@ def test_no_output_overwrites_the_files(cli, command, file):
     before = Path(file).read_text()
     assert "reads it" in cli(f"{command} model.onnx --ops mine/ops.py -o {file}", 1).err
     assert Path(file).read_text() == before
+
+
+def test_tuning_measures_the_operator(cli):
+    assert "1 trials;" in cli("tune model.onnx --ops mine/ops.py -o r.jsonl --trials 1").out
+    flags = "--ops mine/ops.py --tuning-records r.jsonl"
+    np.testing.assert_array_equal(computed(cli, flags), X * 2)
 
 
 def test_an_unknown_operator_names_the_flag(cli):

@@ -1,6 +1,8 @@
 """Operators that a user defines in Python."""
 
+import functools
 import inspect
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -55,7 +57,7 @@ class _Custom:
             raise ModelError("its inputs must be tensors")
         bound = self.__signature__.bind(*inputs, **attributes)
         bound.apply_defaults()
-        expected = self._expected(bound) if self._relation else None
+        expected = self._expected(self._relation, bound) if self._relation else None
         returned = _calling(self._computation, *inputs, **attributes)
         results = list(returned) if isinstance(returned, list | tuple) else [returned]
         if not all(isinstance(x, Tensor) for x in results):
@@ -66,14 +68,15 @@ class _Custom:
             )
         return list(unwrapped(results))
 
-    def _expected(self, bound: inspect.BoundArguments) -> list[TensorType]:
-        def relate(relation: Any) -> list[TensorType]:
+    def _expected(self, relation: TypeRelation, bound: inspect.BoundArguments) -> list[TensorType]:
+        @functools.wraps(relation)
+        def relate() -> list[TensorType]:
             types = [_type_of(x) if isinstance(x, Tensor) else x for x in bound.args]
             result = relation(*types, **bound.kwargs)
             results = [result] if isinstance(result, TensorType) else result
             return [TensorType(tuple(x.shape), str(x.dtype)) for x in results]
 
-        return _calling(relate, self._relation)
+        return _calling(relate)
 
 
 _Result = TypeVar("_Result")
@@ -83,10 +86,19 @@ def _calling(function: Callable[..., _Result], /, *args: Any, **keywords: Any) -
     """Whatever a user's code raises becomes an error that can name the node."""
     try:
         return function(*args, **keywords)
-    except Error:
+    except Error as error:
+        error.args = (f"{error}{_place(error, function)}",)
         raise
     except Exception as error:
-        raise ModelError(f"its definition raised {type(error).__name__}: {error}") from error
+        cause = f"{type(error).__name__}: {error}{_place(error, function)}"
+        raise ModelError(f"its definition raised {cause}") from error
+
+
+def _place(error: Exception, function: Callable[..., Any]) -> str:
+    """The last line on the way to the error that is in the function's own file."""
+    own = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", None)
+    lines = [x.lineno for x in traceback.extract_tb(error.__traceback__) if x.filename == own]
+    return f" ({own}, line {lines[-1]})" if lines else ""
 
 
 def _type_of(x: Tensor) -> TensorType:
