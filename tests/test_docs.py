@@ -106,6 +106,8 @@ def files(tmp_path_factory):
     for name in ("in.npz", "samples.npz"):
         np.savez(folder / name, **feeds)
     mlfc.quantize(model, calibration=feeds).export(folder / "model_int8.onnx")
+    np.save(folder / "labels.npy", [3])
+    shutil.copy(ROOT / "apps/custom_operator/demo.py", folder / "operators.py")
     for name in ("model.tar", "from-tvm.tar"):
         mlfc.build(model).export(folder / name)
     model, feeds = sentence_model()
