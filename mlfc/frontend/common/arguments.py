@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 from mlfc.errors import ModelError, UnsupportedError
-from mlfc.frontend.common.open_sizes import MAX_OPEN_SIZE, limit_of
+from mlfc.frontend.common.open_sizes import MAX_OPEN_SIZE, limit_of, note_limit
 from mlfc.relay_ir.tensors.bounds import value_bounds
 from mlfc.relay_ir.tensors.dim import bounded, is_dynamic
 from mlfc.relay_ir.tensors.operations import cast, reshape, take
@@ -115,8 +115,11 @@ def sizes(
         least, most = value_bounds(flat[at])
         if least == most and abs(most) < MAX_OPEN_SIZE:
             limit: int | None = int(max(most, floors[at]))
+        elif bound is None:
+            limit = limit_of(flat[at], most)
         else:
-            limit = limit_of(flat[at], most) if bound is None else int(max(min(bound[at], most), 0))
+            note_limit(flat[at], bound[at])
+            limit = int(max(min(bound[at], most), 0))
         if limit is None:
             raise UnboundedSizeError(what, x)
         low = int(min(max(least, floors[at]), limit))

@@ -1,7 +1,8 @@
 """Works out the limit of a size that depends on data, from the bounds of the tensors after it.
 
 A trial import gives each such size far too much room, which costs nothing because no memory is
-laid out. The shapes of the bounded tensors are then expressions in it, and can be solved.
+laid out. The shapes of the bounded tensors are then expressions in it, or in later sizes that the
+model computes from it, as a Resize does in floats. Both grow with it, and can be solved.
 """
 
 from bisect import bisect_left
@@ -11,11 +12,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from mlfc.relay_ir.graph import Origin
+from mlfc.relay_ir.tensors.bounds import formula_bounds, in_sizes
 from mlfc.relay_ir.tensors.dim import Dim
 from mlfc.relay_ir.tensors.tensor import current_builder
-from mlfc.tir.analyzer import Analyzer
-from mlfc.tir.expr import Expr, const
-from mlfc.tir.visit import replace_node
+from mlfc.tir.analyzer import Analyzer, Bounds
+from mlfc.tir.dtype import INDEX
+from mlfc.tir.expr import Expr, cast
 
 MAX_OPEN_SIZE = 1 << 24
 """The greatest size that a float32 still counts to."""
@@ -30,8 +32,11 @@ class OpenSizes:
         self._limits = limits
         self._values: dict[Hashable, list[Expr]] = defaultdict(list)
         """By node. A loop's body may be traced several times, and only the last trace is kept."""
+        self._formulas: dict[Expr, Expr] = {}
+        """For the values that are computed from earlier sizes alone, in order."""
         self._last: tuple[Origin | None, int] = None, 0
-        self._held: list[tuple[Dim, int]] = []
+        self._held: list[tuple[Expr, int]] = []
+        """Indices that may not exceed a number."""
 
     @contextmanager
     def active(self) -> Iterator["OpenSizes"]:
@@ -51,14 +56,23 @@ class OpenSizes:
         self._last = origin, count + 1 if origin is last else 0
         return origin.name, self._last[1]
 
+    def _note_formula(self, value: Expr) -> None:
+        if (formula := in_sizes(value)) is not None:
+            self._formulas[value] = formula
+
     def _greatest(self, value: Expr) -> int | None:
-        held = [x for x in self._held if value.buffers <= x[0].expr.buffers]
+        sources, later = set(value.buffers), dict[Expr, Expr]()
+        for other, formula in self._formulas.items():
+            if other is not value and not sources.isdisjoint(formula.buffers):
+                sources |= other.buffers
+                later[other] = formula
+        held = [x for x in self._held if not sources.isdisjoint(x[0].buffers)]
 
         def exceeds(n: int) -> bool:
-            return any(
-                Analyzer().bounds(replace_node(size.expr, value, const(n, value.dtype)))[0] > limit
-                for size, limit in held
-            )
+            known = {cast(value, INDEX): Bounds(n, n)}
+            for other, formula in later.items():
+                known[cast(other, INDEX)] = formula_bounds(formula, known)
+            return any(Analyzer(known).bounds(size).low > limit for size, limit in held)
 
         first = bisect_left(range(MAX_OPEN_SIZE + 1), True, key=exceeds)
         return first - 1 if 0 < first <= MAX_OPEN_SIZE else None
@@ -76,12 +90,20 @@ def limit_of(value: Expr, most: float, key: Hashable = None) -> int | None:
     sizes._values[key].append(value)
     if sizes._limits is None:
         current_builder().is_trial = True
+        sizes._note_formula(value)
         return MAX_OPEN_SIZE if derived is None else derived
-    solved = sizes._limits.get(key)
-    return derived if solved is None else solved
+    return min((n for n in (derived, sizes._limits.get(key)) if n is not None), default=None)
 
 
 def note_bound(shape: Sequence[int], bound: Sequence[int]) -> None:
     """Tell the active import that a shape must stay within `bound`, to solve for its open sizes."""
     if (sizes := _current.get()) is not None:
-        sizes._held += [(n, b) for n, b in zip(shape, bound, strict=False) if isinstance(n, Dim)]
+        pairs = zip(shape, bound, strict=False)
+        sizes._held += [(n.expr, b) for n, b in pairs if isinstance(n, Dim)]
+
+
+def note_limit(value: Expr, limit: int) -> None:
+    """Likewise for a size that is read from `value`, before a clamp hides how it grows."""
+    if (sizes := _current.get()) is not None:
+        sizes._note_formula(value)
+        sizes._held.append((cast(value, INDEX), limit))

@@ -11,6 +11,7 @@ bfloat16 inputs as float32, and the importer rounds its results.
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from mlfc.errors import ModelError, UnsupportedError
@@ -19,6 +20,7 @@ from mlfc.frontend.onnx.values import Value
 Definition = Callable[..., Value | Sequence[Value]]
 _Function = TypeVar("_Function", bound=Definition)
 _DEFINITIONS: dict[tuple[str, str], Definition] = {}
+_signature = lru_cache(maxsize=1 << 8)(inspect.signature)
 
 
 class Result(NamedTuple):
@@ -57,7 +59,7 @@ def apply_definition(
     results: Results = (),
 ) -> Sequence[Value]:
     """A node's outputs, from calling its definition with the special parameters that it takes."""
-    signature = inspect.signature(definition)
+    signature = _signature(definition)
     takes_any = any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
     for name in attributes:
         if name not in signature.parameters and not takes_any:

@@ -48,7 +48,7 @@ def value_bounds(value: Expr) -> Bounds:
     """
     try:
         with np.errstate(all="ignore"):
-            if (formula := _in_sizes(value)) is None:
+            if (formula := in_sizes(value)) is None:
                 return _by_intervals(value, {})
             # Intervals alone would put `n * (m / n)` far above `m`.
             box = free_sizes(formula)
@@ -61,7 +61,7 @@ class _NotOfSizesError(Exception):
     pass
 
 
-def _in_sizes(value: Expr) -> Expr | None:
+def in_sizes(value: Expr) -> Expr | None:
     """The value as one expression, if it is made of constants and sizes alone."""
 
     @cache
@@ -76,8 +76,14 @@ def _in_sizes(value: Expr) -> Expr | None:
 
     try:
         return None if value.vars else spelled_out(value)
-    except _NotOfSizesError:
+    except (_NotOfSizesError, RecursionError):
         return None
+
+
+def formula_bounds(formula: Expr, known: _Box) -> Bounds:
+    """The bounds of what `in_sizes` gave, where some of the indices in it lie in known ranges."""
+    with np.errstate(all="ignore"):
+        return _by_intervals(formula, known)
 
 
 def _by_trial(formula: Expr, box: _Box) -> Bounds | None:
@@ -118,8 +124,6 @@ def _halves(box: _Box, size: Expr) -> list[_Box]:
 
 
 def _by_intervals(value: Expr, box: _Box) -> Bounds:
-    builder = current_builder()
-
     @cache
     def of(expr: Expr, analyzer: Analyzer) -> Bounds:
         if expr.dtype == INDEX:
@@ -128,6 +132,7 @@ def _by_intervals(value: Expr, box: _Box) -> Bounds:
             case Const(number):
                 return Bounds(number, number)
             case Load(buffer, indices):
+                builder = current_builder()
                 if (element := element_at(expr)) is not None:
                     return of(analyzer.simplify(element), analyzer)
                 if buffer not in builder.producers and buffer in builder.constants:
@@ -144,7 +149,7 @@ def _by_intervals(value: Expr, box: _Box) -> Bounds:
 
     @cache
     def anywhere_in(buffer: Buffer) -> Bounds:
-        stage = builder.producers.get(buffer)
+        stage = current_builder().producers.get(buffer)
         if buffer.dtype == BOOL:
             return Bounds(0, 1)
         if not isinstance(stage, Map | Reduce):

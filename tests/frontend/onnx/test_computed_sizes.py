@@ -202,3 +202,24 @@ def test_pads_that_are_an_input(mode):
     for pads in ((2, 0, 2, 0), (0, -3, 0, -3), (2**62, 0, 0, 0)):
         with pytest.raises(mlfc.InputError):
             loaded.run({"x": normal(4, 5), "pads": i64(*pads)})
+
+
+ENDINGS = {
+    "a reshape": ("y = Reshape(long, last)", (120,)),
+    "a resize in floats": ('short = Resize(long, "", third)  y = Resize(short, "", thrice)', (120,)),
+    "a size in floats, of the bounded node": ('y = Resize(long, "", third)', (40,)),
+    "both": ('short = Resize(long, "", third)  y = Reshape(short, last)', (40,)),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_bound_reaches_back_through_later_sizes(ending):
+    nodes, bound = ENDINGS[ending]
+    text = f"""(float count) => (y) {{ steps = Range(zero, count, one)
+        long = Resize<nearest_mode = "floor", coordinate_transformation_mode = "asymmetric">(
+            steps, "", sixfold)  {nodes} }}"""
+    scales = {"sixfold": f32([6]), "third": f32([1 / 3]), "thrice": f32([3])}
+    model = parsed(text, zero=f32(0), one=f32(1), **{k: v for k, v in scales.items() if k in text})
+    loaded = serves(model, [[f32(n)] for n in (1, 7, 20)], bounds={"y": bound})
+    with pytest.raises(mlfc.InputError, match="exceeds the bounds"):
+        loaded.run({"count": f32(21)})

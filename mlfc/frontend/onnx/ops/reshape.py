@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from mlfc.errors import ModelError
 from mlfc.frontend.common.arguments import sizes
 from mlfc.frontend.onnx.ops.operands import expect_at_most
+from mlfc.frontend.common.open_sizes import note_bound
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors import operations
 from mlfc.relay_ir.tensors.dim import Dim, greatest, is_dynamic, least, size_of
@@ -21,6 +22,7 @@ from mlfc.tir.visit import replace_node
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0, bound: Shape | None) -> Tensor:
     wanted = _by_cases(x.shape, sizes(shape, "shape", bound, floor=-1), bool(allowzero))
     if bound is not None and len(bound) == len(wanted):
+        note_bound(wanted, bound)
         # The sizes that a run infers could otherwise ask for more room than a tensor may have.
         held = [least(n, b) if is_dynamic(n) else n for n, b in zip(wanted, bound, strict=True)]
         for size, limit in zip(wanted, held, strict=True):

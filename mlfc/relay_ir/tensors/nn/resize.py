@@ -1,7 +1,7 @@
 """Resizes one axis at a time, from tables of places and weights that fold into constants."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -52,6 +52,15 @@ class Rounding(Enum):
     DOWN = auto()
     UP = auto()
     UP_IF_SHRINKING = auto()
+
+
+_REPEATING = [
+    (Alignment.START, Rounding.DOWN),
+    (Alignment.START, Rounding.UP_IF_SHRINKING),
+    (Alignment.CENTRES, Rounding.HALF_DOWN),
+    (Alignment.CENTRES, Rounding.HALF_UP),
+]
+"""With these, growing by a whole factor repeats each element that often."""
 
 
 class Interpolation(NamedTuple):
@@ -141,7 +150,7 @@ def resample(
     y = x if isinstance(method, Rounding) else in_floats(x)
     # Axes that shrink go first, and then the later ones, which cost most for each element.
     for scaling in sorted(scalings, key=lambda s: (capacity(s.size) > capacity(s.extent), -s.axis)):
-        if isinstance(method, Rounding) and (times := _repeats(scaling, method, precision)):
+        if isinstance(method, Rounding) and (times := _repeats(scaling, method)):
             y = _repeated(y, scaling.axis, times)
             continue
         at, extent = scaling.coordinates(precision), scaling.extent
@@ -160,19 +169,13 @@ def resample(
     return y
 
 
-def _repeats(scaling: Scaling, rounding: Rounding, precision: DType) -> int:
+def _repeats(scaling: Scaling, rounding: Rounding) -> int:
     """How often each element is repeated, if that is all that happens to an extent that varies."""
-    extent, alignment = scaling.extent, scaling.alignment
-    if not is_dynamic(extent) or isinstance(alignment, Crop) or alignment is Alignment.CORNERS:
+    if not is_dynamic(scaling.extent) or (scaling.alignment, rounding) not in _REPEATING:
         return 0
-    times = scaling.size // extent
-    if is_dynamic(times) or scaling.size != extent * times or isinstance(scaling.scale, Tensor):
-        return 0
-    full = replace(scaling, extent=capacity(extent), size=capacity(extent) * times)
-    if times < 2 or full.fixed_scale != times:
-        return 0
-    places = _rounded(full.coordinates(precision), rounding, full).value
-    return times if np.array_equal(np.asarray(places), np.arange(full.size) // times) else 0
+    times = scaling.size // scaling.extent
+    is_whole = not is_dynamic(times) and scaling.size == scaling.extent * times
+    return times if is_whole and scaling.scale in (None, times) else 0
 
 
 def _repeated(x: Tensor, axis: int, times: int) -> Tensor:
