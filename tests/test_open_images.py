@@ -86,3 +86,15 @@ def test_resizing_by_a_whole_factor(mode, rounding):
     attributes = {"coordinate_transformation_mode": mode, "nearest_mode": rounding}
     net.Resize(x, None, np.float32([1, 1, 2, 1]), **attributes)
     check_sizes(net, [(1, 2, h, 3) for h in (1, 2, 5, 9)], 0, h=range(1, 10))
+
+
+def test_rows_whose_capacity_is_a_power_of_two_are_stored_longer():
+    net, dims = Net(), {"h": range(1, 17), "w": range(1, 65)}
+    x = net.input(np.float32(0), "x", [1, "h", "w", 16])
+    x = net.Conv(net.Transpose(x, perm=[0, 3, 1, 2]), normal(16, 16, 1, 3), pads=[0, 1, 0, 1])
+    net.MaxPool(net.Concat(x, net.Relu(x), axis=1), kernel_shape=[2, 2], pads=[1, 1, 0, 0])
+    assert {x.output.shape for x in stages_of(net, **dims) if x.axes} >= {
+        (16, 73, 16),
+        (16, 73, 32),
+    }
+    check_sizes(net, [(1, h, w, 16) for h, w in [(1, 1), (16, 64), (5, 33)]], 1, **dims)

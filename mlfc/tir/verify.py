@@ -98,7 +98,7 @@ def _stage_problems(stage: Stage, defined: Collection[Buffer]) -> Iterator[str]:
         yield from ["a check is not boolean"] * (stage.value.dtype != BOOL)
         return
     expected = [(extents(stage.axes), value.dtype) for value in stage.values]
-    if [(x.shape, x.dtype) for x in stage.outputs] != expected:
+    if [(_used_shape(x, stage), x.dtype) for x in stage.outputs] != expected:
         yield "the outputs do not match the axes and the values"
     if any(output.dtype == INDEX for output in stage.outputs):
         yield "an index is stored without a cast"
@@ -173,6 +173,14 @@ def _bound_by(stmt: Stmt) -> list[Var | Buffer]:
         case Allocate(buffer):
             return [buffer]
     return []
+
+
+def _used_shape(output: Buffer, stage: Stage) -> tuple[int, ...]:
+    """Along an axis that varies, an output may have room to spare."""
+    if len(output.shape) != len(stage.axes):
+        return output.shape
+    pairs = zip(output.shape, stage.axes, strict=True)
+    return tuple(min(n, x.extent) if x in stage.domain.vars else n for n, x in pairs)
 
 
 def _access_problems(access: Load) -> Iterator[str]:

@@ -29,7 +29,6 @@ from mlfc.tir.expr import Buffer, Expr, address
 from mlfc.tir.passes import target_passes
 from mlfc.tir.passes.manager import Pass
 from mlfc.tir.passes.pick import PickGathers
-from mlfc.tir.passes.share_loads import ShareLoads
 from mlfc.tir.passes.transpose import TransposeGathers
 from mlfc.tir.stmt import Function, LoopModule
 
@@ -53,7 +52,7 @@ class LLVMBackend:
         keys = [*self._target.features, *unfused, "llvm", "default"]
         threads = self._options.threads
         passes = target_passes(keys, threads=threads, alignment=ALIGNMENT, stack=_STACK_LIMIT)
-        return [TransposeGathers(), PickGathers(), ShareLoads(), *passes]
+        return [TransposeGathers(), PickGathers(), *passes]
 
     def print(self, module: LoopModule) -> str:
         printer = ModulePrinter(function_attributes(self._target), self._options.threads)

@@ -7,8 +7,8 @@ from mlfc.codegen.program import Program, View
 from mlfc.relay_ir.graph import KernelCall
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.expr import Buffer, Const, Expr, Load, Op
-from mlfc.tir.indexing import offset_of, ravel
-from mlfc.tir.stage import Map, extents, positions
+from mlfc.tir.indexing import offset_of
+from mlfc.tir.stage import Map, positions
 
 
 def elide_copies(program: Program, alignment: int) -> Program:
@@ -46,7 +46,7 @@ def _parts(call: KernelCall) -> dict[Buffer, View]:
     stage, *others = call.kernel.stages
     if others or not isinstance(stage, Map) or len(stage.values) > 1:
         return {}
-    own = ravel(positions(stage.axes), extents(stage.axes))
+    own = offset_of(stage.output[positions(stage.axes)])
     args, (result,) = dict(zip(call.kernel.inputs, call.args, strict=True)), call.results
     sources = []
     for value, analyzer in _arms(stage.value, stage.analyzer):

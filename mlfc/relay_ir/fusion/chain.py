@@ -67,9 +67,10 @@ class _Finder:
         if node is None or node in chain or buffer in self._graph.results:
             return False
         by_rows = reader.rows or self._links[node].rows
+        # A chain costs small images little, so it is made if the largest need it.
+        size = typical_bytes(node.stage) if by_rows else buffer.nbytes
         return (
-            typical_bytes(node.stage)
-            > (self._machine.l2_bytes / 2 if by_rows else _MIN_IMAGE_BYTES)
+            size > (self._machine.l2_bytes / 2 if by_rows else _MIN_IMAGE_BYTES)
             and _can_be_cut(self._links[node])
             and all(x.stage in reader.stages for x in self._graph.readers_of(node))
         )

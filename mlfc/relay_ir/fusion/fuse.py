@@ -17,6 +17,7 @@ import numpy as np
 from mlfc.relay_ir.fusion.chain import find_chains
 from mlfc.relay_ir.fusion.extract import Extractor, Link, leading_axes
 from mlfc.relay_ir.fusion.merge_groups import merge_groups
+from mlfc.relay_ir.fusion.spread import Spreader
 from mlfc.relay_ir.fusion.weight_ranges import WeightRanges, weight_ranges
 from mlfc.relay_ir.graph import FusedGraph, Graph, KernelCall, Node, merge_origins
 from mlfc.relay_ir.passes.attention import find_attention
@@ -73,21 +74,29 @@ def fuse(graph: Graph, machine: Machine, goal: Goal) -> FusedGraph:
 
     @cache
     def finished(kernel: Kernel, ranges: WeightRanges) -> Kernel:
-        kernel = replace(merge_groups(kernel, machine) if fast else kernel, **ranges._asdict())
+        return shared(
+            replace(merge_groups(kernel, machine) if fast else kernel, **ranges._asdict())
+        )
+
+    @cache
+    def shared(kernel: Kernel) -> Kernel:
         return kernels.setdefault(digest(kernel), kernel)
 
-    calls = []
+    calls, spreader = [], Spreader(graph, links)
     for chain in (
         find_chains(graph, links, machine, extractor) if fast else [[node] for node in links]
     ):
-        kernel, args = extractor.kernel([links[x] for x in chain])
+        kernel, args = extractor.kernel([spreader.reading(links[x]) for x in chain])
         pairs = zip(kernel.inputs, args, strict=True)
         weights = {x: graph.constants[arg] for x, arg in pairs if x in kernel.constants}
         if machine.gpu:
             kernel = _without_special_weights(kernel, weights)
         kernel = finished(kernel, weight_ranges(kernel, weights, machine, goal))
+        results = chain[-1].stage.outputs
+        if fast and machine.vector_bytes and not machine.gpu:
+            kernel, results = spreader.writing(kernel, chain[-1].stage)
         origins = merge_origins(node for last in chain for node in groups[last].nodes)
-        calls.append(KernelCall(kernel, args, chain[-1].stage.outputs, origins, chain[-1].fault))
+        calls.append(KernelCall(shared(kernel), args, results, origins, chain[-1].fault))
     return FusedGraph(graph.inputs, graph.outputs, graph.constants, tuple(calls))
 
 

@@ -24,6 +24,8 @@ from mlfc.tir.analysis.patterns import (
     reads_affinely,
     stride_along,
 )
+from mlfc.tir.analysis.skipping import free_sizes
+from mlfc.tir.analyzer import Analyzer, Bounds
 from mlfc.tir.expr import Buffer, Const, Expr, Load, Op, Var, terms_of
 from mlfc.tir.indexing import coefficient, ravel, strides, unravel
 from mlfc.tir.procedure import Procedure
@@ -189,6 +191,11 @@ def _divided_axis(stage: Stage, constants: Container[Buffer]) -> tuple[Axis, int
 
 def _in_order_of(stage: Stage, leader: Load) -> list[Axis]:
     """The stage's axes by falling stride. One that `leader` lacks stays behind its neighbour."""
+    # A caller's array has strides that only a run knows, but whose order is that of the largest.
+    largest = {x: Bounds(high, high) for x, (_, high) in free_sizes(leader).items()}
+    leader = (
+        leader.buffer[[*map(Analyzer(largest).simplify, leader.indices)]] if largest else leader
+    )
     keys: dict[Axis, float] = {}
     key = math.inf
     for axis in stage.axes:

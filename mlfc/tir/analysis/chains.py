@@ -29,6 +29,8 @@ _TRIPS = 3
 """A result is fetched before it is written, is written back, and is fetched to be read."""
 _LINK_CYCLES = 200
 _MIN_TILE_ROWS = 12
+_HEADROOM = 2
+"""A block should still fit the cache in a run that is so much larger than a typical one."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def blockings(chain: Kernel, cache_bytes: int) -> Iterator[Blocking]:
             extents = _block_extents(chain, links, depth, size)
             if extents is None and size % _ALIGNED:
                 continue
-            if extents is None or _passed_bytes(links, extents) > cache_bytes:
+            if extents is None or _passed_bytes(links, extents, _HEADROOM) > cache_bytes:
                 break
             yield _blocking(links, depth, size, extents, cache_bytes)
 
@@ -89,10 +91,13 @@ def _count(stage: Stage, axes: Iterable[Axis], limits: Mapping[Axis, int]) -> in
     return math.prod(typical[x] for x in axes)
 
 
-def _passed_bytes(links: list[Kernel], extents: Mapping[Axis, int]) -> int:
-    """At their capacity, which is what they take in the cache's sets."""
-    results = (link.stages[-1] for link in links[:-1])
-    return sum(math.prod(extents[x] for x in y.axes) * y.output.dtype.bytes for y in results)
+def _passed_bytes(links: list[Kernel], extents: Mapping[Axis, int], growth: int = 1) -> int:
+    """For one block, in a run whose sizes are `growth` times the typical ones."""
+    return sum(
+        math.prod(min(extents[x], growth * typical_extents(y)[x]) for x in y.axes)
+        * y.output.dtype.bytes
+        for y in (link.stages[-1] for link in links[:-1])
+    )
 
 
 def _blocking(

@@ -20,6 +20,11 @@ def size_conditions(condition: Expr) -> list[Expr]:
     return [x for x in conjuncts(condition) if x.buffers and not any(y.vars for y in loads(x))]
 
 
+def varying_axes(stage: Stage) -> set[Var]:
+    """The axes of which a run may need only a part."""
+    return {x for part in size_conditions(stage.domain) for x in part.vars}
+
+
 def free_sizes(*roots: Expr) -> dict[Expr, Bounds]:
     """The clamped values under `roots` that are read from memory, each with its range."""
     found: dict[Expr, Bounds] = {}

@@ -8,10 +8,11 @@ need no guards.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from mlfc.tir.analysis.caches import spread_shape
 from mlfc.tir.analysis.region import (
     Span,
     Spans,
@@ -21,18 +22,20 @@ from mlfc.tir.analysis.region import (
     whole,
     whole_spans,
 )
-from mlfc.tir.analysis.skipping import holds_in, may_hold_in, size_conditions
+from mlfc.tir.analysis.skipping import size_conditions
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INDEX, INT32
 from mlfc.tir.expr import FALSE, ONE, ZERO, Buffer, Const, Expr, Load, Op, Var, const, op
 from mlfc.tir.indexing import coefficient, offset_of
+from mlfc.tir.lowering.edges import edge_tests, least, unrolled_until, unswitched, upper_limit
+from mlfc.tir.lowering.place import Body, Place
 from mlfc.tir.lowering.threads import distribute
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.scheduling.inner_products import with_loops_replaced
 from mlfc.tir.scheduling.nests import Loop, Nest, Prefetch
 from mlfc.tir.scheduling.rewrites import is_always_read
 from mlfc.tir.scheduling.schedule import Schedule
-from mlfc.tir.stage import Axis, Check, Reduce, Stage
+from mlfc.tir.stage import Check, Reduce, Stage
 from mlfc.tir.stmt import (
     BOUND,
     NOTHING,
@@ -48,7 +51,7 @@ from mlfc.tir.stmt import (
     prefetch,
     seq,
 )
-from mlfc.tir.visit import conjunction, conjuncts, rewrite_loads, substitute
+from mlfc.tir.visit import conjunction, conjuncts, substitute
 
 _CACHE_LINE = 64
 _FIXED_LENGTH = (LoopKind.UNROLLED, LoopKind.VECTORIZED)
@@ -56,7 +59,7 @@ _FIXED_LENGTH = (LoopKind.UNROLLED, LoopKind.VECTORIZED)
 
 def lower(schedule: Schedule, name: str) -> Function:
     """The schedule as loops. The function takes `arguments_of` it, and then the outputs."""
-    lowering, root = _Lowering(schedule), _Place(Analyzer(), {}, {}, {})
+    lowering, root = _Lowering(schedule), Place(Analyzer(), {}, {}, {})
     nests = [nest for nest in schedule.nests if nest.site is None]
     body = seq(*(lowering.nest(nest, whole_spans(nest.stage), root) for nest in nests))
     for nest in nests[:-1]:
@@ -77,50 +80,6 @@ def arguments_of(schedule: Schedule) -> list[Buffer]:
 
 
 @dataclass(frozen=True)
-class _Place:
-    """A point in the function being built."""
-
-    analyzer: Analyzer
-    spans: Spans
-    windows: Mapping[Buffer, tuple[Buffer, tuple[Expr, ...]]]
-    """For a buffer of which only a part is kept: that part, and where it starts."""
-    limits: Mapping[Nest, Spans]
-    """For a stage placed further in: how much of it those parts were computed to serve."""
-    conditions: tuple[Expr, ...] = ()
-    """What a reduction's `where` requires, and no enclosing statement has yet ensured."""
-    hints: tuple[Expr, ...] = ()
-    """Conditions on sizes that are read at run time. A tile that nowhere meets one is skipped."""
-    hoistable: tuple[Expr, ...] = ()
-    """The conditions that read only the kernel's inputs, and never outside them."""
-    tested: Axis | None = None
-    """An axis along which the hints are tested in unrolled loops too."""
-    unswitches: bool = False
-    """Whether the conditions on that axis have yet to be tested for a whole tile."""
-
-    def element(self, buffer: Buffer, indices: Sequence[Expr]) -> Load:
-        if buffer not in self.windows:
-            return buffer[indices]
-        part, origin = self.windows[buffer]
-        return part[[index - start for index, start in zip(indices, origin, strict=True)]]
-
-    def resolve(self, expr: Expr) -> Expr:
-        expr = substitute(expr, {axis: span.start for axis, span in self.spans.items()})
-        return rewrite_loads(expr, lambda load: self.element(load.buffer, load.indices))
-
-    def take_ready(self) -> tuple[list[Expr], _Place]:
-        """The conditions that can be tested here, and this place without them."""
-        moving = {axis for axis, span in self.spans.items() if span.extent is not ONE}
-        # Memory that a condition reads may be computed further in, or guarded by another one.
-        unsafe = [x for x in self.conditions if x.buffers and x not in self.hoistable]
-        waiting = tuple(x for x in self.conditions if x in unsafe or moving & x.vars)
-        ready = [self.resolve(x) for x in self.conditions if x not in waiting]
-        return ready, replace(self, conditions=waiting)
-
-    def worth_entering(self, axis: Axis) -> list[Expr]:
-        return [may_hold_in(hint, self.spans) for hint in self.hints if axis in hint.vars]
-
-
-@dataclass(frozen=True)
 class _Piece:
     """Iterations of a loop that share their code: `count` steps, the last cut short at `stop`."""
 
@@ -136,20 +95,17 @@ class _Piece:
         return Span(start, op("min", self.stop - start, self.step))
 
 
-_Body = Callable[[_Place], Stmt]
-
-
 class _Lowering:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
         self._cursors: dict[Prefetch, Buffer] = {}
 
-    def nest(self, nest: Nest, spans: Spans, place: _Place) -> Stmt:
+    def nest(self, nest: Nest, spans: Spans, place: Place) -> Stmt:
         if isinstance(nest.stage, Procedure):
             inner = {var: lower(x, "").body for var, x in self._schedule.inner.items()}
             return with_loops_replaced(nest.stage.body, inner) if inner else nest.stage.body
         hints = self._hints(nest.stage.domain)
-        place = _Place(
+        place = Place(
             place.analyzer, spans, place.windows, place.limits, hints=hints, tested=nest.tested
         )
         return branch(conjunction([x for x in hints if not x.vars]), self._nest(nest, place))
@@ -163,14 +119,14 @@ class _Lowering:
         inputs = self._schedule.kernel.inputs
         return all(x in inputs for x in condition.buffers) and is_always_read(stage, condition)
 
-    def _nest(self, nest: Nest, place: _Place) -> Stmt:
+    def _nest(self, nest: Nest, place: Place) -> Stmt:
         stage = nest.stage
 
-        def targets(at: _Place) -> list[Load]:
+        def targets(at: Place) -> list[Load]:
             indices = [at.spans[axis].start for axis in stage.axes]
             return [at.element(output, indices) for output in stage.outputs]
 
-        def assign(at: _Place) -> Stmt:
+        def assign(at: Place) -> Stmt:
             values = [at.resolve(value) for value in stage.values]
             if isinstance(stage, Check):
                 return branch(~values[0], Return(const(1, INT32)))
@@ -182,17 +138,17 @@ class _Lowering:
         first = next((n for n, x in enumerate(nest.loops) if nest.reduces(x)), len(nest.loops))
         outer, inner = nest.loops[:first], nest.loops[first:]
 
-        def update(at: _Place) -> Stmt:
+        def update(at: Place) -> Stmt:
             values = stage.combine(targets(at), [at.resolve(value) for value in stage.values])
             body = _store(targets(at), values)
             for condition in reversed(at.conditions):
                 body = branch(at.resolve(condition), body)
             return body
 
-        def start(at: _Place) -> Stmt:
+        def start(at: Place) -> Stmt:
             return _store(targets(at), [at.resolve(x) for x in stage.initial or stage.identity])
 
-        def clear_and_update(at: _Place) -> Stmt:
+        def clear_and_update(at: Place) -> Stmt:
             # The copies host no stage: clearing reads at most the kernel's inputs.
             spatial = [replace(loop) for loop in inner if not nest.reduces(loop)]
             clear = self._loops(nest, spatial, replace(at, tested=None), start)
@@ -205,19 +161,17 @@ class _Lowering:
 
         return self._loops(nest, outer, place, clear_and_update)
 
-    def _loops(self, nest: Nest, loops: Sequence[Loop], place: _Place, body: _Body) -> Stmt:
+    def _loops(self, nest: Nest, loops: Sequence[Loop], place: Place, body: Body) -> Stmt:
         if not loops:
             return body(place)
-        if place.unswitches and (edges := _edges(nest, loops, place)) is not None:
+        if place.unswitches and (edges := edge_tests(nest, loops, place)) is not None:
             place = replace(place, unswitches=False)
-            within = replace(place, conditions=tuple(x for x in place.conditions if x not in edges))
-            versions = (self._loops(nest, loops, at, body) for at in (within, place))
-            return branch(conjunction([*edges.values()]), *versions)
+            return unswitched(nest, edges, place, lambda at: self._loops(nest, loops, at, body))
         size = next(n for n, loop in enumerate(loops, 1) if not loop.fused)
         group, rest = loops[:size], loops[size:]
 
-        def inside(at: _Place) -> Stmt:
-            def hosted(inner: _Place) -> Stmt:
+        def inside(at: Place) -> Stmt:
+            def hosted(inner: Place) -> Stmt:
                 return self._host(
                     nest, group[-1], inner, lambda x: self._loops(nest, rest, x, body)
                 )
@@ -234,7 +188,7 @@ class _Lowering:
             parts = [x for piece in pieces[0] for x in _unmasked(group[0], rest[0], piece, place)]
         return seq(*(_plain_loop(group[0], piece, at, inside) for piece, at in parts))
 
-    def _prefetching(self, nest: Nest, loop: Loop, place: _Place, body: _Body) -> Stmt:
+    def _prefetching(self, nest: Nest, loop: Loop, place: Place, body: Body) -> Stmt:
         """A cursor starts at the next panel, and runs on while the current one is in use."""
         result = body(place)
         for guest in self._schedule.nests:
@@ -255,7 +209,7 @@ class _Lowering:
                     result = seq(*requests, Store(cursor, (), cursor[()] + step), result)
         return result
 
-    def _fetch_tile(self, nest: Nest, loops: Sequence[Loop], place: _Place) -> Stmt:
+    def _fetch_tile(self, nest: Nest, loops: Sequence[Loop], place: Place) -> Stmt:
         """One request for each line of the results, and of the inputs that vary as they do."""
         stage, inputs = nest.stage, self._schedule.kernel.inputs
         own = stage.output[stage.axes]
@@ -264,7 +218,7 @@ class _Lowering:
         if not far:
             return NOTHING
 
-        def request(at: _Place) -> Stmt:
+        def request(at: Place) -> Stmt:
             return seq(*(prefetch(x.buffer, at.resolve(offset_of(x))) for x in far))
 
         line = _CACHE_LINE // own.dtype.bytes
@@ -273,9 +227,9 @@ class _Lowering:
             for x in loops
             if x.kind is not LoopKind.VECTORIZED
         ]
-        return self._loops(nest, lines, place, request)
+        return self._loops(nest, lines, replace(place, tested=None), request)
 
-    def _host(self, host: Nest, loop: Loop, place: _Place, body: _Body) -> Stmt:
+    def _host(self, host: Nest, loop: Loop, place: Place, body: Body) -> Stmt:
         """Compute the stages placed in this loop, and then the rest of its body."""
         guests = [nest for nest in self._schedule.nests if nest.site == (host, loop)]
         if not guests:
@@ -287,6 +241,8 @@ class _Lowering:
             spans = [needed[nest][axis] for axis in nest.stage.axes]
             greatest = greatest_extents(nest.stage, needed[nest], place.analyzer)
             shape = tuple(greatest[axis] for axis in nest.stage.axes)
+            if self._schedule.kernel.links:
+                shape = spread_shape(nest.stage, shape)
             for buffer in nest.stage.outputs:
                 parts.append(replace(buffer, shape=shape))
                 windows[buffer] = parts[-1], tuple(span.start for span in spans)
@@ -298,7 +254,7 @@ class _Lowering:
             result = Allocate(part, result)
         return result
 
-    def _needed(self, host: Nest, loop: Loop, place: _Place) -> dict[Nest, Spans]:
+    def _needed(self, host: Nest, loop: Loop, place: Place) -> dict[Nest, Spans]:
         """How much of each stage in this loop one iteration needs, from consumers to producers."""
         needed = {host: place.spans}
         for nest in reversed(self._schedule.nests):
@@ -323,20 +279,7 @@ def _store(targets: Sequence[Load], values: Sequence[Expr]) -> Stmt:
     return body
 
 
-def _edges(nest: Nest, loops: Sequence[Loop], place: _Place) -> dict[Expr, Expr] | None:
-    """The conditions on the tested axis, each with the test that it holds in all of the tile.
-
-    None while a serial loop that is still to come changes one of them.
-    """
-    own = [x for x in place.conditions if nest.tested in x.vars]
-    if any(x.kind is LoopKind.SERIAL and x.axis in y.vars for x in loops for y in own):
-        return None
-    early = (x for x in own if x in place.hoistable or not x.buffers)
-    tests = {x: place.analyzer.simplify(holds_in(x, place.spans)) for x in early}
-    return {x: test for x, test in tests.items() if test is not FALSE}
-
-
-def _pieces(loop: Loop, inner: Sequence[Loop], place: _Place) -> list[_Piece]:
+def _pieces(loop: Loop, inner: Sequence[Loop], place: Place) -> list[_Piece]:
     analyzer, step = place.analyzer, loop.step
     span = place.spans[loop.axis]
     low, high = span.start, span.start + span.extent
@@ -358,7 +301,7 @@ def _pieces(loop: Loop, inner: Sequence[Loop], place: _Place) -> list[_Piece]:
     return [piece for piece in pieces if analyzer.bounds(piece.count).high > 0]
 
 
-def _unmasked(loop: Loop, lanes: Loop, piece: _Piece, place: _Place) -> list[tuple[_Piece, _Place]]:
+def _unmasked(loop: Loop, lanes: Loop, piece: _Piece, place: Place) -> list[tuple[_Piece, Place]]:
     """Split off the iterations whose vectors lie wholly within a size, and so need no mask."""
     var, (start, extent) = Var(loop.name), place.spans[lanes.axis]
     masks = [x for x in place.conditions if x in place.hints and x.vars == {loop.axis, lanes.axis}]
@@ -374,19 +317,20 @@ def _unmasked(loop: Loop, lanes: Loop, piece: _Piece, place: _Place) -> list[tup
     return [(piece, place)]
 
 
-def _enter(place: _Place, loop: Loop, span: Span, analyzer: Analyzer) -> _Place:
+def _enter(place: Place, loop: Loop, span: Span, analyzer: Analyzer) -> Place:
     span = Span(analyzer.simplify(span.start), analyzer.simplify(span.extent))
     return replace(place, analyzer=analyzer, spans={**place.spans, loop.axis: span})
 
 
-def _plain_loop(loop: Loop, piece: _Piece, place: _Place, body: _Body) -> Stmt:
+def _plain_loop(loop: Loop, piece: _Piece, place: Place, body: Body) -> Stmt:
     var = Var(loop.name)
     start, stop = ZERO, piece.count
     inner = _enter(place, loop, piece.span(var), place.analyzer.within(var, start, stop))
     ready, inner = inner.take_ready()
     if loop.kind is LoopKind.SERIAL or loop.axis is place.tested:
         ready = list(dict.fromkeys(ready + inner.worth_entering(loop.axis)))
-    tests = []
+    tests, limits = [], []
+    stops = loop.axis is place.tested and loop.kind is LoopKind.UNROLLED
     for condition in map(inner.analyzer.simplify, ready):
         narrowed = _narrow(var, start, stop, condition, place.analyzer)
         # Only a serial loop can have bounds that are not known until it runs.
@@ -394,11 +338,17 @@ def _plain_loop(loop: Loop, piece: _Piece, place: _Place, body: _Body) -> Stmt:
             loop.kind is LoopKind.SERIAL or all(isinstance(x, Const) for x in narrowed)
         ):
             start, stop = narrowed
+        elif stops and (limit := upper_limit(condition, var)) is not None:
+            limits.append(limit)
         else:
             tests.append(condition)
     test = conjunction(tests)
     if test is FALSE:
         return NOTHING
+    if limits and isinstance(stop, Const):
+        turn = branch(test & (var >= start), body(inner))
+        return unrolled_until(var, stop.value, least(limits), turn)
+    test &= conjunction([var < limit for limit in limits])
     return For(var, start, stop, branch(test, body(inner)), loop.kind)
 
 
@@ -416,7 +366,7 @@ def _narrow(
 
 
 def _fused_loop(
-    group: Sequence[Loop], pieces: Sequence[Sequence[_Piece]], place: _Place, body: _Body
+    group: Sequence[Loop], pieces: Sequence[Sequence[_Piece]], place: Place, body: Body
 ) -> Stmt:
     if not all(pieces):
         return NOTHING
@@ -426,7 +376,7 @@ def _fused_loop(
     if group[0].kind is LoopKind.PARALLEL:
         needed = [_needed_count(x, n, place) for x, n in zip(group, counts, strict=True)]
 
-    def level(depth: int, remainder: Expr, at: _Place) -> Stmt:
+    def level(depth: int, remainder: Expr, at: Place) -> Stmt:
         if depth == len(group):
             return body(at)
         loop, var = group[depth], Var(group[depth].name)
@@ -454,7 +404,7 @@ def _fused_loop(
     return For(fused, ZERO, total, level(0, fused, place), group[0].kind)
 
 
-def _needed_count(loop: Loop, count: Expr, place: _Place) -> Expr:
+def _needed_count(loop: Loop, count: Expr, place: Place) -> Expr:
     """The iterations that a run's sizes reach. A single task then wakes no other thread."""
     var, analyzer = Var(loop.name), place.analyzer
     span = Span(place.spans[loop.axis].start + var * loop.step, const(loop.step))

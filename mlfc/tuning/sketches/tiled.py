@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mlfc.tir.analysis.patterns import iteration_count
-from mlfc.tir.analysis.skipping import size_conditions
+from mlfc.tir.analysis.skipping import varying_axes
 from mlfc.tir.indexing import ceil_div
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tuning.sketches.cost import estimate_cycles
@@ -85,7 +85,7 @@ class TiledSketch(TiledReduction):
         return schedule
 
     def _rows_vary(self) -> bool:
-        return any(self._roles.row in x.vars for x in size_conditions(self._roles.stage.domain))
+        return self._roles.row in varying_axes(self._roles.stage)
 
     def _finds_edges(self) -> bool:
         """Whether each tap tests for both edges of the image, which then need no code of their own.

@@ -206,7 +206,10 @@ def test_pads_that_are_an_input(mode):
 
 ENDINGS = {
     "a reshape": ("y = Reshape(long, last)", (120,)),
-    "a resize in floats": ('short = Resize(long, "", third)  y = Resize(short, "", thrice)', (120,)),
+    "a resize in floats": (
+        'short = Resize(long, "", third)  y = Resize(short, "", thrice)',
+        (120,),
+    ),
     "a size in floats, of the bounded node": ('y = Resize(long, "", third)', (40,)),
     "both": ('short = Resize(long, "", third)  y = Reshape(short, last)', (40,)),
 }

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from mlfc.errors import ModelError
 from mlfc.frontend.common.arguments import sizes
-from mlfc.frontend.onnx.ops.operands import expect_at_most
 from mlfc.frontend.common.open_sizes import note_bound
+from mlfc.frontend.onnx.ops.operands import expect_at_most
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors import operations
 from mlfc.relay_ir.tensors.dim import Dim, greatest, is_dynamic, least, size_of

@@ -6,7 +6,8 @@ That map takes the direct result for the few tiles that `outliers` finds unfit.
 """
 
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -35,6 +36,8 @@ _MEMORY_BYTES_PER_CYCLE = 8
 _TRANSFORM_CYCLES = {2: 4.5, 4: 5.5, 6: 7.5}
 """For each 64 bytes of a transformed tile, with writing it and reading it back."""
 _MIN_GAIN = 1.1
+_MAX_OPEN_SIDE = 4
+"""Where sizes vary. A larger tile wastes much of a small image, and a large one's rows spill."""
 _CACHED_WEIGHTS = 0.75
 """The share of the second cache that weights can take, and stay there."""
 
@@ -90,9 +93,25 @@ def _finished(epilogue: Stage, result: Stage, outliers: Outliers) -> Stage:
 
 
 def _best_size(conv: Convolution, machine: Machine) -> int | None:
-    lanes = machine.vector_bytes // 4
+    """Where sizes vary, the tile that does best over a small, a typical and a large run."""
     typical = typical_extents(conv.stage)
-    images, image = math.prod(typical[x] for x in conv.batch), [typical[x] for x, _ in conv.window]
+    scaled = (
+        {x: min(math.ceil(n * scale), x.extent) if n < x.extent else n for x, n in typical.items()}
+        for scale in (1 / 2, 1, 2)
+    )
+    shares = [_shares_of_direct(conv, used, machine) for used in scaled]
+    sides = [n for n in _POINTS if n <= _MAX_OPEN_SIDE or not is_dynamic(*conv.sizes.values())]
+    means = {size: statistics.geometric_mean(x[size] for x in shares) for size in sides}
+    best = min(means, key=means.__getitem__)
+    return best if means[best] * _MIN_GAIN < 1 else None
+
+
+def _shares_of_direct(
+    conv: Convolution, used: Mapping[Axis, int], machine: Machine
+) -> dict[int, float]:
+    """By the side of a tile, the method's time over that of the direct one."""
+    lanes = machine.vector_bytes // 4
+    images, image = math.prod(used[x] for x in conv.batch), [used[x] for x, _ in conv.window]
     channels, filters = conv.channel.extent, round_up(conv.filter.extent, lanes)
 
     def product_cycles(rows: float, matrices: int) -> float:
@@ -110,8 +129,7 @@ def _best_size(conv: Convolution, machine: Machine) -> int | None:
 
     # A tap in the padding is skipped, which is a third of the work along each edge.
     direct = product_cycles(images * math.prod(n - 2 / 3 for n in image), TAPS**2)
-    best = min(_POINTS, key=cycles)
-    return best if cycles(best) * _MIN_GAIN < direct else None
+    return {size: cycles(size) / direct for size in _POINTS}
 
 
 @cache
