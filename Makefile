@@ -15,7 +15,7 @@ BIN := $(VENV)/bin
 ZOO_VENV := build/zoo-venv
 LOWEST := build/lowest-venv
 PYTEST = MLFC_TEST_SEED=$(MLFC_TEST_SEED) $(BIN)/python -m pytest -n auto -ra
-LOWEST_TESTS := tests/test_dependencies.py tests/cli tests/test_quantize.py tests/test_wheel.py \
+LOWEST_TESTS := tests/test_dependencies.py tests/cli tests/quantize/test_static.py tests/test_wheel.py \
 	tests/frontend/onnx/test_importer.py tests/frontend/onnx/test_weights.py \
 	tests/frontend/tflite/test_files.py tests/runtime/gpu/test_host.py \
 	tests/tuning/test_cluster.py tests/apps/test_tuning_benchmark.py \
@@ -23,7 +23,7 @@ LOWEST_TESTS := tests/test_dependencies.py tests/cli tests/test_quantize.py test
 
 .PHONY: demo chat benchmark-language test test-quick test-full test-gpu test-lowest lint zoo
 .PHONY: benchmark benchmark-general benchmark-pairs benchmark-compile benchmark-gpu benchmark-boards gpu-offline
-.PHONY: benchmark-gpu-counts
+.PHONY: benchmark-quantize benchmark-gpu-counts
 
 demo: $(VENV)/.has-mlfc
 	$(BIN)/python -m apps.digits.demo
@@ -63,6 +63,9 @@ benchmark-general: $(VENV)/.has-benchmark
 
 benchmark-pairs: $(VENV)/.has-benchmark zoo
 	$(BIN)/python -m apps.benchmarks.pairs --folder $(ZOO) $(ARGS)
+
+benchmark-quantize: $(VENV)/.has-chat $(VENV)/.has-benchmark
+	$(BIN)/python -m apps.benchmarks.quantize
 
 benchmark-compile: $(VENV)/.has-mlfc zoo
 	$(BIN)/python -m apps.benchmarks.compile_time --folder $(ZOO) $(ARGS)

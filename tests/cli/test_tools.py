@@ -31,6 +31,26 @@ def test_quantize_then_verify(cli, model):
     cli("quantize m.onnx --calibration x.npy -o q.onnx --skip-conv-layers first", status=2)
 
 
+def test_quantize_within_a_bound(cli, model):
+    np.save("x.npy", normal(40, 16))
+    np.save("labels.npy", np.arange(40) % 4)
+    result = cli(
+        "quantize m.onnx --calibration x.npy --labels labels.npy --max-error .01 -o q.onnx"
+    )
+    assert "accuracy: " in result.out and "more flash" in result.out and "trial 1: " in result.err
+    cli(
+        "quantize m.onnx --mode weights --evaluation x.npy --labels labels.npy -o labels.npy",
+        status=1,
+    )
+
+
+def test_quantize_writes_no_ruined_model(cli, model):
+    np.save("loud.npy", normal(40, 16) * 1000)
+    np.save("x.npy", normal(40, 16, seed=1))
+    result = cli("quantize m.onnx --calibration loud.npy --evaluation x.npy -o q.onnx", status=1)
+    assert result.err.count("ruins") == 1 and not Path("q.onnx").exists()
+
+
 def test_without_onnxruntime(cli, model, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "mlfc[onnxruntime]" in cli("verify m.onnx", status=1).err

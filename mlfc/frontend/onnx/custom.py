@@ -44,6 +44,11 @@ def register_op(
     return register
 
 
+def is_registered(domain: str, name: str) -> bool:
+    """Whether the operator's definition is a user's."""
+    return isinstance(definition_of(domain, name), _Custom)
+
+
 class _Custom:
     """A definition that holds a user's function to its type relation."""
 

@@ -1,7 +1,9 @@
 """Reads what a model declares of its inputs, and finds the tensors that `bounds` names."""
 
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import onnx
 
 from mlfc.errors import UnsupportedError
@@ -20,6 +22,12 @@ def input_type(info: onnx.ValueInfoProto) -> DType:
         return element_type(info.type.tensor_type.elem_type)
     except UnsupportedError as error:
         raise UnsupportedError(f"the input {info.name!r}: {error}") from None
+
+
+def array_type(info: onnx.ValueInfoProto) -> np.dtype[Any]:
+    """The type of the arrays that onnxruntime takes for an input. Strings are objects."""
+    is_text = info.type.tensor_type.elem_type == onnx.TensorProto.STRING
+    return np.dtype(object) if is_text else input_type(info).numpy
 
 
 def declared_shape(info: onnx.ValueInfoProto) -> Declared | None:

@@ -1,6 +1,6 @@
 """Runs a model on onnxruntime, and shows the tensors inside it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,11 +12,16 @@ from mlfc.frontend.onnx.extent import check_extent
 from mlfc.frontend.onnx.external import external_tensors
 from mlfc.frontend.onnx.protos import array_of, initializers
 from mlfc.frontend.onnx.reader import ModelSource, read_onnx
+from mlfc.frontend.onnx.registered import Runner, registered_nodes, run_in_parts
 from mlfc.frontend.onnx.structure import functions_of, needed_nodes, output_names
 from mlfc.support.forking import fork_waits
 
 Model = onnx.ModelProto
 """ONNX's type of a model, for the folders that may not import `onnx`."""
+_ROUNDING = (
+    *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
+    *("QLinear", "QGemm", "MatMulInteger", "ConvInteger"),
+)
 
 
 @contextmanager
@@ -74,6 +79,8 @@ def open_session(model: Model, optimized_path: str = "") -> Any:
         options.enable_mem_reuse = False
         # Weights that are stored as integers then fold like any other constant.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
+        # Idle threads would spin, and slow the NumPy that runs between calls.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.optimized_model_filepath = optimized_path
         options.graph_optimization_level = (
             levels.ORT_ENABLE_BASIC if optimized_path else levels.ORT_DISABLE_ALL
@@ -81,8 +88,17 @@ def open_session(model: Model, optimized_path: str = "") -> Any:
         return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
-def reference_runner(model: Model) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-    """A function from inputs to outputs, which runs each node as written, with no optimisation."""
+def reference_runner(model: Model) -> Runner:
+    """A function from inputs to outputs, which runs each node as written, with no optimisation.
+
+    Operators from `register_op`, which onnxruntime lacks, are evaluated with NumPy.
+    """
+    if registered := registered_nodes(model):
+        return run_in_parts(model, registered, _session_runner)
+    return _session_runner(model)
+
+
+def _session_runner(model: Model) -> Runner:
     session, names = open_session(model), output_names(model.graph)
 
     def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,6 +110,7 @@ def reference_runner(model: Model) -> Callable[[Mapping[str, Any]], dict[str, An
 
 def is_quantized(model: Model) -> bool:
     """Whether it rounds activations, and not only weights."""
-    marks = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinear", "QGemm")
     weights = initializers(model.graph)
-    return any(x.op_type.startswith(marks) and x.input[0] not in weights for x in model.graph.node)
+    return any(
+        x.op_type.startswith(_ROUNDING) and x.input[0] not in weights for x in model.graph.node
+    )

@@ -34,7 +34,7 @@ def int8_weights(result):
 def test_the_result_is_close_and_runs_in_integers(opset, caplog):
     model = classifier(opset)
     before = model.SerializeToString()
-    result = mlfc.quantize(model, calibration={"image": DATA})
+    result = mlfc.quantize(model, calibration={"image": DATA}, evaluation=DATA)
     assert model.SerializeToString() == before
     quantized = onnx.load_from_string(result.model)
     onnx.checker.check_model(quantized)
@@ -127,6 +127,16 @@ def test_every_form_of_calibration_data_gives_one_model():
         ({"calibration": {"x": DATA}}, "not the input 'image'"),
         ({"calibration": DATA.transpose(0, 2, 3, 1)}, r"takes \[\?, 3, 8, 8\]"),
         ({"calibration": DATA * np.nan}, "NaN"),
+        ({"calibration": DATA * 0 + 3}, "each is constant"),
+        ({"calibration": DATA[[0, 0, 0]]}, "all are the same"),
+        ({"calibration": None}, "needs calibration samples"),
+        ({"evaluation": {"x": DATA}}, "the evaluation data has"),
+        ({"labels": range(23)}, "23 labels for 24"),
+        ({"max_error": "2%"}, "give a share"),
+        ({"mode": "int8"}, "give 'static' or"),
+        ({"bits": 4}, "static quantisation has 8 bits"),
+        ({"mode": "weights", "io": "int8"}, "computes in floats"),
+        ({"skip_nodes": ["Conv", "Add", "Gemm"]}, "nothing to quantise but what is skipped"),
         ({"calibration": "data.npz"}, "give real numbers"),
         ({"skip_conv_layers": [2]}, "the model has 2"),
         ({"skip_nodes": ["firs"]}, "matches 'firs'"),
