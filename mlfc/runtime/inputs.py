@@ -14,31 +14,33 @@ from mlfc.support.arrays import as_array, converted
 
 _UNTYPED = frozenset([list, tuple, bool, int, float])
 """Python's own values have no dtype, so they take the model's. An array's may be a mistake."""
+_first_byte = ctypes.c_char.from_buffer
 
 
 def checked_inputs(inputs: Mapping[str, Any], infos: Sequence[TensorInfo]) -> list[NDArray[Any]]:
     """Dense arrays in this machine's byte order, in the model's order."""
-    if type(inputs) is dict and len(inputs) == len(infos):
-        # A stream's frame may take less time to compute than to check in full.
-        ready = [
-            x
-            for info in infos
-            if type(x := inputs.get(info.name)) is np.ndarray
-            and x.dtype is info.dtype
-            and x.flags.carray
-            and (x.shape == info.shape or fits(x.shape, info))
-        ]
-        if len(ready) == len(infos):
-            return ready
     check_names(inputs, infos)
     return [checked_input(inputs[info.name], info) for info in infos]
+
+
+def ready_inputs(inputs: Mapping[str, Any], infos: Sequence[TensorInfo]) -> list[NDArray[Any]]:
+    """Those that `checked_inputs` would give as they are, if their shapes are right."""
+    if type(inputs) is not dict or len(inputs) != len(infos):
+        return []
+    return [
+        x
+        for info in infos
+        if type(x := inputs.get(info.name)) is np.ndarray
+        and x.dtype == info.dtype
+        and x.flags.carray
+    ]
 
 
 def addresses(arrays: Sequence[Any]) -> list[int]:
     """Where the elements of each dense array start."""
     try:
         # Several times as quick as NumPy's way.
-        return [ctypes.addressof(ctypes.c_char.from_buffer(x)) for x in arrays]
+        return [*map(ctypes.addressof, map(_first_byte, arrays))]
     except (TypeError, ValueError):
         # One is empty or read-only, or has a type that Python's buffers lack.
         return [x.ctypes.data for x in arrays]

@@ -1,6 +1,7 @@
 """Converts between a model's strings and maps, and the tensors that stand for them."""
 
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,9 @@ def as_tensor(value: Any, info: TensorInfo) -> Any:
 def from_tensor(array: NDArray[Any], info: TensorInfo) -> Any:
     """A dict for each row, or an array of the strings at these positions, or else the array."""
     try:
-        if info.keys:
-            return [dict(zip(info.keys, row, strict=True)) for row in np.atleast_2d(array).tolist()]
+        if keys := info.keys:
+            rows = array.reshape(len(array) if array.ndim > 1 else 1, len(keys)).tolist()
+            return [*map(dict, map(zip, repeat(keys), rows))]
         if info.labels:
             return np.array(info.labels, object)[array.ravel()].reshape(array.shape)
     except (IndexError, ValueError) as error:

@@ -4,9 +4,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
 from mlfc.errors import ArchiveError, InputError, OptionError, UnsupportedError
@@ -16,12 +16,14 @@ from mlfc.runtime.aot import AotExecutor
 from mlfc.runtime.gpu.calls import CudaCalls
 from mlfc.runtime.gpu.executor import CudaExecutor, gpu_executor
 from mlfc.runtime.graph import GraphExecutor
-from mlfc.runtime.inputs import addresses, check_names, checked_inputs
+from mlfc.runtime.inputs import check_names, checked_inputs, ready_inputs
 from mlfc.runtime.labels import as_tensor, from_tensor
-from mlfc.runtime.sizes import input_sizes, room_for, trimmed
+from mlfc.runtime.plans import RunPlan
 from mlfc.target import thread_count
 
 _T = TypeVar("_T")
+_SHAPE = attrgetter("shape")
+_MAX_PLANS = 256
 
 
 class Executor(Protocol):
@@ -66,6 +68,7 @@ class Model:
         self._module, self._executor = module, executor
         self._cuda = CudaCalls(module, executor) if isinstance(executor, CudaExecutor) else None
         self._turns = _Turns()
+        self._plans: dict[tuple[tuple[int, ...], ...], RunPlan] = {}
         self._labelled = [x for x in self.outputs if x.labels or x.keys]
         self._looked_up = [x for x in self.inputs if x.labels or x.keys]
 
@@ -105,21 +108,12 @@ class Model:
             raise InputError("only a CUDA model fills the caller's arrays; leave outputs= out")
         if stream is not None:
             raise InputError("only a CUDA model runs on the caller's stream; leave stream= out")
-        arrays = checked_inputs(inputs, self.inputs)
-        module = self._module
-        if not (module.input_sizes or module.output_sizes):
-            results = {info.name: np.empty(info.shape, info.dtype) for info in self.outputs}
-            self._call([*arrays, *results.values()])
-            return results
-        sizes = input_sizes(module, arrays)
-        results = {x.name: np.empty(room_for(x, sizes), x.dtype) for x in self.outputs}
-        given = np.array([sizes[size.name] for size in module.input_sizes], np.int64)
-        found = np.zeros(len(module.output_sizes), np.int64)
-        self._call([*arrays, *[given][: given.size], *results.values(), *[found][: found.size]])
-        if not found.size:
-            return results
-        sizes |= zip((size.name for size in module.output_sizes), found.tolist(), strict=True)
-        return {info.name: trimmed(results[info.name], info, sizes) for info in self.outputs}
+        # A small model takes less time to run than its inputs take to check in full.
+        arrays = ready_inputs(inputs, self.inputs)
+        if not (arrays and (plan := self._plans.get(tuple(map(_SHAPE, arrays))))):
+            arrays = checked_inputs(inputs, self.inputs)
+            plan = self._plan(arrays)
+        return plan.run(arrays, self._call)
 
     def reset(self) -> None:
         """Start again, as if just loaded: empty the caches, and give other states first values."""
@@ -133,8 +127,15 @@ class Model:
         """
         return self._in_turn(self._cuda.synchronize) if self._cuda else {}
 
-    def _call(self, arrays: Sequence[NDArray[Any]]) -> None:
-        if status := self._in_turn(self._executor.run, addresses(arrays)):
+    def _plan(self, arrays: Sequence[NDArray[Any]]) -> RunPlan:
+        shapes = tuple(map(_SHAPE, arrays))
+        if len(self._plans) > _MAX_PLANS:
+            self._plans.clear()
+        plan = self._plans[shapes] = self._plans.get(shapes) or RunPlan(self._module, arrays)
+        return plan
+
+    def _call(self, places: list[int]) -> None:
+        if status := self._in_turn(self._executor.run, places):
             raise InputError(self._module.fault(status))
 
     def _in_turn(self, work: Callable[..., _T], *args: object) -> _T:

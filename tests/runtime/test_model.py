@@ -179,3 +179,15 @@ def test_ports_tell_their_scales(tmp_path):
     model = mlfc.load(tmp_path / "m.tar")
     ports = *model.inputs, *model.outputs
     assert [(x.scale, x.zero_point) for x in ports] == [(0.25, 0), (None, None)]
+
+
+def test_runs_of_one_shape_share_no_arrays_and_other_shapes_are_still_checked():
+    net = Net()
+    net.Neg(net.input(X[:1], "x", ["rows", 64]))
+    model = mlfc.load(mlfc.build(net.model(), dims={"rows": range(1, 41)}))
+    inputs = [X[n : n + rows] for n in range(3) for rows in (1, 2, 40)]
+    outputs = [model.run({"x": x})["t0"] for x in inputs]
+    assert all(np.array_equal(y, -x) for x, y in zip(inputs, outputs, strict=True))
+    for wrong in (X[:41], X[:1, :1].copy(), X[:1].astype(np.float64)):
+        with pytest.raises(mlfc.InputError):
+            model.run({"x": wrong})
