@@ -9,7 +9,7 @@ from mlfc.errors import OptionError
 from mlfc.mlf import ALIGNMENT, POOL_NAME, module_name
 from mlfc.mlf.device import DEVICE_TYPES
 from mlfc.mlf.names import is_pool_name, symbol_prefix
-from mlfc.target import Goal, Target, parse_target, thread_count
+from mlfc.target import Cores, Goal, Target, parse_target, shared_by, thread_count
 from mlfc.target.triples import is_bare_metal
 
 _LEAST_ALIGNMENT = 8
@@ -43,6 +43,13 @@ class Options:
     def goal(self) -> Goal:
         is_free = self.max_ram is None and math.inf in self.pool_limits
         return Goal.SPEED if is_free else Goal.LEAST_RAM
+
+    @property
+    def cores(self) -> Cores | None:
+        """None for a GPU or a microcontroller, and where RAM is short."""
+        machine = self.target.machine
+        is_fast = machine.vector_bytes and self.goal is Goal.SPEED
+        return Cores(machine, self.threads) if is_fast else None
 
     @property
     def pool_names(self) -> list[str]:
@@ -164,7 +171,13 @@ def settle_options(
     form = executor, interface, workspace, bool(io_in_workspace)
     rest = limit, rounding, output_names, bool(link_params)
     return Options(
-        parsed, module_name(name), count, *form, *rest, precision=precision, pools=limits
+        shared_by(parsed, count),
+        module_name(name),
+        count,
+        *form,
+        *rest,
+        precision=precision,
+        pools=limits,
     )
 
 

@@ -20,6 +20,8 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
+from mlfc.support.affinity import room_for_threads
+
 _Result = TypeVar("_Result")
 
 _TICKETS = 256
@@ -44,7 +46,7 @@ def share_jobs(
     with ExitStack() as stack:
         start, tickets, replies = time.monotonic(), None, []
         # The system may have no process or descriptor to spare.
-        with suppress(OSError):
+        with suppress(OSError), room_for_threads(processes):
             if processes > 1 and can_fork():
                 tickets, writer = _pipe(stack)
                 with writer:

@@ -23,6 +23,7 @@ import cloudpickle
 
 from mlfc.errors import OptionError
 from mlfc.processes import worker
+from mlfc.support.affinity import room_for_threads
 from mlfc.target import available_cores
 
 _Args = ParamSpec("_Args")
@@ -152,7 +153,7 @@ class _Worker:
             self._scratch = tempfile.mkdtemp(prefix="mlfc-")
             # The threads of NumPy's BLAS spin, and would compete with what is being timed.
             settings = {"PYTHONPATH": path, "TMPDIR": self._scratch, "OPENBLAS_NUM_THREADS": "1"}
-            with theirs:
+            with theirs, room_for_threads(available_cores()):
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", worker.__file__, str(theirs.fileno()), str(os.getpid())],
                     stdin=subprocess.PIPE,

@@ -12,6 +12,7 @@ from mlfc.mlf import AFTER_CALL, ALIGNMENT, Linkage, Module
 from mlfc.mlf.names import symbol_prefix
 from mlfc.runtime.loader import link
 from mlfc.runtime.memory import LoadedWeights
+from mlfc.support.affinity import room_for_threads
 from mlfc.target import missing_features, runs_here
 
 
@@ -64,7 +65,8 @@ class LinkedCode:
         if self._constants:
             self._constants.check()
         if self._process != os.getpid():
-            self._start(self._threads)
+            with room_for_threads(self._threads):
+                self._start(self._threads)
             self._process = os.getpid()
 
 

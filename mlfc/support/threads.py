@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
+from mlfc.support.affinity import room_for_threads
+
 _Result = TypeVar("_Result")
 
 
 def side_by_side(jobs: Sequence[Callable[[], _Result]]) -> list[_Result]:
     """The results in order. The first job runs on this thread, and each other on a new one."""
-    others = [_start(job) for job in jobs[1:]]
+    with room_for_threads(len(jobs)):
+        others = [_start(job) for job in jobs[1:]]
     return [*(job() for job in jobs[:1]), *(future.result() for future in others)]
 
 

@@ -4,10 +4,11 @@ Only `parse_target` is public.
 """
 
 from mlfc.target.host import available_cores, missing_features, runs_here, thread_count
-from mlfc.target.parse import parse_target
-from mlfc.target.target import Goal, Gpu, Machine, Target
+from mlfc.target.parse import parse_target, shared_by
+from mlfc.target.target import Cores, Goal, Gpu, Machine, Target
 
 __all__ = [
+    "Cores",
     "Goal",
     "Gpu",
     "Machine",
@@ -16,5 +17,6 @@ __all__ = [
     "missing_features",
     "parse_target",
     "runs_here",
+    "shared_by",
     "thread_count",
 ]

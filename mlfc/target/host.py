@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -12,8 +11,11 @@ from pathlib import Path
 from llvmlite import binding as llvm
 
 from mlfc.errors import OptionError
+from mlfc.support.affinity import process_cpus
 from mlfc.target.cpus import BASE_FEATURES, CPUS, FEATURES, KIB, plain_cpu, with_implied
 from mlfc.target.triples import arch_of, normalize, system_of
+
+_CPUS = Path("/sys/devices/system/cpu")
 
 # LLVM reports few of an Arm host's features, so the kernel is asked: Linux for a bit of
 # AT_HWCAP (16) or AT_HWCAP2 (26), and macOS by name.
@@ -84,8 +86,9 @@ def runs_here(triple: str) -> bool:
 
 
 @cache
-def cache_sizes(cpu: Path = Path("/sys/devices/system/cpu/cpu0")) -> dict[int, int]:
-    """One core's share of each level of data cache, in bytes, as far as the system tells."""
+def cache_sizes(root: Path = _CPUS) -> dict[int, int]:
+    """The fastest core's share of each level of data cache, in bytes, where the system tells."""
+    cpu = max(_own_cpus(root), key=_speed)
     threads = _count_cpus(_read(cpu / "topology/thread_siblings_list"))
     sizes = {}
     for index in sorted(cpu.glob("cache/index*")):
@@ -96,6 +99,23 @@ def cache_sizes(cpu: Path = Path("/sys/devices/system/cpu/cpu0")) -> dict[int, i
     return sizes
 
 
+def threads_on_a_core(threads: int, root: Path = _CPUS) -> int:
+    """How many of so many threads must be siblings on one core, and so share its caches."""
+    cpus = _own_cpus(root)
+    cores = {_read(cpu / "topology/thread_siblings_list") or cpu for cpu in cpus}
+    return math.ceil(min(threads, len(cpus)) / len(cores))
+
+
+def _own_cpus(root: Path) -> list[Path]:
+    return [root / f"cpu{number}" for number in sorted(process_cpus())]
+
+
+def _speed(cpu: Path) -> list[int]:
+    """A key that puts big cores after little ones."""
+    figures = (_read(cpu / name) for name in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"))
+    return [int(x) if x.isdigit() else 0 for x in figures]
+
+
 def _count_cpus(text: str) -> int:
     """The length of a list such as `0-3,8`, and at least 1."""
     spans = (span.split("-") for span in text.split(",") if span)
@@ -104,8 +124,7 @@ def _count_cpus(text: str) -> int:
 
 def available_cores() -> int:
     """How many threads this process can keep busy, given its affinity and its CPU quota."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    cores = len(process_cpus())
     quotas = cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
     # Rounded down: once a quota is spent every thread stops, which costs more than one thread less.
     return max(1, min([cores, *map(math.floor, quotas)]))

@@ -4,6 +4,7 @@ import difflib
 import logging
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from mlfc.errors import OptionError
 from mlfc.target import cpus, gpus, host
@@ -232,6 +233,16 @@ def _change_features(arch: str, features: frozenset[str], change: str) -> frozen
 def _suggest(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
     close = difflib.get_close_matches(word.lower(), known, n=1)
     return f"write {spell(close[0])!r} if you meant that, or else " if close else ""
+
+
+def shared_by(target: Target, threads: int) -> Target:
+    """The target with the caches that each of so many threads has, if it is this machine."""
+    cpu = target.option("mcpu"), frozenset(target.features)
+    if not (host.runs_here(target.triple) and cpu == host.host_cpu() and host.cache_sizes()):
+        return target
+    machine, siblings = target.machine, host.threads_on_a_core(threads)
+    caches = machine.l1_bytes // siblings, machine.l2_bytes // siblings
+    return replace(target, machine=replace(machine, l1_bytes=caches[0], l2_bytes=caches[1]))
 
 
 def _machine(triple: str, name: str, features: frozenset[str]) -> Machine:

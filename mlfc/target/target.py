@@ -63,6 +63,14 @@ class Machine:
         return None if "vmacc" in self.dot_products else self.word_lanes or None
 
 
+@dataclass(frozen=True)
+class Cores:
+    """Those of a CPU with vectors and caches, among which a build shares its work."""
+
+    machine: Machine
+    count: int
+
+
 class Goal(Enum):
     """What a build favours."""
 
