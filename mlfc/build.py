@@ -113,7 +113,9 @@ def to_kernels(
     after, machine = partial(checkpoint, dump and partial(dump, "relay")), options.target.machine
     file = read_model(model)
     rounding = options.rounding or file.rounding
-    graph = import_model(file, binding, for_gpu=bool(machine.gpu), rounding=rounding)
+    graph = import_model(
+        file, binding, for_gpu=bool(machine.gpu), cores=options.cores, rounding=rounding
+    )
     graph = after("import_model", graph)
     legal = legalize_types(graph, machine.narrow_floats, halves=machine.float_vectors)
     graph = after("legalize_types", legal)

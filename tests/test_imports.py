@@ -28,7 +28,7 @@ MAY_IMPORT = {
     "processes": "target",
     "relay_ir": "tir target",
     "tensor": "relay_ir tir",
-    "frontend": "relay_ir tir tensor",
+    "frontend": "relay_ir tir tensor target",
     "codegen": "relay_ir tir mlf target processes",
     "library": "mlf",
     "runtime": "mlf target library",

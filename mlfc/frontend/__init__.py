@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mlfc.frontend.onnx.reader import ModelFile, ModelSource
     from mlfc.frontend.tflite.model import LiteFile
     from mlfc.relay_ir.graph import Graph
+    from mlfc.target import Cores
 
 AnyModel: TypeAlias = "ModelSource | LiteFile"
 """A path, the bytes of a file, an `onnx.ModelProto`, or what `read_model` gave."""
@@ -61,6 +62,7 @@ def import_model(
     binding: Binding | None = None,
     *,
     for_gpu: bool = False,
+    cores: Cores | None = None,
     rounding: str | None = None,
 ) -> Graph:
     """The model's graph, with the types that the model gives its tensors."""
@@ -74,4 +76,4 @@ def import_model(
         return import_tflite(file, binding, for_gpu=for_gpu, exact=exact)
     with fork_waits():
         from mlfc.frontend.onnx.importer import import_onnx
-    return import_onnx(file, binding, for_gpu=for_gpu)
+    return import_onnx(file, binding, for_gpu=for_gpu, cores=cores)

@@ -6,9 +6,9 @@ import numpy as np
 
 from mlfc.tir.dtype import Array
 from mlfc.tir.evaluate import apply_node
-from mlfc.tir.expr import Buffer, Expr, Load
+from mlfc.tir.expr import Buffer, Expr, Load, Op
 from mlfc.tir.procedure import Procedure, is_elementwise, work
-from mlfc.tir.stmt import Allocate, For, If, Let, Seq, Stmt, Store, While
+from mlfc.tir.stmt import Allocate, Evaluate, For, If, Let, Seq, Stmt, Store, While
 
 _MAX_STEPS = 500_000
 """A second or two. What might take longer is left to the compiled code."""
@@ -55,6 +55,8 @@ class _Interpreter:
             case Allocate(buffer, body, None):
                 self._memory[buffer] = np.zeros(buffer.shape, buffer.dtype.numpy)
                 self.run(body, bound)
+            case Evaluate(Op("prefetch")):
+                pass
             case _:
                 raise TypeError(f"cannot interpret a {type(stmt).__name__}")
 

@@ -10,11 +10,12 @@ from typing import Self
 
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INDEX, DType
-from mlfc.tir.expr import ZERO, Buffer, Const, Expr, Load, Operand, Var, as_expr, const
+from mlfc.tir.expr import ZERO, Buffer, Const, Expr, Load, Operand, Var, as_expr, const, op
 from mlfc.tir.lazy import lazy
 from mlfc.tir.stage import Stage, accumulated
 from mlfc.tir.stmt import (
     Allocate,
+    Evaluate,
     For,
     Let,
     LoopKind,
@@ -173,6 +174,10 @@ class Writer:
     def store(self, element: Expr, value: Operand) -> None:
         assert isinstance(element, Load)
         self.add(Store(element.buffer, element.indices, as_expr(value, element.dtype)))
+
+    def prefetch(self, element: Expr) -> None:
+        """A hint. It holds a load, which the graph's passes follow, until buffers are flattened."""
+        self.add(Evaluate(op("prefetch", element)))
 
     def let(self, value: Expr, name: str = "value") -> Var:
         var = Var(name, value.dtype)

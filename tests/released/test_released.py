@@ -24,6 +24,7 @@ FOLDER = Path(__file__).parent / "1"
 NEW_KERNELS = {"residual-avx2": 3, "pruned-avx512": 3, "loop-avx2": 2}
 """Those that replace a Winograd transform, a sparse product, and a loop that had no `While`."""
 NEW_KERNELS |= {"attention-fixed": 1, "attention-open": 2, "quantized-m55": 5}
+NEW_KERNELS |= {"procedures-avx2": 1}
 LATER_BUILDS = (
     "chain-avx2",
     "compressed-avx2",

@@ -27,19 +27,22 @@ from mlfc.frontend.onnx.structure import functions_of, output_names, refuse_unsu
 from mlfc.relay_ir.graph import Graph
 from mlfc.relay_ir.tensors.boundary import Boundary
 from mlfc.relay_ir.tensors.tensor import GraphBuilder, Shape, Tensor
+from mlfc.target import Cores
 
 log = logging.getLogger("mlfc")
 
 
-def import_onnx(file: ModelFile, binding: Binding, *, for_gpu: bool = False) -> Graph:
+def import_onnx(
+    file: ModelFile, binding: Binding, *, for_gpu: bool = False, cores: Cores | None = None
+) -> Graph:
     """The model's graph, with the types that the model gives its tensors."""
     declared = {info.name: declared_shape(info) for info in file.model.graph.input}
     binding = with_named_ranges(binding, declared)
     with blaming_shapes(binding.shapes, declared):
-        return _import(file, binding, for_gpu=for_gpu)
+        return _import(file, binding, for_gpu=for_gpu, cores=cores)
 
 
-def _import(file: ModelFile, binding: Binding, *, for_gpu: bool) -> Graph:
+def _import(file: ModelFile, binding: Binding, *, for_gpu: bool, cores: Cores | None) -> Graph:
     shapes, dims, constants, bounds, _ = binding
     constants = {} if constants is None else constants
     graph = file.model.graph
@@ -70,7 +73,7 @@ def _import(file: ModelFile, binding: Binding, *, for_gpu: bool) -> Graph:
             return {name: outputs[name].shape for name in names}
 
     def imported(dims: Dims, open_sizes: OpenSizes) -> Graph:
-        with GraphBuilder(for_gpu=for_gpu).active() as builder, open_sizes.active():
+        with GraphBuilder(for_gpu=for_gpu, cores=cores).active() as builder, open_sizes.active():
             scope, boundary, values = started(builder, dims)
             with naming_inputs(boundary):
                 results = Subgraph(graph, scope).given(values)

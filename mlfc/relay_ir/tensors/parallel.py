@@ -39,6 +39,11 @@ def each(code: Writer, shape: Sequence[int]) -> Iterator[Index]:
             yield index
 
 
+def offer_if(is_worthwhile: bool) -> LoopKind:
+    """The kind of a loop whose iterations are independent, but may be too little work to share."""
+    return LoopKind.PARALLEL if is_worthwhile else LoopKind.SERIAL
+
+
 def independent_loops(code: Writer, shape: Sequence[int]) -> AbstractContextManager[Index]:
     """`each` for a GPU, and for a CPU a nest of loops, which needs no division."""
     return each(code, shape) if current_builder().for_gpu else code.loops(shape)

@@ -23,6 +23,7 @@ from mlfc.relay_ir.graph import Graph, Node, Origin, Port
 from mlfc.relay_ir.tensors.dim import Dim, capacity, greatest, is_dynamic, size_of
 from mlfc.relay_ir.tensors.ranges import is_possible
 from mlfc.support.limits import check_tensor_size
+from mlfc.target import Cores
 from mlfc.tir.dtype import INT64, Array, DType
 from mlfc.tir.expr import TRUE, ZERO, Buffer, Expr, Load, Op, Operand, as_expr, op
 from mlfc.tir.procedure import Procedure, Writer
@@ -133,9 +134,11 @@ TensorLike = Tensor | int | float
 class GraphBuilder:
     """Collects the inputs, constants and stages that are made while it is active into a `Graph`."""
 
-    def __init__(self, *, for_gpu: bool = False) -> None:
+    def __init__(self, *, for_gpu: bool = False, cores: Cores | None = None) -> None:
         self.for_gpu = for_gpu
         """Whether sorts, scans, scatters and recurrences take their data-parallel forms."""
+        self.cores = cores
+        """If given, recurrences and forests are laid out for these, and spend memory on speed."""
         self.constants = Constants({})
         self.origin = Origin("", "")
         """What the stages made from now on are credited to."""

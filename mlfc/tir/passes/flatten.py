@@ -4,10 +4,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
-from mlfc.tir.expr import Address, Buffer, Expr, Load, address, load
+from mlfc.tir.expr import Address, Buffer, Expr, Load, Op, address, load
 from mlfc.tir.indexing import offset_of, ravel
 from mlfc.tir.passes.manager import FunctionPass
-from mlfc.tir.stmt import Allocate, Function, Stmt, Store, map_children, map_own_exprs
+from mlfc.tir.stmt import (
+    Allocate,
+    Evaluate,
+    Function,
+    Stmt,
+    Store,
+    map_children,
+    map_own_exprs,
+    prefetch,
+)
 from mlfc.tir.visit import AccessRewrite
 
 
@@ -33,6 +42,8 @@ def _flatten(
     match stmt:
         case Store(buffer, indices, value, mask):
             return Store(flat(buffer), (ravel(indices, buffer.shape),), value, mask)
+        case Evaluate(Op("prefetch", (Load(buffer, (offset,)),))):
+            return prefetch(buffer, offset)
         case Allocate(buffer):
             return replace(stmt, buffer=flat(buffer))
     return stmt

@@ -1,15 +1,11 @@
-"""Ensembles of decision trees. Every row descends every tree, one level in each stage."""
+"""Reads the ensembles of decision trees of `ai.onnx.ml`."""
 
-import functools
-import operator
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mlfc.errors import ModelError
 from mlfc.frontend.common.arguments import fitting, one_of
 from mlfc.frontend.onnx.ops.classical import (
     TRANSFORMS,
@@ -20,65 +16,39 @@ from mlfc.frontend.onnx.ops.classical import (
 )
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.frontend.onnx.schemas import ML
-from mlfc.relay_ir.tensors.operations import cast, concatenate, expand, where
-from mlfc.relay_ir.tensors.tensor import Index, Tensor, compute, constant, expect, primitive, reduce
-from mlfc.tir import expr
-from mlfc.tir.dtype import FLOAT32, INDEX, INT32, Array
-from mlfc.tir.expr import Expr, op
+from mlfc.relay_ir.tensors.operations import cast, concatenate, where
+from mlfc.relay_ir.tensors.tensor import Tensor, constant, expect, primitive
+from mlfc.relay_ir.tensors.trees.forest import LEQ, MEMBER, NO_VOTE, Splits, Votes, as_forest
+from mlfc.relay_ir.tensors.trees.walks import scores
+from mlfc.tir.dtype import FLOAT32, FLOAT64, Array
 
-_BRANCHES = (1, 1, 0), (1, 0, 0), (0, 1, 1), (0, 0, 1), (0, 1, 0), (1, 0, 1), (0, 1, 0)
-"""For each mode of a node, whether it holds of a value below, at and above the split."""
-_MODES = tuple(f"BRANCH_{x}" for x in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ"))
-_MEMBER = 6
+_MODES = {f"BRANCH_{x}": n for n, x in enumerate(("LEQ", "LT", "GTE", "GT", "EQ", "NEQ"), LEQ)}
 _AGGREGATES = {"AVERAGE": "add", "SUM": "add", "MIN": "min", "MAX": "max"}
 
 
-@dataclass(frozen=True)
-class _Forest:
-    """Leaves are numbered after the nodes."""
-
-    roots: Sequence[int]
-    children: Array
-    """For each node, where a row goes if its test fails, and where if it holds."""
-    features: Sequence[int]
-    tests: tuple[Array, Array]
-    votes: tuple[Sequence[int], Sequence[int], Array]
-    """The leaf, the target and the weight of each."""
-    leaves: int
+class _Ensemble(NamedTuple):
+    roots: Array
+    splits: Splits
+    votes: Votes
 
 
 def _expect_below(ids: ArrayLike, limit: int) -> None:
-    inside = np.size(ids) > 0 and 0 <= np.min(ids) <= np.max(ids) < limit
+    inside = np.min(ids, initial=0) >= 0 and np.max(ids, initial=-1) < limit
     expect(bool(inside), f"an id is outside 0 to {limit - 1}")
 
 
-def _scores(x: Tensor, forest: _Forest, targets: int, aggregate: str) -> Tensor:
-    count, (voters, voted, weights) = len(forest.children), forest.votes
-    _expect_below(forest.children, count + forest.leaves)
-    _expect_below(forest.roots, count)
-    _expect_below(forest.features, x.shape[1])
-    _expect_below(voted, targets)
-    values, outcomes = forest.tests
-    links = constant(forest.children, INT32), constant(forest.features, INT32)
-    tables = *links, constant(values, x.dtype), constant(outcomes)
-    places = expand(constant(forest.roots, INT32), (x.shape[0], len(forest.roots)))
-    for _ in range(_depth(forest.children, forest.roots)):
-        places = _descend(x, places, *tables)
-
+def _scores(x: Tensor, ensemble: _Ensemble, targets: int, aggregate: str) -> Tensor:
+    roots, splits, votes = ensemble
+    expect(len(roots) > 0 and len(votes.leaves) > 0, "it has no tree, or no leaf with a weight")
+    _expect_below(splits.features, x.shape[1])
+    _expect_below(votes.targets, targets)
     reducer = _AGGREGATES[one_of(aggregate, "aggregate_function", *_AGGREGATES)]
-    combine, no_vote = {"min": (np.minimum, np.inf), "max": (np.maximum, -np.inf)}.get(
-        reducer, (np.add, 0.0)
-    )
-    table = np.full((forest.leaves, targets), no_vote)
-    combine.at(table, (np.array(voters), np.array(voted)), weights)
-    shares = constant(table, x.dtype)
-
-    def share(i: Index, r: Index) -> Expr:
-        return shares[expr.cast(places[i[0], r[0]], INDEX) - count, i[1]]
-
-    y = reduce(reducer, (x.shape[0], targets), [len(forest.roots)], share)
-    y = where(primitive("eq", y, no_vote), 0, y) if no_vote else y
-    return y / len(forest.roots) if aggregate == "AVERAGE" else y
+    wide = x if x.dtype == FLOAT64 else cast(x, FLOAT32)
+    with np.errstate(over="ignore"):
+        values = splits.values.astype(x.dtype.numpy).astype(wide.dtype.numpy)
+    y = scores(wide, as_forest(roots, splits._replace(values=values)), votes, targets, reducer)
+    y = y if reducer == "add" else where(primitive("eq", y, NO_VOTE[reducer]), 0, y)
+    return cast(y / len(roots) if aggregate == "AVERAGE" else y, x.dtype)
 
 
 @onnx_op("TreeEnsemble", domain=ML)
@@ -108,10 +78,20 @@ def tree_ensemble(
     missing = nodes_missing_value_tracks_true or [0] * count
     lengths = nodes_modes.size, *map(len, (*branches[0], *branches[1], nodes_featureids, missing))
     expect({*lengths} == {count} and len(leaf_targetids) == leaves, "its lists differ in length")
-    children = np.array([np.add(ids, np.not_equal(ends, 0) * count) for ids, ends in branches]).T
-    tests = _tests(nodes_modes, nodes_splits, membership_values, missing)
-    votes = range(leaves), leaf_targetids, leaf_weights.ravel()
-    forest = _Forest(tree_roots, children, nodes_featureids, tests, votes, leaves)
+    ids, ends = (np.array(x, np.int64).T for x in zip(*branches, strict=True))
+    modes = nodes_modes.ravel()
+    _expect_below(np.append(ids[ends == 0], tree_roots), count)
+    _expect_below(ids[ends != 0], leaves)
+    _expect_below(modes.astype(np.int64), MEMBER + 1)
+    listed = np.array([] if membership_values is None else membership_values).ravel()
+    members = np.split(listed, np.flatnonzero(np.isnan(listed)))
+    expect(np.sum(modes == MEMBER) <= len(members), "a node has no members")
+    children, features = np.where(ends, ~ids, ids), np.array(nodes_featureids, np.int64)
+    splits = Splits(
+        children, features, modes, nodes_splits.ravel(), np.array(missing, bool), members
+    )
+    votes = Votes(np.arange(leaves), np.array(leaf_targetids), leaf_weights.ravel())
+    forest = _Ensemble(np.array(tree_roots), splits, votes)
     aggregate = [*_AGGREGATES][one_of(aggregate_function, "aggregate_function", 0, 1, 2, 3)]
     transform = TRANSFORMS[one_of(post_transform, "post_transform", *range(len(TRANSFORMS)))]
     return transformed(_scores(as_rows(x), forest, n_targets, aggregate), transform)
@@ -123,7 +103,7 @@ def _listed(attributes: dict[str, Any], name: str) -> Any:
     return attributes.get(name, []) if precise is None else precise.ravel().tolist()
 
 
-def _older_forest(attributes: dict[str, Any], prefix: str) -> _Forest:
+def _older_forest(attributes: dict[str, Any], prefix: str) -> _Ensemble:
     """There a leaf is one of the nodes, and a node is known by its tree and an id within that."""
     names = "treeids", "nodeids", "falsenodeids", "truenodeids", "featureids", "modes", "values"
     lists = [_listed(attributes, f"nodes_{name}") for name in names]
@@ -133,23 +113,30 @@ def _older_forest(attributes: dict[str, Any], prefix: str) -> _Forest:
     for group in ([*lists, missing], votes):
         expect(len({*map(len, group)}) == 1, "its lists differ in length")
 
-    keys = list(zip(trees, ids, strict=True))
-    ends = [key for key, mode in zip(keys, modes, strict=True) if mode == "LEAF"]
-    leaves = {key: n for n, key in enumerate(ends)}
-    numbers = {key: n for n, key in enumerate(keys)} | {k: len(keys) + n for k, n in leaves.items()}
-    # A leaf also keeps its place among the nodes, leading to itself, in case it is a root.
-    children = [
-        [numbers.get(key if key in leaves else (key[0], child), -1) for child in pair]
-        for key, *pair in zip(keys, falses, trues, strict=True)
-    ]
-    roots = sorted({tree: n for n, tree in reversed(list(enumerate(trees)))}.values())
-    codes = [0 if x == "LEAF" else _MODES.index(one_of(x, "a mode", *_MODES)) for x in modes]
-    features = [0 if key in leaves else n for key, n in zip(keys, features, strict=True)]
-    voters = [leaves.get(key, -1) for key in zip(*votes[:2], strict=True)]
-    _expect_below(voters, len(ends))
-    tests = _tests(np.array(codes), np.array(splits), None, missing)
-    cast_votes = voters, votes[2], np.array(votes[3])
-    return _Forest(roots, np.array(children), features, tests, cast_votes, len(ends))
+    keys, is_leaf = list(zip(trees, ids, strict=True)), np.array([x == "LEAF" for x in modes], bool)
+    numbers = np.where(is_leaf, -np.cumsum(is_leaf), np.cumsum(~is_leaf) - 1)
+    places = dict(zip(keys, range(len(keys)), strict=True))
+
+    def found(wanted: Iterable[tuple[int, int]]) -> Array:
+        at = np.array([places.get(key, -1) for key in wanted], np.int64)
+        _expect_below(at, len(keys))
+        return np.asarray(numbers[at])
+
+    nodes = np.flatnonzero(~is_leaf).tolist()
+    children = [found((trees[n], side[n]) for n in nodes) for side in (falses, trues)]
+    for mode in sorted({*modes} - {"LEAF"}):
+        one_of(mode, "a mode", *_MODES)
+    tests = Splits(
+        np.column_stack(children),
+        np.array(features, np.int64)[nodes],
+        np.array([_MODES[modes[n]] for n in nodes], np.int64),
+        np.array(splits)[nodes],
+        np.array(missing, bool)[nodes],
+    )
+    voters = ~found(zip(*votes[:2], strict=True))
+    _expect_below(voters, int(is_leaf.sum()))
+    roots = numbers[np.sort(np.unique(trees, return_index=True)[1])]
+    return _Ensemble(roots, tests, Votes(voters, np.array(votes[2]), np.array(votes[3])))
 
 
 def _based(y: Tensor, base: Sequence[float]) -> Tensor:
@@ -176,60 +163,10 @@ def tree_classifier(
     labels = integer_labels(attributes.get("classlabels_int64s", ()))
     forest, base = _older_forest(attributes, "class"), _listed(attributes, "base_values")
     _, voted, weights = forest.votes
-    if len(labels) != 2 or any(voted):
+    if len(labels) != 2 or voted.any():
         y = _based(_scores(as_rows(x), forest, len(labels), "SUM"), base)
         return classified(y, labels, post_transform)
     # Of two classes, converters score only the second: by its probability, or else by a margin.
     y = _based(_scores(as_rows(x), forest, 1, "SUM"), base[:1])
-    is_probability = post_transform == "NONE" and weights.min() >= 0
+    is_probability = post_transform == "NONE" and bool(weights.min() >= 0)
     return classified(concatenate([1 - y if is_probability else -y, y], 1), labels, post_transform)
-
-
-def _tests(
-    modes: Array, splits: Array, members: Array | None, missing: Sequence[int]
-) -> tuple[Array, Array]:
-    """For each node, the values to compare with, and its branch for less, equal, more and NaN."""
-    _expect_below(modes, len(_BRANCHES))
-    sets = [[split] for split in splits.ravel()]
-    listed = np.array([] if members is None else members)
-    groups = [x[~np.isnan(x)] for x in np.split(listed, np.flatnonzero(np.isnan(listed)))]
-    nodes = np.flatnonzero(modes == _MEMBER)
-    expect(len(nodes) <= len(groups), "a node has no members")
-    for node, group in zip(nodes, groups, strict=False):
-        sets[node] = list(group)
-    values = np.full((len(sets), max(1, *map(len, sets))), np.nan)
-    for row, own in zip(values, sets, strict=True):
-        row[: len(own)] = own
-    outcomes = np.array(_BRANCHES)[modes]
-    return values, np.column_stack([outcomes, missing]).astype(bool)
-
-
-def _depth(children: Array, roots: Sequence[int]) -> int:
-    level = np.array(roots)
-    for depth in range(1, len(children) + 1):
-        level = np.unique(children[level])
-        level = level[level < len(children)]
-        if not level.size:
-            return depth
-    raise ModelError("a tree has a cycle")
-
-
-def _descend(
-    x: Tensor, places: Tensor, children: Tensor, features: Tensor, values: Tensor, outcomes: Tensor
-) -> Tensor:
-    count = children.shape[0]
-
-    def child(i: Index) -> Expr:
-        node = op("min", expr.cast(places[i], INDEX), count - 1)
-        value = x[i[0], expr.cast(features[node], INDEX)]
-        matches = (op("eq", value, values[node, n]) for n in range(values.shape[1]))
-        order = op(
-            "select",
-            functools.reduce(operator.or_, matches),
-            1,
-            op("select", value < values[node, 0], 0, 2),
-        )
-        branch = outcomes[node, op("select", op("ne", value, value), 3, order)]
-        return op("select", places[i] < count, children[node, expr.cast(branch, INDEX)], places[i])
-
-    return compute(places.shape, child)

@@ -38,44 +38,32 @@ def _on_scalar(function: Callable[[Tensor], Tensor], value: Expr) -> Expr:
     return rewrite_loads(y[()], expand)
 
 
-def _packed(weights: Tensor, bias: Tensor, sharers: int) -> Tensor:
-    """Transposed and cut into tiles of columns, each with its bias as a last row.
+def multiply_panel(
+    code: Writer,
+    matrix: Matrix,
+    rows: Sequence[Expr],
+    panels: Tensor,
+    panel: Expr,
+    result: Buffer,
+    ahead: tuple[Expr, Expr] | None = None,
+) -> None:
+    """Some rows of the matrix times one of a cell's `panels`, with the sums in registers.
 
-    A GPU has one tile, since each of its threads sums a column.
+    `ahead` is another panel, and a column of it to prefetch meanwhile.
     """
-    columns, depth = weights.shape
-    tiles = 1 if current_builder().for_gpu else ceil_div(columns, _MAX_TILE // sharers)
-    width = round_up(ceil_div(columns, tiles), 8)
-
-    def element(i: Index) -> Expr:
-        row, column = i[1], i[0] * width + i[2]
-        value = op("guard", row < depth, weights[column, row], bias[column])
-        return op("guard", column < columns, value, 0)
-
-    return compute((tiles, depth + 1, width), element)
-
-
-def _product(code: Writer, matrix: Matrix, packed: Tensor, sharers: int) -> Buffer:
-    tiles, rows, width = packed.shape
-    result = code.array([sharers, tiles * width], packed.dtype, "product")
-    if current_builder().for_gpu:
-        with each(code, result.shape) as (row, column):
-            total = code.variable(packed[0, rows - 1, column], "total")
-            with code.loop(rows - 1) as k:
-                code.store(total, op("fma", matrix(row, k), packed[0, k, column], total))
-            code.store(result[row, column], total)
-        return result
-    with code.loop(tiles) as tile:
-        sums = {const(n): code.array([width], packed.dtype, "sums") for n in range(sharers)}
-        for own in sums.values():
-            code.fill(own, [width], lambda i: packed[tile, rows - 1, i[0]])
-        with code.loop(rows - 1) as k, code.loop(width, kind=LoopKind.VECTORIZED) as j:
-            for n, own in sums.items():
-                code.store(own[j], op("fma", matrix(n, k), packed[tile, k, j], own[j]))
+    depth, width = panels.shape[1] - 1, panels.shape[2]
+    sums = {n: code.array([width], panels.dtype, "sums") for n in rows}
+    for own in sums.values():
+        code.fill(own, [width], lambda i: panels[panel, depth, i[0]])
+    with code.loop(depth) as k:
+        if ahead:
+            code.prefetch(panels[ahead[0], k, ahead[1]])
         with code.loop(width, kind=LoopKind.VECTORIZED) as j:
             for n, own in sums.items():
-                code.store(result[n, tile * width + j], own[j])
-    return result
+                code.store(own[j], op("fma", matrix(n, k), panels[panel, k, j], own[j]))
+    with code.loop(width, kind=LoopKind.VECTORIZED) as j:
+        for n, own in sums.items():
+            code.store(result[n, panel * width + j], own[j])
 
 
 @dataclass(frozen=True)
@@ -93,11 +81,39 @@ class Cell:
     def size(self) -> int:
         return self.weights.shape[1]
 
-    def product(self, code: Writer, matrix: Matrix, gates: range) -> Buffer:
-        """The matrix times the weights of those gates, with their bias."""
+    def panels(self, gates: range, count: int, width: int) -> Tensor:
+        """The weights of those gates, transposed and cut up, each with its bias as a last row."""
         rows = range(gates.start * self.size, gates.stop * self.size)
-        packed = _packed(take(self.weights, 0, rows), take(self.bias, 0, rows), self.sharers)
-        return _product(code, matrix, packed, self.sharers)
+        weights, bias = take(self.weights, 0, rows), take(self.bias, 0, rows)
+
+        def element(i: Index) -> Expr:
+            row, column = i[1], i[0] * width + i[2]
+            value = op("guard", row < self.size, weights[column, row], bias[column])
+            return op("guard", column < len(rows), value, 0)
+
+        return compute((count, self.size + 1, width), element)
+
+    def product(self, code: Writer, matrix: Matrix, gates: range) -> Buffer:
+        """The matrix times the weights of those gates, with their bias.
+
+        A GPU has one panel, since each of its threads sums a column.
+        """
+        columns, for_gpu = len(gates) * self.size, current_builder().for_gpu
+        count = 1 if for_gpu else ceil_div(columns, _MAX_TILE // self.sharers)
+        width = round_up(ceil_div(columns, count), 8)
+        panels = self.panels(gates, count, width)
+        result = code.array([self.sharers, count * width], panels.dtype, "product")
+        if for_gpu:
+            with each(code, result.shape) as (row, column):
+                total = code.variable(panels[0, self.size, column], "total")
+                with code.loop(self.size) as k:
+                    code.store(total, op("fma", matrix(row, k), panels[0, k, column], total))
+                code.store(result[row, column], total)
+        else:
+            with code.loop(count) as panel:
+                rows = [const(n) for n in range(self.sharers)]
+                multiply_panel(code, matrix, rows, panels, panel, result)
+        return result
 
     def feed_back(self, code: Writer, state: Buffer, gates: int) -> Buffer:
         return self.product(code, lambda n, k: state[0, n, k], range(gates))

@@ -1,15 +1,27 @@
 """Recurrent layers: one matrix product for all of the input, then a loop over time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from mlfc.relay_ir.tensors.dim import is_dynamic
+from mlfc.relay_ir.tensors.dim import capacity, greatest, is_dynamic, least
 from mlfc.relay_ir.tensors.nn.cells import Activation, Cell, CellKind
+from mlfc.relay_ir.tensors.nn.tiled_cells import TiledCell
 from mlfc.relay_ir.tensors.operations import concatenate, matmul, reshape, strided, take, transpose
+from mlfc.relay_ir.tensors.parallel import offer_if
 from mlfc.relay_ir.tensors.tensor import Tensor, compute, current_builder, procedure
-from mlfc.tir.dtype import INDEX
-from mlfc.tir.expr import as_expr, cast, op
+from mlfc.target import Cores
+from mlfc.tir.dtype import FLOAT32, INDEX
+from mlfc.tir.expr import ZERO, Buffer, Expr, as_expr, cast, op
+from mlfc.tir.indexing import ceil_div
+from mlfc.tir.procedure import Writer
 from mlfc.tir.stmt import LoopKind
+
+_MAX_BLOCK = 96
+"""With this many sequences in a block, fetching the weights takes little of a step's time."""
+_MIN_SHARE = 1 << 16
+"""The fewest multiply-adds of one sequence's step that repay passing the state to another core."""
 
 
 class Direction(NamedTuple):
@@ -47,19 +59,29 @@ def recur(
     output (time, direction, batch, unit), with zeros beyond each of `lengths`. `clip` bounds the
     magnitude of each gate before its activation.
     """
-    (w, r, b, peepholes), (steps, batch, _) = weights, x.shape
-    (_, columns, size), results = r.shape, []
+    (w, r, b, peepholes), (steps, batch, depth) = weights, x.shape
+    (_, columns, size), cores, results = r.shape, current_builder().cores, []
     for n, direction in enumerate(directions):
         input_bias, bias = (_row(reshape(_row(b, n), (2, columns)), half) for half in range(2))
         own = _row(r, n), bias, peepholes and _row(peepholes, n)
         cell = Cell(*own, direction.activations, clip, _sharers(batch, lengths))
-        projected = matmul(x, transpose(_row(w, n), (1, 0))) + input_bias
+        project = partial(_projected, transpose(_row(w, n), (1, 0)), input_bias)
         start = [take(state, 0, range(n, n + 1)) for state in states]
-        rows = Recurrence(kind, direction, cell, projected, start, lengths).over_time()
+        layer = Recurrence(kind, direction, cell, project(x), start, lengths)
+        if cores and x.dtype == FLOAT32 and layer.projected.buffer.size:
+            # With the steps end to end, a batch that is smaller than its room wastes no tile.
+            dense = project(reshape(x, (steps * batch, depth))) if is_dynamic(batch) else None
+            rows = layer.in_blocks(cores, dense)
+        else:
+            rows = layer.over_time()
         results.append(reshape(rows, (rows.shape[0], 1, batch, size)))
     y = concatenate([strided(rows, 0, len(states), steps) for rows in results], 1)
     finals = [concatenate([_row(rows, n) for rows in results], 0) for n in range(len(states))]
     return [y, *finals]
+
+
+def _projected(weights: Tensor, bias: Tensor, x: Tensor) -> Tensor:
+    return matmul(x, weights) + bias
 
 
 def _sharers(batch: int, lengths: Tensor | None) -> int:
@@ -113,3 +135,95 @@ class Recurrence(NamedTuple):
             with code.loop(parts) as part, cell.units(code) as (n, j):
                 code.store(rows[part, first + n, j], state[part, n, j])
         return rows
+
+    def in_blocks(self, cores: Cores, dense: Tensor | None) -> Tensor:
+        """What `over_time` gives, for a CPU. Threads take a block each, or share every step.
+
+        `dense` stands in for `projected`, and has one axis for both time and batch.
+        """
+        initial, (steps, batch, _) = concatenate(self.states, 0), self.projected.shape
+        sharing = _threads_in_a_step(self.cell.weights, batch, cores)
+        apart = cores.count if sharing == 1 and capacity(batch) > 1 else 1
+        room = min(ceil_div(capacity(batch), apart), _MAX_BLOCK)
+        wanted = greatest(ceil_div(batch, room * apart), 1) * apart
+        size = least(greatest(ceil_div(batch, wanted), 1), room)
+        cell = replace(self.cell, sharers=room)
+        tiled = partial(TiledCell, **vars(cell), machine=cores.machine, threads=sharing)
+        result = (len(self.states) + steps, batch, cell.size), initial.dtype
+        with (
+            procedure(result, meaning=self) as (code, (rows,)),
+            code.loop(ceil_div(batch, size), kind=offer_if(apart > 1)) as number,
+        ):
+            first = number * size
+            state = code.array((len(self.states), room, cell.size), initial.dtype, "state")
+            block = _Block(self, code, first, op("min", batch - first, size), state, rows)
+            block.advance(initial, dense, tiled)
+        return rows
+
+
+class _Block(NamedTuple):
+    """Sequences that advance together until the longest ends. The others' last steps are idle."""
+
+    layer: Recurrence
+    code: Writer
+    first: Expr
+    sequences: Expr
+    state: Buffer
+    rows: Tensor
+
+    def advance(self, initial: Tensor, dense: Tensor | None, tiled: partial[TiledCell]) -> None:
+        (kind, direction, _, projected, _, _), code, first, count, state, rows = self
+        (steps, batch, _), (parts, _, size) = projected.shape, state.shape
+        with code.loops((parts, count, size), LoopKind.VECTORIZED) as (part, n, j):
+            code.store(state[part, n, j], initial[part, first + n, j])
+        longest = code.variable(ZERO, "longest")
+        with code.loop(count) as n:
+            code.store(longest, op("max", longest, self._length(n)))
+            with (
+                code.loop(steps, start=self._length(n)) as late,
+                code.loops([size], LoopKind.VECTORIZED) as (j,),
+            ):
+                code.store(rows[parts + late, first + n, j], 0)
+        self._finish(ZERO)
+        with code.loop(op("min", longest, steps)) as step:
+
+            def time(n: Expr) -> Expr:
+                return op("max", self._length(n) - 1 - step, 0) if direction.reverse else step
+
+            def given(n: Expr, column: Expr) -> Expr:
+                if dense is None:
+                    return projected[time(n), first + n, column]
+                return dense[time(n) * batch + first + n, column]
+
+            kind.step(tiled(sequences=count, step=step), code, given, state)
+            with code.loop(count) as n, code.when(step < self._length(n)):
+                self._put(parts + time(n), n, ZERO)
+            self._finish(step + 1)
+
+    def _length(self, n: Expr) -> Expr:
+        lengths, steps = self.layer.lengths, as_expr(self.layer.projected.shape[0])
+        if lengths is None:
+            return steps
+        return op("min", op("max", cast(lengths[self.first + n], INDEX), 0), steps)
+
+    def _finish(self, length: Expr) -> None:
+        """Writes the final states of the sequences of that length."""
+        code, parts = self.code, self.state.shape[0]
+        with (
+            code.loop(self.sequences) as n,
+            code.when(op("eq", self._length(n), length)),
+            code.loop(parts) as part,
+        ):
+            self._put(part, n, part)
+
+    def _put(self, row: Expr, n: Expr, part: Expr) -> None:
+        with self.code.loop(self.state.shape[2], kind=LoopKind.VECTORIZED) as j:
+            self.code.store(self.rows[row, self.first + n, j], self.state[part, n, j])
+
+
+def _threads_in_a_step(weights: Tensor, batch: int, cores: Cores) -> int:
+    """One, if each thread can have sequences of its own, and all of the weights in its cache."""
+    is_cached = weights.buffer.nbytes <= cores.machine.l2_bytes
+    if is_cached and not is_dynamic(batch) and batch >= 2 * cores.count:
+        return 1
+    return max(min(cores.count, weights.size // _MIN_SHARE), 1)
