@@ -23,7 +23,7 @@ LOWEST_TESTS := tests/test_dependencies.py tests/cli tests/quantize/test_static.
 
 .PHONY: demo chat benchmark-language test test-quick test-full test-gpu test-lowest lint zoo
 .PHONY: benchmark benchmark-general benchmark-pairs benchmark-compile benchmark-gpu benchmark-boards gpu-offline
-.PHONY: benchmark-quantize benchmark-gpu-counts
+.PHONY: benchmark-quantize benchmark-gpu-counts benchmark-field
 
 demo: $(VENV)/.has-mlfc
 	$(BIN)/python -m apps.digits.demo
@@ -61,6 +61,11 @@ benchmark-general: $(VENV)/.has-benchmark
 	names=$$($(BIN)/python -m apps.benchmarks.networks $(ZOO)) && \
 	$(BIN)/python -m apps.benchmarks $$names --folder $(ZOO) $(ARGS)
 
+benchmark-field: $(VENV)/.has-benchmark zoo $(ZOO_VENV)/.has-zoo
+	open=$$($(BIN)/python -m apps.benchmarks.open_networks $(ZOO)) && \
+	others=$$($(ZOO_VENV)/bin/python apps/benchmarks/field.py $(ZOO)) && \
+	$(BIN)/python -m apps.benchmarks $$open piper $$others --folder $(ZOO) $(ARGS)
+
 benchmark-pairs: $(VENV)/.has-benchmark zoo
 	$(BIN)/python -m apps.benchmarks.pairs --folder $(ZOO) $(ARGS)
 
@@ -80,6 +85,11 @@ benchmark-gpu: $(ZOO_VENV)/.has-cuda
 benchmark-gpu-counts: $(ZOO_VENV)/.has-cuda
 	$(ZOO_VENV)/bin/python -m apps.benchmarks.gpu --export $(ZOO)/gpu
 	$(ZOO_VENV)/bin/python -m apps.benchmarks.gpu_counts $(ZOO)/gpu/*.onnx $(ARGS)
+
+$(ZOO_VENV)/.has-zoo: apps/benchmarks/zoo-requirements.txt
+	$(PYTHON) -m venv $(ZOO_VENV)
+	$(ZOO_VENV)/bin/python -m pip install --quiet -r $<
+	@touch $@
 
 $(ZOO_VENV)/.has-cuda: pyproject.toml
 	$(PYTHON) -m venv $(ZOO_VENV)

@@ -11,6 +11,8 @@ from apps.benchmarks.engines import LOADERS, JobError, in_new_process, read_case
 from apps.benchmarks.report import as_json, as_markdown
 
 FLOAT_MODELS = ["resnet18", "resnet50", "mobilenetv2", "minilm", "vit"]
+LACKS_OPERATOR = "No conversion rule found"
+"""What OpenVINO says of trees. The other peer then sets the pace, and the command succeeds."""
 
 
 def positive(text: str) -> int:
@@ -67,7 +69,8 @@ def main() -> int:
     print(as_markdown(comparisons, options.engines), end="")
     if options.json:
         options.json.write_text(as_json(comparisons, options.engines))
-    return int(any(comparison.failures for comparison in comparisons))
+    failures = (x for comparison in comparisons for x in comparison.failures.values())
+    return int(any(LACKS_OPERATOR not in failure for failure in failures))
 
 
 if __name__ == "__main__":
