@@ -19,7 +19,7 @@ FILES = {
 TREES = {module: ast.parse(path.read_text()) for module, path in FILES.items()}
 
 _BELOW_TUNING = "target processes tir relay_ir mlf codegen runtime boards"
-_BELOW_REPORTS = f"{_BELOW_TUNING} tensor frontend tuning library"
+_BELOW_REPORTS = f"{_BELOW_TUNING} tensor frontend tuning shipping library"
 MAY_IMPORT = {
     "support": "",
     "target": "",
@@ -30,7 +30,8 @@ MAY_IMPORT = {
     "tensor": "relay_ir tir",
     "frontend": "relay_ir tir tensor target",
     "codegen": "relay_ir tir mlf target processes",
-    "library": "mlf",
+    "shipping": "mlf target",
+    "library": "mlf shipping",
     "runtime": "mlf target library",
     "boards": "mlf runtime target",
     "tuning": _BELOW_TUNING,

@@ -1,0 +1,1 @@
+"""Makes shared libraries and wheels of a compiled module."""

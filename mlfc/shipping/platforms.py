@@ -1,0 +1,52 @@
+"""How each platform's shared libraries are named and linked."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlfc.errors import UnsupportedError
+from mlfc.target.triples import arch_of, system_of
+
+SUFFIXES = (".so", ".dylib", ".dll", ".wasm")
+"""Those by which `export` knows that a shared library is wanted."""
+
+
+@dataclass(frozen=True)
+class Platform:
+    """What a C compiler must be told in order to link a shared library for one system."""
+
+    suffix: str
+    arguments: tuple[str, ...]
+    """They follow the files."""
+    exporting: Callable[[Sequence[str], Path], list[str]]
+    """The arguments that export only these symbols. It may write to the linker's folder."""
+    zig_target: str
+    """With `{arch}`, and `{environment}` for the triple's last part."""
+
+    def zig_triple(self, triple: str) -> str:
+        return self.zig_target.format(arch=arch_of(triple), environment=triple.split("-")[-1])
+
+
+def _version_script(symbols: Sequence[str], folder: Path) -> list[str]:
+    (folder / "exports.map").write_text(f"{{ global: {'; '.join(symbols)}; local: *; }};\n")
+    return ["-Wl,--version-script=exports.map"]
+
+
+# -Bsymbolic keeps a library's calls within it, where another has a module of the same name.
+_ELF = ("-shared", "-fPIC", "-pthread", "-lm", "-Wl,-Bsymbolic", "-Wl,-z,noexecstack", "-s")
+
+PLATFORMS = {
+    "linux": Platform(".so", _ELF, _version_script, "{arch}-linux-{environment}"),
+    "freebsd": Platform(".so", _ELF, _version_script, "{arch}-freebsd"),
+}
+"""By `system_of` the triple."""
+
+
+def platform_of(triple: str) -> Platform:
+    """The row for a triple's system."""
+    if (system := system_of(triple)) not in PLATFORMS:
+        raise UnsupportedError(
+            f"mlfc links shared libraries for {', '.join(PLATFORMS)}, and not for {triple}; export "
+            "an archive, and link its objects with that system's tools"
+        )
+    return PLATFORMS[system]
