@@ -1,6 +1,7 @@
 """Images and signals of open sizes get the rewrites of fixed ones, and are right at every size."""
 
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from mlfc.relay_ir.passes import winograd
 from mlfc.tir.analysis.blocks import blocks_of
 from mlfc.tir.analysis.skipping import typical_extents
 from mlfc.tir.stage import Reduce
-from tests.models import TARGETS, Net, assert_same, kernels_of, normal, reference
+from tests.models import TARGETS, Net, assert_same, i64, kernels_of, normal, reference
 from tests.sampling import seeds
 
 
@@ -98,3 +99,20 @@ def test_rows_whose_capacity_is_a_power_of_two_are_stored_longer():
         (16, 73, 32),
     }
     check_sizes(net, [(1, h, w, 16) for h, w in [(1, 1), (16, 64), (5, 33)]], 1, **dims)
+
+
+def test_an_output_is_allocated_at_the_size_that_the_inputs_give_it():
+    net, dims = Net(), {"h": range(2, 2049), "w": range(2, 1025)}
+    x = net.MaxPool(
+        net.input(np.float32(0), "x", [1, 2, "h", "w"]), kernel_shape=[2, 2], strides=[2, 2]
+    )
+    model = net.model(x, net.Reshape(x, i64(2, -1)))
+    loaded, feeds = mlfc.load(mlfc.build(model, dims=dims, threads=1)), {"x": normal(1, 2, 7, 10)}
+    expected = reference(model, feeds)
+    tracemalloc.start()
+    try:
+        actual, (_, peak) = loaded.run(feeds), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert_same(actual, expected)
+    assert peak < 1 << 18

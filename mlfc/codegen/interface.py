@@ -4,6 +4,7 @@ from mlfc.codegen.options import Options
 from mlfc.codegen.ports import size_infos, tensor_infos
 from mlfc.codegen.program import Program
 from mlfc.codegen.protocol import Stack
+from mlfc.codegen.size_formulas import output_sizes
 from mlfc.mlf import Module, PoolInfo, io_names, render_header
 
 
@@ -29,7 +30,7 @@ def outline(
         faults=program.faults,
         linkage=None,
         input_sizes=size_infos(program.inputs),
-        output_sizes=size_infos(program.outputs),
+        output_sizes=output_sizes(program),
         io_in_workspace=options.io_in_workspace,
         states=tuple(state.info for state in program.states),
         pools=pools,

@@ -73,6 +73,8 @@ class SizeInfo:
     name: str
     low: int
     high: int
+    formula: tuple[str, ...] = field(default=(), metadata={"optional": True})
+    """For an output's size that follows from those of the inputs: how, in postfix notation."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from mlfc.mlf import Module
 from mlfc.runtime.inputs import addresses
-from mlfc.runtime.sizes import input_sizes, room_for, trimmed
+from mlfc.runtime.sizes import foreseen_sizes, input_sizes, room_for, trimmed
 
 _MAX_COPIED_BYTES = 1 << 13
 """Arrays of this size are copied in less time than Python takes to find their addresses."""
@@ -29,6 +29,7 @@ class RunPlan:
 
     def __init__(self, module: Module, arrays: Sequence[NDArray[Any]]) -> None:
         self._module, self._sizes = module, input_sizes(module, arrays)
+        self._sizes |= foreseen_sizes(module, self._sizes)
         self._given = np.array([self._sizes[x.name] for x in module.input_sizes], np.int64)
         self._rooms = [(x.name, room_for(x, self._sizes), x.dtype) for x in module.outputs]
         # A run takes the frame out while it uses it, so that no other thread or handler can.

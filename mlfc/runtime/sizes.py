@@ -1,13 +1,18 @@
 """Passes a dynamic model the sizes of its inputs, and learns those of its outputs."""
 
 import math
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
-from mlfc.errors import InputError
-from mlfc.mlf import Module, TensorInfo
+from mlfc.errors import ArchiveError, InputError
+from mlfc.mlf import Module, SizeInfo, TensorInfo
+
+_OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add, "mul": operator.mul, "floordiv": operator.floordiv, "min": min, "max": max,
+}  # fmt: skip
 
 
 def input_sizes(module: Module, arrays: Sequence[NDArray[Any]]) -> dict[str, int]:
@@ -31,6 +36,27 @@ def input_sizes(module: Module, arrays: Sequence[NDArray[Any]]) -> dict[str, int
                     "it; give it one size"
                 )
     return found
+
+
+def foreseen_sizes(module: Module, given: Mapping[str, int]) -> dict[str, int]:
+    """Those of the outputs' sizes that follow from the inputs' sizes."""
+    return {x.name: _evaluated(x, given) for x in module.output_sizes if x.formula}
+
+
+def _evaluated(size: SizeInfo, given: Mapping[str, int]) -> int:
+    stack: list[int] = []
+    try:
+        for token in size.formula:
+            if token in _OPERATORS:
+                stack.append(_OPERATORS[token](stack.pop(-2), stack.pop()))
+            else:
+                stack.append(given[token[1:]] if token.startswith("$") else int(token))
+        (value,) = stack
+    except (LookupError, ValueError, ZeroDivisionError):
+        raise ArchiveError(
+            f"the metadata misdescribes the size {size.name!r}; compile the model again"
+        ) from None
+    return min(max(value, 0), size.high)
 
 
 def room_for(info: TensorInfo, sizes: Mapping[str, int]) -> tuple[int, ...]:

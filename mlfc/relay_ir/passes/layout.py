@@ -11,7 +11,7 @@ from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 
-from mlfc.relay_ir.graph import Graph, Node, Origin, Port
+from mlfc.relay_ir.graph import Graph, Node, Origin, Port, Role
 from mlfc.relay_ir.tensors.operations import with_item
 from mlfc.tir.analysis.patterns import (
     MAX_DIVISION_DEPTH,
@@ -71,6 +71,11 @@ class _Layouts:
             self._views[stage.output] = node.with_stage(stage)
             return
         if isinstance(stage, Procedure):
+            if any(x.role is Role.CONVERSION for x in node.origins):
+                # An output is copied row by row, and a map is better at transposing it.
+                for buffer in filter(self._is_transposed, node.stage.inputs):
+                    self._store(buffer)
+                stage = self._look_through(node.stage)
             self.nodes.append(node.with_stage(stage))
             self._ages |= dict.fromkeys(stage.outputs, len(self.nodes))
             return
@@ -125,6 +130,13 @@ class _Layouts:
             return True
         return stride_along(stage, contraction.data, last) not in (0, 1)
 
+    def _is_transposed(self, buffer: Buffer) -> bool:
+        view = self._views[buffer].stage if buffer in self._views else None
+        if view is None or not isinstance(view.value, Load) or (last := last_axis(view)) is None:
+            return False
+        is_large = min(last.extent, buffer.size // last.extent) >= _MANY_CHANNELS
+        return is_large and stride_along(view, view.value, last) not in (0, 1, None)
+
     def _store(self, view: Buffer) -> None:
         if view not in self._stored:
             self._stored.add(view)
@@ -142,7 +154,8 @@ class _Layouts:
         stage = stage.reindexed(stage.axes, {})
         self.nodes.append(node.with_stage(stage))
         for old, new in zip(original.outputs, stage.outputs, strict=True):
-            view = Map((old,), original.axes, (new[unravel(offset, new.shape)],))
+            element = new[unravel(offset, new.shape)]
+            view = Map((old,), original.axes, (element,), domain=original.domain)
             self._views[old] = node.with_stage(view.simplified())
             self._ages[new] = len(self.nodes)
 

@@ -45,11 +45,14 @@ def to_dense(x: Tensor) -> Tensor:
         return flat
     with procedure(([x.buffer.size], x.dtype)) as (code, (flat,)), ExitStack() as loops:
         *outer, last = x.shape
-        lanes = 1 if is_dynamic(last) else np.gcd(last, _COPY_LANES).item()
-        index: list[Expr] = [loops.enter_context(code.loop(n)) for n in (*outer, last // lanes)]
-        index[-1] = index[-1] * lanes + loops.enter_context(
-            code.loop(lanes, kind=LoopKind.VECTORIZED)
-        )
+        if is_dynamic(last):
+            index = [*loops.enter_context(code.loops(x.shape, LoopKind.VECTORIZED))]
+        else:
+            lanes = np.gcd(last, _COPY_LANES).item()
+            *index, start, lane = loops.enter_context(
+                code.loops((*outer, last // lanes, lanes), LoopKind.VECTORIZED)
+            )
+            index.append(start * lanes + lane)
         code.store(flat[ravel(index, x.shape)], x[index])
     return flat
 

@@ -95,12 +95,13 @@ def _finished(epilogue: Stage, result: Stage, outliers: Outliers) -> Stage:
 def _best_size(conv: Convolution, machine: Machine) -> int | None:
     """Where sizes vary, the tile that does best over a small, a typical and a large run."""
     typical = typical_extents(conv.stage)
+    varying = [x for x, n in conv.sizes.items() if is_dynamic(n)]
     scaled = (
-        {x: min(math.ceil(n * scale), x.extent) if n < x.extent else n for x, n in typical.items()}
-        for scale in (1 / 2, 1, 2)
+        typical | {x: min(math.ceil(typical[x] * work ** (1 / len(varying))), x.extent) for x in varying}
+        for work in (1 / 4, 1, 4)
     )
     shares = [_shares_of_direct(conv, used, machine) for used in scaled]
-    sides = [n for n in _POINTS if n <= _MAX_OPEN_SIDE or not is_dynamic(*conv.sizes.values())]
+    sides = [n for n in _POINTS if n <= _MAX_OPEN_SIDE or not varying]
     means = {size: statistics.geometric_mean(x[size] for x in shares) for size in sides}
     best = min(means, key=means.__getitem__)
     return best if means[best] * _MIN_GAIN < 1 else None
