@@ -64,9 +64,10 @@ benchmark-general: $(VENV)/.has-benchmark
 benchmark-field: $(VENV)/.has-benchmark zoo $(ZOO_VENV)/.has-zoo
 	open=$$($(BIN)/python -m apps.benchmarks.open_networks $(ZOO)) && \
 	others=$$($(ZOO_VENV)/bin/python apps/benchmarks/field.py $(ZOO)) && \
-	$(BIN)/python -m apps.benchmarks $$open piper $$others --folder $(ZOO) $(ARGS)
+	$(BIN)/python -m apps.benchmarks $$open minilm_open piper $$others --folder $(ZOO) $(ARGS)
 
 benchmark-pairs: $(VENV)/.has-benchmark zoo
+	$(BIN)/python -m apps.benchmarks.open_networks $(ZOO)
 	$(BIN)/python -m apps.benchmarks.pairs --folder $(ZOO) $(ARGS)
 
 benchmark-quantize: $(VENV)/.has-chat $(VENV)/.has-benchmark

@@ -8,7 +8,7 @@ import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
@@ -71,7 +71,8 @@ def _guarded(job: Callable[..., T], *arguments: Any) -> T:
         raise JobError(f"{type(error).__name__}: {error}") from None
 
 
-def read_case(path: Path) -> Case:
+def read_case(path: Path, sizes: Mapping[str, int] | None = None) -> Case:
+    """With `sizes`, the inputs are cut or repeated along the dimensions that it names."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -79,6 +80,10 @@ def read_case(path: Path) -> Case:
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     with np.load(path.with_suffix(".npz")) as arrays:
         inputs = {tensor.name: arrays[tensor.name] for tensor in session.get_inputs()}
+    for tensor in session.get_inputs():
+        for axis, dim in enumerate(tensor.shape):
+            if sizes and dim in sizes:
+                inputs[tensor.name] = inputs[tensor.name].take(range(sizes[dim]), axis, mode="wrap")
     dims = {
         dim: size
         for tensor in session.get_inputs()
@@ -94,7 +99,7 @@ def compile_archive(case: Case, threads: int, archive: Path) -> float:
 
     os.environ["MLFC_CACHE"] = "off"
     start = time.perf_counter()
-    mlfc.build(case.path, threads=threads, **_build_options(case)).export(archive)
+    mlfc.build(case.path, threads=threads, **build_options(case)).export(archive)
     return time.perf_counter() - start
 
 
@@ -116,13 +121,13 @@ def ms_at_peak(case: Case, threads: int) -> float | None:
     """The time of the direct arithmetic at the measured peak. None if data decides on sizes."""
     from mlfc.profiling.peak import measure_peak
 
-    if _build_options(case).get("bounds"):
+    if build_options(case).get("bounds"):
         return None
     counts = direct_arithmetic(case).items()
     return 1e3 * sum(count / measure_peak(threads, integer=kind) for kind, count in counts)
 
 
-def _build_options(case: Case) -> dict[str, Any]:
+def build_options(case: Case) -> dict[str, Any]:
     """The inputs' shapes, unless NAME.json gives ranges of sizes and bounds."""
     file = case.path.with_suffix(".json")
     if not file.is_file():

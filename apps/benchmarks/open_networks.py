@@ -105,10 +105,10 @@ def text_line(net: Layers, width: int = 320) -> Ranges:
 NETWORKS = {x.__name__: x for x in (detector, open_batch, open_image, text_line)}
 
 
-def write(name: str, folder: Path, *size: int) -> None:
-    """Writes NAME.onnx, NAME.npz and NAME.json. `size` replaces that of the input in the second."""
+def write(name: str, folder: Path) -> None:
+    """Writes NAME.onnx, NAME.npz and NAME.json."""
     net = Layers()
-    ranges = NETWORKS[name](net, *size)
+    ranges = NETWORKS[name](net)
     onnx.save(onnx.shape_inference.infer_shapes(net.model()), folder / f"{name}.onnx")
     np.savez(folder / f"{name}.npz", **net.feeds)
     (folder / f"{name}.json").write_text(json.dumps({"dims": ranges}))

@@ -1,7 +1,7 @@
 """Times mlfc against itself: dynamic shapes, sparse weights, and what `Model.run` adds."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,38 +9,56 @@ import numpy as np
 
 import mlfc
 from apps.benchmarks.__main__ import positive
-from apps.benchmarks.engines import median_ms, read_case, relative_error
+from apps.benchmarks.engines import build_options, median_ms, read_case, relative_error
 from apps.benchmarks.report import table
-from mlfc.runtime.model import executor_for
+from mlfc.runtime.model import Model, executor_for
 from tests.models import Net, normal
 
 Pair = tuple[str, Callable[[], object], Callable[[], object]]
 """A label, the run to measure, and the run to measure it against."""
 
-DIMS = {"batch_size": range(1, 9), "sequence_length": range(1, 513)}
+SIZES = {
+    "detector": [{"height": n, "width": n} for n in (256, 640, 1280)],
+    "open_image": [{"height": n, "width": n} for n in (160, 320, 768)],
+    "open_batch": [{"batch": n} for n in (1, 4, 16)],
+    "text_line": [{"width": n} for n in (96, 320, 1600)],
+    "minilm_open": [
+        {"batch_size": m, "sequence_length": n} for m, n in [(1, 16), (1, 128), (4, 384)]
+    ],
+}
+"""For each model with open sizes: a small run, a middling one and a large one."""
 BLOCKS = [(1, 16), (16, 1), (4, 4), (8, 8), (16, 16), (1, 1)]
 """Along the inputs and along the outputs."""
 DIGITS = Path(__file__).parents[1] / "digits/digits.onnx"
 
 
-def _checked_run(model, feeds, expected, threads: int, **options) -> Callable[[], object]:
-    loaded = mlfc.load(mlfc.build(model, threads=threads, **options), threads=threads)
+def _loaded(model, threads: int, **options) -> Model:
+    return mlfc.load(mlfc.build(model, threads=threads, **options), threads=threads)
+
+
+def _checked_run(loaded: Model, feeds, expected) -> Callable[[], object]:
     if (error := relative_error(list(loaded.run(feeds).values()), expected)) > 1e-4:
         raise SystemExit(f"the result is wrong, by {error:.1e} in relative norm")
     return partial(loaded.run, feeds)
 
 
-def dynamic(threads: int, path: Path) -> Iterator[Pair]:
-    case = read_case(path)
-    run = partial(_checked_run, path, case.inputs, case.expected, threads)
-    yield f"dynamic {path.stem}, against fixed", run(dims=DIMS), run(shapes=case.shapes)
+def dynamic(threads: int, models: Mapping[Path, Sequence[Mapping[str, int]]]) -> Iterator[Pair]:
+    for path, runs in models.items():
+        general = _loaded(path, threads, **build_options(read_case(path)))
+        for sizes in runs:
+            case = read_case(path, sizes)
+            builds = general, _loaded(path, threads, shapes=case.shapes)
+            label = f"{path.stem} at {'x'.join(map(str, sizes.values()))}, against fixed"
+            ours, other = (_checked_run(x, case.inputs, case.expected) for x in builds)
+            yield label, ours, other
 
 
 def sparse(threads: int, shape=(768, 3072), rows=(1, 128), blocks=BLOCKS) -> Iterator[Pair]:
     def layer(x: np.ndarray, weights: np.ndarray) -> Callable[[], object]:
         net, bias = Net(), normal(shape[1])
         net.Relu(net.Gemm(net.input(x), weights, bias))
-        return _checked_run(net.model(), net.feeds, [np.maximum(x @ weights + bias, 0)], threads)
+        expected = np.maximum(x @ weights + bias, 0)
+        return _checked_run(_loaded(net.model(), threads), net.feeds, [expected])
 
     for count in rows:
         x, weights = normal(count, shape[0]), normal(*shape)
@@ -73,15 +91,19 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m apps.benchmarks.pairs", description=__doc__)
     add, names = parser.add_argument, ["dynamic", "sparse", "overhead"]
     add("--only", nargs="+", choices=names, default=names, help="the comparisons to make")
-    add("--folder", type=Path, default="build/zoo", help="holds minilm.onnx and minilm.npz")
+    add("--folder", type=Path, default="build/zoo", help="holds the models with open sizes")
+    add("--models", nargs="+", choices=SIZES, default=list(SIZES), help="those for `dynamic`")
     add("--threads", type=positive, nargs="+", default=[1, 2], help="thread counts")
     add("--rounds", type=positive, default=5, help="turns that each side gets")
     add("--seconds", type=float, default=0.1, help="time for which a turn measures")
     options = parser.parse_args(arguments)
-    minilm = options.folder / "minilm.onnx"
-    if "dynamic" in options.only and not minilm.is_file():
-        parser.error(f"{minilm} is missing. Run `make zoo`, or name another --folder.")
-    makers = {"dynamic": partial(dynamic, path=minilm), "sparse": sparse, "overhead": overhead}
+    models = {options.folder / f"{name}.onnx": SIZES[name] for name in options.models}
+    for path in models if "dynamic" in options.only else ():
+        if not path.is_file():
+            parser.error(
+                f"{path} is missing. Run `make benchmark-pairs`, or name another --folder."
+            )
+    makers = {"dynamic": partial(dynamic, models=models), "sparse": sparse, "overhead": overhead}
     rows = [["threads", "what", "µs", "against µs", "difference", "speed"]]
     for threads in options.threads:
         pairs = (pair for name in options.only for pair in makers[name](threads))

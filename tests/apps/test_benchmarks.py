@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import pytest
 
-from apps.benchmarks import compile_time, networks, pairs
+from apps.benchmarks import compile_time, networks, open_networks, pairs
 from apps.benchmarks.compare import Comparison, Measurement, mean_speeds
 from apps.benchmarks.engines import (
     JobError,
@@ -136,12 +136,24 @@ def test_a_network_is_valid_and_gives_varied_results(tmp_path, name):
         assert relative_error(list(run(case.path, case.inputs).values()), case.expected) < 1e-4
 
 
+@pytest.mark.parametrize("name", open_networks.NETWORKS)
+def test_a_network_with_open_sizes_runs_at_its_least(tmp_path, name):
+    open_networks.write(name, tmp_path)
+    ranges = json.loads((tmp_path / f"{name}.json").read_text())["dims"]
+    least = {dim: low for dim, (low, _) in ranges.items()}
+    case = read_case(tmp_path / f"{name}.onnx", least)
+    assert case.dims == least and ranges.keys() == pairs.SIZES[name][0].keys()
+    assert np.isfinite(case.expected[0]).all() and case.expected[0].std() > 0
+
+
 @pytest.mark.slow
 def test_the_pairs(tmp_path, capsys):
     net = Net()
-    net.MatMul(net.input(normal(1, 5, 8), declared=[*pairs.DIMS, 8]), normal(8, 4))
+    net.MatMul(net.input(normal(1, 5, 8), declared=[1, "rows", 8]), normal(8, 4))
+    path = saved(net, tmp_path)
+    path.with_suffix(".json").write_text(json.dumps({"dims": {"rows": [1, 9]}}))
     for pair in (
-        *pairs.dynamic(1, saved(net, tmp_path)),
+        *pairs.dynamic(1, {path: [{"rows": 2}, {"rows": 9}]}),
         *pairs.sparse(1, (64, 128), [2], [(1, 16)]),
     ):
         label, *figures, speed = pairs.measure(pair, rounds=2, seconds=0)

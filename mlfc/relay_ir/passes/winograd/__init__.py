@@ -97,7 +97,8 @@ def _best_size(conv: Convolution, machine: Machine) -> int | None:
     typical = typical_extents(conv.stage)
     varying = [x for x, n in conv.sizes.items() if is_dynamic(n)]
     scaled = (
-        typical | {x: min(math.ceil(typical[x] * work ** (1 / len(varying))), x.extent) for x in varying}
+        typical
+        | {x: min(math.ceil(typical[x] * work ** (1 / len(varying))), x.extent) for x in varying}
         for work in (1 / 4, 1, 4)
     )
     shares = [_shares_of_direct(conv, used, machine) for used in scaled]
