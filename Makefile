@@ -23,7 +23,7 @@ LOWEST_TESTS := tests/test_dependencies.py tests/cli tests/quantize/test_static.
 
 .PHONY: demo chat benchmark-language test test-quick test-full test-gpu test-lowest lint zoo
 .PHONY: benchmark benchmark-general benchmark-pairs benchmark-compile benchmark-gpu benchmark-boards gpu-offline
-.PHONY: benchmark-quantize benchmark-gpu-counts benchmark-field
+.PHONY: benchmark-quantize benchmark-gpu-counts benchmark-field benchmark-serving
 
 demo: $(VENV)/.has-mlfc
 	$(BIN)/python -m apps.digits.demo
@@ -69,6 +69,9 @@ benchmark-field: $(VENV)/.has-benchmark zoo $(ZOO_VENV)/.has-zoo
 benchmark-pairs: $(VENV)/.has-benchmark zoo
 	$(BIN)/python -m apps.benchmarks.open_networks $(ZOO)
 	$(BIN)/python -m apps.benchmarks.pairs --folder $(ZOO) $(ARGS)
+
+benchmark-serving: $(VENV)/.has-benchmark zoo
+	$(BIN)/python -m apps.benchmarks.serving --folder $(ZOO) $(ARGS)
 
 benchmark-quantize: $(VENV)/.has-chat $(VENV)/.has-benchmark
 	$(BIN)/python -m apps.benchmarks.quantize

@@ -1,6 +1,7 @@
 """Runs a module that has the AOT executor: one native call for each inference."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from mlfc.mlf import Module
 from mlfc.mlf.names import pool_taking_symbol
@@ -10,23 +11,41 @@ from mlfc.runtime.memory import allocate
 from mlfc.runtime.state import HostState
 
 
+class _Workspace(NamedTuple):
+    blocks: Sequence[object]
+    pools: list[int]
+    """The addresses of those, and then of any state."""
+
+
 class AotExecutor:
-    """A module's entry function, loaded, with the workspace that it runs in and its state."""
+    """A module's entry function, loaded, with its state and a workspace for each run under way."""
 
     def __init__(self, module: Module, threads: int, after_call: int | None = None) -> None:
         main = pool_taking_symbol(module)
         self._code = load_code(module, [main], threads, after_call)
-        self._workspace = [allocate(block.size) for block in module.blocks]
-        self._state = HostState(module)
-        self._pools = [block.ctypes.data for block in self._workspace]
-        self._pools += [self._state.address] * bool(module.states)
-        pointers = sum(map(len, module.port_bytes)) + len(self._pools)
+        self._sizes = [block.size for block in module.blocks]
+        self._state, self._has_state = HostState(module), bool(module.states)
+        self._idle = [self._new_workspace()]
+        pointers = sum(map(len, module.port_bytes)) + len(self._idle[0].pools)
         self._main = pointer_function(self._code[main], pointers)
+
+    def _new_workspace(self) -> _Workspace:
+        blocks = [allocate(size) for size in self._sizes]
+        pools = [block.ctypes.data for block in blocks]
+        return _Workspace(blocks, pools + [self._state.address] * self._has_state)
 
     def run(self, addresses: Sequence[int]) -> int:
         """Takes the addresses of the inputs and then of the outputs, and returns the status."""
         self._code.prepare()
-        return int(self._main(*addresses, *self._pools))
+        # Taking one is a single step, so there is no lock for a fork or a signal handler to meet.
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = self._new_workspace()
+        try:
+            return int(self._main(*addresses, *workspace.pools))
+        finally:
+            self._idle.append(workspace)
 
     def reset(self) -> None:
         self._state.reset()

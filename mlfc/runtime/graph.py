@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,41 +50,55 @@ def _hooked(function: Callable[..., int], hook: Callable[..., int], number: int,
     return status
 
 
+class _Workspace(NamedTuple):
+    """The memory of one run, with the tensors of each call laid out in it beforehand."""
+
+    memory: NDArray[np.uint8]
+    tensors: list[DLTensor]
+    ports: list[list[DLTensor]]
+    """A run points these at the caller's arrays."""
+    calls: list[tuple[Callable[..., int], object, object, int]]
+
+
 class GraphExecutor:
-    """A module's kernels, loaded, with the tensors of each call laid out beforehand."""
+    """A module's kernels, loaded, with its state and a workspace for each run under way."""
 
     def __init__(self, module: Module, threads: int, after_call: int | None = None) -> None:
-        graph = read_graph(member(module, graph_member(module.name)))
+        self._graph = graph = read_graph(member(module, graph_member(module.name)))
         functions = dict.fromkeys(node.function for node in graph.nodes if node.function)
         self._code = load_code(module, list(functions), threads)
-
-        offsets, size = graph.workspace()
-        self._workspace = allocate(size)
-        places = {storage: self._workspace.ctypes.data + at for storage, at in offsets.items()}
+        self._hook = Hook(after_call) if after_call else None
         self._state = HostState(module)
         check_states(graph, module)
-        places |= {k: self._state.address + x for k, x in offsets.items() if x < module.state_bytes}
-        places |= self._load_params(graph, module)
-        entries = graph.entries
-        self._tensors = [_tensor(x.tensor, places.get(x.storage)) for x in entries]
-        held: dict[int, list[DLTensor]] = {}
-        for tensor, entry in zip(self._tensors, entries, strict=True):
-            held.setdefault(entry.storage, []).append(tensor)
-        # A run points these at the caller's arrays.
-        self._ports = [held[storage] for storage in port_storages(graph, module)]
+        offsets, _ = graph.workspace()
+        states = {k: self._state.address + x for k, x in offsets.items() if x < module.state_bytes}
+        self._shared = states | self._load_params(graph, module)
+        self._ports = port_storages(graph, module)
+        self._idle = [self._new_workspace()]
 
-        self._calls: list[tuple[Callable[..., int], object, object, int]] = []
+    def _new_workspace(self) -> _Workspace:
+        offsets, size = self._graph.workspace()
+        memory, entries = allocate(size), self._graph.entries
+        places = {storage: memory.ctypes.data + at for storage, at in offsets.items()}
+        places |= self._shared
+        tensors = [_tensor(x.tensor, places.get(x.storage)) for x in entries]
+        held: dict[int, list[DLTensor]] = {}
+        for tensor, entry in zip(tensors, entries, strict=True):
+            held.setdefault(entry.storage, []).append(tensor)
+
+        calls: list[tuple[Callable[..., int], object, object, int]] = []
         first = 0
-        for node in graph.nodes:
+        for node in self._graph.nodes:
             numbers = (*node.inputs, *range(first, first := first + len(node.outputs)))
             if node.function:
                 count = len(numbers)
-                args = (c_void_p * count)(*(ctypes.addressof(self._tensors[n]) for n in numbers))
+                args = (c_void_p * count)(*(ctypes.addressof(tensors[n]) for n in numbers))
                 codes = (c_int32 * count)(*[_TENSOR_CODE] * count)
                 function: Callable[..., int] = PackedFunction(self._code[node.function])
-                if after_call:
-                    function = partial(_hooked, function, Hook(after_call), len(self._calls))
-                self._calls.append((function, args, codes, count))
+                if self._hook:
+                    function = partial(_hooked, function, self._hook, len(calls))
+                calls.append((function, args, codes, count))
+        return _Workspace(memory, tensors, [held[storage] for storage in self._ports], calls)
 
     def _load_params(self, graph: ExecutorGraph, module: Module) -> dict[int, int]:
         """The address of each storage that holds a parameter."""
@@ -105,10 +119,20 @@ class GraphExecutor:
         """Takes the addresses of the inputs and then of the outputs, and returns the status."""
         self._weights.check()
         self._code.prepare()
-        for tensors, data in zip(self._ports, addresses, strict=True):
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = self._new_workspace()
+        try:
+            return self._run_in(workspace, addresses)
+        finally:
+            self._idle.append(workspace)
+
+    def _run_in(self, workspace: _Workspace, addresses: Sequence[int]) -> int:
+        for tensors, data in zip(workspace.ports, addresses, strict=True):
             for tensor in tensors:
                 tensor.data = data
-        for function, args, codes, count in self._calls:
+        for function, args, codes, count in workspace.calls:
             status = int(function(args, codes, count, None, None, None))
             if status < 0:
                 message = self._code.last_error().decode(errors="replace")

@@ -91,3 +91,46 @@ def fits(shape: tuple[int, ...], info: TensorInfo) -> bool:
     if not info.dims or len(shape) != len(info.shape):
         return shape == info.shape
     return all(name or a == b for name, a, b in zip(info.dims, shape, info.shape, strict=True))
+
+
+def check_outputs(
+    outputs: object,
+    infos: Sequence[TensorInfo],
+    rooms: Sequence[tuple[int, ...]],
+    inputs: Mapping[str, NDArray[Any]],
+) -> None:
+    """Raise `InputError` unless a run can fill these arrays. It needs the shapes in `rooms`."""
+    names = [info.name for info in infos]
+    if not (isinstance(outputs, Mapping) and outputs.keys() <= set(names)):
+        raise InputError(f"outputs= takes a dict of NumPy arrays, with keys among {names}")
+    others = [("input", name, x) for name, x in inputs.items()]
+    for info, room in zip(infos, rooms, strict=True):
+        if info.name not in outputs:
+            continue
+        array = outputs[info.name]
+        if problem := _output_problem(array, info, room):
+            shapes = f"{room}" if room == info.shape else f"{room} or its largest, {info.shape}"
+            raise InputError(
+                f"the output {info.name!r} {problem}; give a writable, C-contiguous NumPy array of "
+                f"{info.dtype}, with the shape {shapes}"
+            )
+        for kind, name, other in others:
+            # Both are dense, so their bounds tell.
+            if np.may_share_memory(array, other):
+                raise InputError(
+                    f"the output {info.name!r} shares memory with the {kind} {name!r}; give it an "
+                    "array of its own"
+                )
+        others.append(("output", info.name, array))
+
+
+def _output_problem(array: object, info: TensorInfo, room: tuple[int, ...]) -> str | None:
+    if not isinstance(array, np.ndarray):
+        return f"is a {type(array).__name__}"
+    if array.dtype != info.dtype:
+        return f"has dtype {array.dtype}"
+    if array.shape not in (room, info.shape):
+        return f"has shape {array.shape}"
+    if not array.flags.writeable:
+        return "is read-only"
+    return None if array.flags.carray else "is not contiguous and aligned"

@@ -35,7 +35,7 @@ class Executor(Protocol):
 
 
 class _Turns:
-    """A model has one workspace, and the threads of one run already fill the cores."""
+    """Keeps runs apart where they would share memory: a state, or a GPU's one workspace."""
 
     def __init__(self) -> None:
         self.reset()
@@ -47,7 +47,7 @@ class _Turns:
 
 
 def _reset_turns() -> None:
-    """A forked child lacks the threads that were running, and has a workspace of its own."""
+    """A forked child lacks the threads that were running, and has memory of its own."""
     for turns in _ALL_TURNS:
         turns.reset()
 
@@ -67,7 +67,7 @@ class Model:
         self.inputs, self.outputs = module.inputs, module.outputs
         self._module, self._executor = module, executor
         self._cuda = CudaCalls(module, executor) if isinstance(executor, CudaExecutor) else None
-        self._turns = _Turns()
+        self._turns = _Turns() if module.states or module.device else None
         self._plans: dict[tuple[tuple[int, ...], ...], RunPlan] = {}
         self._labelled = [x for x in self.outputs if x.labels or x.keys]
         self._looked_up = [x for x in self.inputs if x.labels or x.keys]
@@ -79,10 +79,11 @@ class Model:
         outputs: Mapping[str, Any] | None = None,
         stream: object = None,
     ) -> dict[str, Any]:
-        """The outputs by name, in new arrays. Calls from several threads take turns.
+        """The outputs by name, in new arrays or in those that `outputs` gives.
 
-        On CUDA an input may be a device array, and `outputs` gives device arrays to fill. With a
-        `stream`, the run is put on that and not waited for: see `synchronize`.
+        Calls from several threads run side by side, unless the model has a state or is on a GPU.
+        On CUDA an input may be a device array, and those of `outputs` must be. With a `stream`,
+        the run is put on that and not waited for: see `synchronize`.
         Strings and maps come and go as in onnxruntime.
         """
         if self._looked_up:
@@ -104,8 +105,6 @@ class Model:
         """Like `run`, with what C has: positions for strings, and rows of values for maps."""
         if self._cuda:
             return self._in_turn(self._cuda.run, inputs, outputs, stream)
-        if outputs is not None:
-            raise InputError("only a CUDA model fills the caller's arrays; leave outputs= out")
         if stream is not None:
             raise InputError("only a CUDA model runs on the caller's stream; leave stream= out")
         # A small model takes less time to run than its inputs take to check in full.
@@ -113,6 +112,8 @@ class Model:
         if not (arrays and (plan := self._plans.get(tuple(map(_SHAPE, arrays))))):
             arrays = checked_inputs(inputs, self.inputs)
             plan = self._plan(arrays)
+        if outputs is not None:
+            return plan.run_into(outputs, arrays, self._call)
         return plan.run(arrays, self._call)
 
     def reset(self) -> None:
@@ -135,11 +136,13 @@ class Model:
         return plan
 
     def _call(self, places: list[int]) -> None:
-        if status := self._in_turn(self._executor.run, places):
+        run = self._executor.run
+        if status := self._in_turn(run, places) if self._turns else run(places):
             raise InputError(self._module.fault(status))
 
     def _in_turn(self, work: Callable[..., _T], *args: object) -> _T:
         turns = self._turns
+        assert turns is not None
         with turns.lock:
             # An AOT run is one native call, and Python runs handlers only before or after it.
             if (interrupted := turns.running) and not isinstance(self._executor, AotExecutor):

@@ -1,15 +1,15 @@
 """What the shapes of its inputs decide about a run, worked out once for each set of them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlfc.mlf import Module
-from mlfc.runtime.inputs import addresses
-from mlfc.runtime.sizes import foreseen_sizes, input_sizes, room_for, trimmed
+from mlfc.runtime.inputs import addresses, check_outputs
+from mlfc.runtime.sizes import foreseen_sizes, front, input_sizes, room_for, trimmed
 
 _MAX_COPIED_BYTES = 1 << 13
 """Arrays of this size are copied in less time than Python takes to find their addresses."""
@@ -57,8 +57,29 @@ class RunPlan:
         finally:
             self._kept.append(frame)
 
-    def _frame(self, inputs: Sequence[NDArray[Any]]) -> _Frame:
-        outputs = {name: np.empty(room, dtype) for name, room, dtype in self._rooms}
+    def run_into(
+        self,
+        outputs: Mapping[str, Any],
+        arrays: Sequence[NDArray[Any]],
+        call: Callable[[list[int]], None],
+    ) -> dict[str, NDArray[Any]]:
+        """Like `run`, in the caller's arrays where it gives some. One with room to spare is cut."""
+        module = self._module
+        inputs = {info.name: x for info, x in zip(module.inputs, arrays, strict=True)}
+        check_outputs(outputs, module.outputs, [room for _, room, _ in self._rooms], inputs)
+        frame = self._frame(arrays, outputs)
+        call(frame.places)
+        sizes = self._sizes_with(frame.found)
+        return {
+            x.name: (front if x.name in outputs else trimmed)(frame.outputs[x.name], x, sizes)
+            for x in module.outputs
+        }
+
+    def _frame(self, inputs: Sequence[NDArray[Any]], own: Mapping[str, Any] = {}) -> _Frame:
+        outputs = {
+            name: own[name] if name in own else np.empty(room, dtype)
+            for name, room, dtype in self._rooms
+        }
         given, found = self._given, np.zeros(len(self._module.output_sizes), np.int64)
         passed = [*inputs, *[given][: given.size], *outputs.values(), *[found][: found.size]]
         return _Frame(inputs, outputs, found, addresses(passed))
@@ -68,6 +89,9 @@ class RunPlan:
     ) -> dict[str, NDArray[Any]]:
         if not found.size:
             return outputs
-        names = (size.name for size in self._module.output_sizes)
-        sizes = self._sizes | dict(zip(names, found.tolist(), strict=True))
+        sizes = self._sizes_with(found)
         return {x.name: trimmed(outputs[x.name], x, sizes) for x in self._module.outputs}
+
+    def _sizes_with(self, found: NDArray[np.int64]) -> dict[str, int]:
+        names = (size.name for size in self._module.output_sizes)
+        return self._sizes | dict(zip(names, found.tolist(), strict=True))

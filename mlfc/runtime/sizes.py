@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from mlfc.errors import ArchiveError, InputError
@@ -65,8 +66,14 @@ def room_for(info: TensorInfo, sizes: Mapping[str, int]) -> tuple[int, ...]:
     return tuple([sizes.get(name, n) if name else n for name, n in axes]) or info.shape
 
 
-def trimmed(array: NDArray[Any], info: TensorInfo, sizes: Mapping[str, int]) -> NDArray[Any]:
-    """An output that may have room to spare, cut down to what the run wrote."""
+def front(array: NDArray[Any], info: TensorInfo, sizes: Mapping[str, int]) -> NDArray[Any]:
+    """What a run wrote, which is dense at the start of an output that may have room to spare."""
     if not info.dims or (shape := room_for(info, sizes)) == array.shape:
         return array
-    return array.reshape(-1)[: math.prod(shape)].reshape(shape).copy()
+    return np.asarray(array).reshape(-1)[: math.prod(shape)].reshape(shape)
+
+
+def trimmed(array: NDArray[Any], info: TensorInfo, sizes: Mapping[str, int]) -> NDArray[Any]:
+    """Like `front`, in a copy if that lets go of any room."""
+    written = front(array, info, sizes)
+    return array if written is array else written.copy()

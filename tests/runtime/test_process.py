@@ -54,12 +54,15 @@ def succeeds(tmp_path_factory):
     """Runs a script, which must print "done" and exit with status 0."""
     folder, net = tmp_path_factory.mktemp("process"), Net()
     hidden = net.Tanh(net.MatMul(net.input(normal(256, 256), "x"), normal(256, 256)))
-    net.MatMul(hidden, normal(256, 8))
+    y = net.MatMul(hidden, normal(256, 8))
     onnx.save(net.model(), folder / "m.onnx")
     np.save(folder / "x.npy", net.feeds["x"])
     np.save(folder / "y.npy", *reference(net.model(), net.feeds).values())
     for name, options in ARCHIVES.items():
         mlfc.build(net.model(), threads=2, **options).export(folder / name)
+    state = {"n": net.Neg(net.input(normal(4), "n"))}
+    stateful = mlfc.build(net.model(y, state["n"]), threads=2, executor="graph", state=state)
+    stateful.export(folder / "state.tar")
 
     def run(script):
         root = f"import sys; sys.path.insert(0, {str(Path(mlfc.__file__).parents[1])!r})"
@@ -113,17 +116,17 @@ def test_a_fork_while_a_lock_of_a_library_is_held(succeeds, lock):
     """)
 
 
-@pytest.mark.parametrize("archive", ["aot.tar", "graph.tar"])
+@pytest.mark.parametrize("archive", ["aot.tar", "graph.tar", "state.tar"])
 def test_a_signal_handler_that_runs_the_model_or_raises(succeeds, archive):
     succeeds(f"""
         model, outcomes = mlfc.load("{archive}", threads=2), []
 
         def handler(number, frame):
-            if frame.f_code.co_name == "run" and "Executor" in frame.f_code.co_qualname:
+            if "run" in frame.f_code.co_name and "Executor" in frame.f_code.co_qualname:
                 try:
                     outcomes.append(model.run({{"x": -x}}))
                 except mlfc.UnsupportedError:
-                    assert "{archive}" == "graph.tar"
+                    assert "{archive}" == "state.tar"
                     outcomes.append(None)
                 if len(outcomes) % 2:
                     raise KeyboardInterrupt

@@ -282,8 +282,6 @@ def test_unfit_device_arrays_are_refused(cuda_target, context):
             model.run({"x": x}, outputs={y: output})
     with pytest.raises(InputError, match="keys among"):
         model.run({"x": x}, outputs={"z": x})
-    with pytest.raises(InputError, match="only a CUDA model"):
-        mlfc.load(mlfc.build(net.model())).run(net.feeds, outputs={})
 
 
 @pytest.mark.parametrize(("kind", "missing"), [("cuda", "NVIDIA driver"), ("opencl", "OpenCL")])
