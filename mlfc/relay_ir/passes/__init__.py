@@ -7,6 +7,7 @@ from mlfc.relay_ir.graph import Graph
 from mlfc.relay_ir.passes.attention import prepare_attention
 from mlfc.relay_ir.passes.clamp_accesses import clamp_accesses
 from mlfc.relay_ir.passes.compression import keep_compressed
+from mlfc.relay_ir.passes.cut_tails import cut_tails
 from mlfc.relay_ir.passes.dead_code import remove_dead_code
 from mlfc.relay_ir.passes.fold_constants import fold_constants
 from mlfc.relay_ir.passes.fold_scales import fold_scales
@@ -56,6 +57,7 @@ def optimize(
         drop_repeated_checks,
         *[guard_states] * bool(machine.gpu),
         fold_scales,
+        *[cut_tails] * bool(machine.vector_bytes),
         *[partial(use_winograd, machine=machine)] * fast,
     ]
     graph = remove_dead_code(graph)

@@ -18,6 +18,7 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
 _EXP = (1.0, 1.0, 0.49999994, 0.1666652, 0.041668396, 0.008368797, 0.0013814433)
+_SHORT_EXP = (1.0, 0.9999997, 0.49999148, 0.16667637, 0.04189799, 0.00829031)
 _ERF = (
     (1.1283791, 0.19237567, 0.052980937, 0.0038412279, 0.00028511017, 2.016964e-06),
     (1.0, 0.50382113, 0.11489719, 0.01512324, 0.0011780135, 3.7756374e-05),
@@ -42,6 +43,16 @@ def exp(x: Expr) -> Expr:
     for exponent in (half, power - half):
         result *= op("bitcast", op("shl", exponent, 23), dtype=x.dtype)
     return op("select", vanishes, 0, result)
+
+
+def exp_within_range(x: Expr) -> Expr:
+    """A shorter form, for a scalar from -88 to 0 or NaN. Below the normal floats it gives zero."""
+    # The low bits are then the exponent of the power of 2.
+    rounder = _ROUNDER + 127
+    shifted = op("fma", x, 1 / math.log(2), rounder)
+    rest = op("fma", shifted - rounder, -math.log(2), x)
+    power = op("shl", op("bitcast", shifted, dtype=INT32), 23)
+    return _polynomial(rest, _SHORT_EXP) * op("bitcast", power, dtype=x.dtype)
 
 
 def erf(x: Expr) -> Expr:

@@ -1,15 +1,15 @@
 """What the forms of attention without tensor cores share: loops, weights, and a row's end."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from mlfc.tir.analysis.attention import Attention
-from mlfc.tir.dtype import FLOAT32, INT32
+from mlfc.tir.dtype import FLOAT32
 from mlfc.tir.expr import FALSE, ONE, ZERO, Const, Expr, Op, Operand, Var, as_expr, const, op
 from mlfc.tir.indexing import coefficient, offset_of
+from mlfc.tir.instructions.approximations import exp_within_range
 from mlfc.tir.scheduling.thread_code import ThreadWriter
 from mlfc.tir.stage import Axis
 from mlfc.tir.stmt import For, LoopKind, prefetch
@@ -24,10 +24,6 @@ NO_SCORE = const(-math.inf, FLOAT32)
 NOUGHT = const(0, FLOAT32)
 
 _CACHE_LINE = 64
-_ROUNDER = 1.5 * 2**23 + 127
-"""Adding this rounds a small float, and leaves in the low bits the exponent of that power of 2."""
-_EXP = (1.0, 0.9999997, 0.49999148, 0.16667637, 0.04189799, 0.00829031)
-"""A minimax fit, within 1e-7 of the exponential from -ln(2)/2 to ln(2)/2."""
 
 
 class KeyTiling(NamedTuple):
@@ -96,13 +92,7 @@ class SoftmaxWriter(ThreadWriter):
         """The exponential of what is NaN or not positive. Below the normal floats it is zero."""
         if self.tiling.lanes == 1:
             return op("exp", gap)
-        gap = op("max", gap, -88)
-        shifted = op("fma", gap, 1 / math.log(2), _ROUNDER)
-        rest = op("fma", shifted - _ROUNDER, -math.log(2), gap)
-        terms = (const(x, FLOAT32) for x in reversed(_EXP))
-        power = op("shl", op("bitcast", shifted, dtype=INT32), 23)
-        polynomial = functools.reduce(lambda so_far, x: op("fma", so_far, rest, x), terms)
-        return polynomial * op("bitcast", power, dtype=FLOAT32)
+        return exp_within_range(op("max", gap, -88))
 
     def fetch(self, operand: Expr, along: Axis, place: Place) -> None:
         """Ask for one key's or one value's elements, if they lie side by side."""

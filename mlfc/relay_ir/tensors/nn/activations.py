@@ -7,7 +7,7 @@ from mlfc.relay_ir.tensors.tensor import Tensor, elementwise, primitive
 from mlfc.tir.dtype import FLOAT64
 from mlfc.tir.expr import Expr, op
 
-_TAIL = (
+NORMAL_TAIL = (
     *(0.09964087, 0.1012345, 0.08395974, 0.111924246),
     *(0.012342761, 0.07410467, 0.04663488, -0.029841894),
 )
@@ -43,13 +43,14 @@ def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
         return x * sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
     if x.dtype == FLOAT64:
         return x * 0.5 * (primitive("erf", x * math.sqrt(0.5)) + 1)
-    return x * elementwise(_normal_distribution, x)
+    return x * elementwise(normal_distribution, x)
 
 
-def _normal_distribution(x: Expr) -> Expr:
+def normal_distribution(x: Expr) -> Expr:
+    """The share of a standard normal distribution that lies below `x`."""
     t = 4 / (op("abs", x) + 4)
-    ratio = t * _TAIL[-1]
-    for coefficient in reversed(_TAIL[:-1]):
+    ratio = t * NORMAL_TAIL[-1]
+    for coefficient in reversed(NORMAL_TAIL[:-1]):
         ratio = (ratio + coefficient) * t
     tail = op("exp", x * x * -0.5) * ratio
     return op("select", x < 0, tail, 1 - tail)
