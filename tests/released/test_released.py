@@ -37,7 +37,7 @@ LATER_BUILDS = (
 )
 NEW_SKETCHES = {"attention-cuda": 2}
 """Kernels of rows that now stay in a warp's registers. Their records are reported as unused."""
-FASTER_SKETCHES = ("quantized-m4", "quantized-m55")
+FASTER_SKETCHES = ("quantized-m4", "quantized-m55", "procedures-avx2")
 """Where the same choices now give better code. The recorded trace must still apply."""
 
 

@@ -205,16 +205,15 @@ def random_kernel(rng):
     return Kernel(inputs, tuple(stages), constants), arrays | wide
 
 
-def random_schedule(rng, kernel):
+def random_schedule(rng, kernel, rewrites=("cache_write", "cache_read", "rfactor")):
     """Primitives drawn blindly, of which the schedule keeps those that it does not refuse."""
     schedule = Schedule(kernel)
-    rewrites = ["cache_write", "cache_read", "rfactor"]
     shapes = ["split", "split", "split", "reorder", "reorder", "partition", "fuse"]
     marks = ["vectorize", "vectorize", "unroll", "parallel", "compute_at", "compute_at"]
     # The rounds follow the order in which most primitives are legal.
     for choices, most in ((rewrites, 2), (shapes, 8), (["compute_at"], 8), (marks, 6)):
         for _ in range(rng.randint(0, most)):
-            name = rng.choice(choices if rng.random() < 0.85 else rewrites + shapes + marks)
+            name = rng.choice(choices if rng.random() < 0.85 else [*rewrites, *shapes, *marks])
             nest = rng.choice(schedule.nests)
             with contextlib.suppress(ScheduleError):
                 if (args := _arguments(rng, name, schedule, nest)) is not None:
@@ -232,7 +231,7 @@ def _arguments(rng, primitive, schedule, nest):
             used = [x.name for x in stage.all_axes if x in stage.loads[read].vars]
             panels = [(name, rng.choice([2, 4])) for name in used if rng.random() < 0.4]
             return read, panels + [(name, 1) for name in rng.sample(used, len(used))]
-        case "rfactor" if loops:
+        case "rfactor" | "split_reduction" if loops:
             return rng.choice(stage.all_axes[-2:]).name, rng.choice([1, 2, 4])
         case "compute_at":
             host = rng.choice(schedule.readers(nest) * 3 + schedule.nests[-1:])

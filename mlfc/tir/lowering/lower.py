@@ -193,7 +193,7 @@ class _Lowering:
         result = body(place)
         for guest in self._schedule.nests:
             for plan in guest.prefetches:
-                source, panels, inner, size, step = plan
+                source, panels, inner, size, step, streams = plan
                 cursor = self._cursors.setdefault(plan, Buffer("ahead", (), INDEX))
                 if loop is panels:
                     starts: dict[Var, Expr] = {
@@ -204,7 +204,9 @@ class _Lowering:
                 elif loop is inner:
                     line = _CACHE_LINE // source.dtype.bytes
                     requests = (
-                        prefetch(source.buffer, cursor[()] + n) for n in range(0, step, line)
+                        prefetch(source.buffer, cursor[()] + (stream * size // streams) + n)
+                        for stream in range(streams)
+                        for n in range(0, step, line)
                     )
                     result = seq(*requests, Store(cursor, (), cursor[()] + step), result)
         return result

@@ -38,6 +38,8 @@ class Prefetch(NamedTuple):
     loop: Loop
     size: int
     step: int
+    streams: int
+    """The panel is walked in so many equal stretches at once, by `step` in each."""
 
 
 @dataclass(eq=False)

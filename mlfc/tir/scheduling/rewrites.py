@@ -59,6 +59,19 @@ def factored(stage: Reduce, whole: Axis, lanes: int) -> tuple[Reduce, Reduce]:
     return first.simplified(), replace(stage, values=values, over=(lane,), where=TRUE)
 
 
+def in_parts(stage: Reduce, whole: Axis, length: int) -> tuple[Reduce, Reduce]:
+    """A reduction over each stretch of `length` along `whole`, and one of their results."""
+    part, within = Axis("part", ceil_div(whole.extent, length)), Axis(whole.name, length)
+    axes = (part, *stage.axes)
+    outputs = tuple(Buffer(f"{x.name}_parts", extents(axes), x.dtype) for x in stage.outputs)
+    over = tuple(within if axis is whole else axis for axis in stage.over)
+    where = (whole < whole.extent) & stage.where
+    first = replace(stage, outputs=outputs, axes=axes, over=over, where=where, initial=())
+    first = first.substituted({whole: part * length + within})
+    values = tuple(output[positions(axes)] for output in outputs)
+    return first.simplified(), replace(stage, values=values, over=(part,), where=TRUE)
+
+
 def with_bias(total: Stage, reader: Stage, inputs: Container[Buffer]) -> tuple[Stage, Stage] | None:
     """A sum that starts from what its reader used to add to it, and that reader."""
     if not isinstance(total, Reduce) or total.reducer != "add":

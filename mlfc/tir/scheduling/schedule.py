@@ -212,12 +212,21 @@ class Schedule(StagePrimitives, KernelPrimitives):
 
     @primitive
     def prefetch(
-        self, stage: str, read: int, loop: str, panels: str, size: int, step: int, /
+        self,
+        stage: str,
+        read: int,
+        loop: str,
+        panels: str,
+        size: int,
+        step: int,
+        streams: int = 1,
+        /,
     ) -> None:
         """While one panel of an operand is in use, fetch the next from memory.
 
         `panels` is the loop of the stage's consumer in which the `read`-th load stays within `size`
-        elements. Each iteration of the stage's own `loop` asks for the next `step` elements.
+        elements. Each iteration of the stage's own `loop` asks for the next `step` elements, in
+        each of `streams` equal stretches, since memory serves several streams faster than one.
         What the kernel itself computes is taken to be in cache, and is not asked for.
         """
         nest = self[stage]
@@ -228,7 +237,7 @@ class Schedule(StagePrimitives, KernelPrimitives):
         if not self.is_inside(nest, site) or offset_of(source).buffers:
             raise ScheduleError(f"{stage} does not walk through {source.buffer.name} in {panels}")
         if source.buffer in {*self.kernel.inputs, *self._constants()}:
-            nest.prefetches += (Prefetch(source, site[1], nest.loop(loop), size, step),)
+            nest.prefetches += (Prefetch(source, site[1], nest.loop(loop), size, step, streams),)
 
     @primitive
     def prefetch_tile(self, stage: str, loop: str, /) -> None:

@@ -169,6 +169,25 @@ class StagePrimitives(Nests):
         return self._factor(nest, old, next(x for x in old.over if x.name == axis), lanes)
 
     @primitive
+    def split_reduction(self, stage: str, axis: str, length: int, /) -> str:
+        """Reduce each stretch of `length` along `axis` by itself first.
+
+        The new stage's first axis is `part`, and `stage` is left to reduce over that.
+        """
+        nest = self._unplaced(stage)
+        old = nest.stage
+        if not isinstance(old, Reduce) or length < 1 or axis not in (x.name for x in old.over):
+            raise ScheduleError(f"{stage} does not reduce over {axis}")
+        if any(x.name == "part" for x in old.all_axes):
+            raise ScheduleError(f"{stage} has parts already")
+        whole = next(x for x in old.over if x.name == axis)
+        partial, nest.stage = rewrites.in_parts(old, whole, length)
+        first = self._new_nest(f"{stage}_parts", partial)
+        nest.loops = plain_loops(nest.stage)
+        self.nests.insert(self.nests.index(nest), first)
+        return first.name
+
+    @primitive
     def merge_lanes(self, stage: str, lanes: int, /) -> str:
         """Reduce the partial results of `rfactor` to `lanes` of them first, which makes a tree."""
         nest = self._unplaced(stage)

@@ -7,8 +7,7 @@ from mlfc.tir.dtype import FLOAT32
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.scheduling.tensorize import is_pairable
 from mlfc.tir.visit import conjuncts
-from mlfc.tuning.sketches.cost import estimate_cycles
-from mlfc.tuning.sketches.scalar_cost import count_instructions, unrolled_steps
+from mlfc.tuning.sketches.scalar_cost import count_instructions, estimate_cycles, unrolled_steps
 from mlfc.tuning.sketches.sketch import (
     Candidate,
     Choices,
@@ -51,8 +50,8 @@ class ScalarTiledSketch(TiledReduction):
                 if is_counted:
                     cycles = count_instructions(work, tiling, machine)
                 else:
-                    cycles = estimate_cycles(work, tiling, machine, 1)
-                yield Candidate(cycles, {"rows": rows, "vectors": vectors, "block": block})
+                    cycles = estimate_cycles(work, tiling, machine)
+                yield Candidate(cycles, tiling.choices)
 
     def schedule(self, choices: Choices) -> Schedule:
         tiling, roles, task = RegisterTiling(**choices), self._roles, self._task

@@ -23,6 +23,7 @@ from mlfc.tir.indexing import ceil_div, coefficient, round_up
 from mlfc.tir.scheduling.rewrites import is_always_read
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.stage import Axis, Reduce
+from mlfc.tir.stmt import LoopKind
 from mlfc.tir.visit import conjuncts, walk
 from mlfc.tuning.sketches.sketch import (
     SketchInput,
@@ -130,6 +131,8 @@ class TiledReduction:
             else min(data.buffer.nbytes, iteration_count(stage) * stage.output.dtype.bytes)
         )
         size = stage.output.dtype.bytes
+        broadcasts = data is not None and roles.column not in data.vars
+        inner = [x for x in roles.over[-1:] if x is not roles.window]
         return MatmulShape(
             groups=math.prod(map(extent, roles.groups)),
             outer_rows=tuple(map(extent, roles.outer_rows)),
@@ -140,11 +143,13 @@ class TiledReduction:
             element_bytes=size,
             data_bytes=int(data_bytes * used) // math.prod(map(extent, roles.groups)),
             row_stride_bytes=stride(row) * size,
-            broadcasts=data is not None and roles.column not in data.vars,
+            broadcasts=broadcasts,
             weighted=roles.weights is not None,
             packs=self._packs_by_panel(),
             cached=self._task.block is not None,
             window=1 if roles.window is None else roles.window.extent,
+            inner_terms=inner[0].extent if broadcasts and inner else 1,
+            prefetches=row is not None and self._has_constant_weights() and self._packs(),
             decoding=_decoding(stage, self._lanes) if self._task.machine.float_registers else 0,
         )
 
@@ -181,11 +186,18 @@ class TiledReduction:
                     break
                 yield rows, vectors
 
-    def _pack(self, schedule: Schedule, total: str, tiling: RegisterTiling) -> str:
+    def _pack(
+        self,
+        schedule: Schedule,
+        total: str,
+        tiling: RegisterTiling,
+        outer: Sequence[tuple[str, int]] = (),
+    ) -> str:
+        """Lay the weights out in panels, within any `outer` dimensions."""
         roles = self._roles
         assert roles.weights is not None
         width = tiling.vectors * self._lanes
-        layout = [(axis.name, 1) for axis in roles.groups]
+        layout = [(axis.name, 1) for axis in roles.groups] + list(outer)
         if not self._packs_by_panel() and width < roles.column.extent:
             layout.append((roles.column.name, width))
         layout += [(axis.name, 1) for axis in roles.over if axis in roles.weights.vars]
@@ -199,7 +211,7 @@ class TiledReduction:
         roles = self._roles
         inner = [] if roles.row is None else [roles.row.name]
         inner.append(vectorize(schedule, total, roles.column.name, self._lanes))
-        lanes = [schedule[total].loops[len(roles.stage.axes)].name] if self._lanes > 1 else []
+        lanes = [x.name for x in schedule[total].loops if x.kind is LoopKind.VECTORIZED]
         order = [*(axis.name for axis in roles.over), *inner]
         if tap_last:
             order.append(order.pop(len(roles.over) - 1))

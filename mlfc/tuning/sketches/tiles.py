@@ -1,8 +1,11 @@
 """The shape of a tiled reduction, and of its tiles."""
 
+import math
 from typing import NamedTuple
 
 from mlfc.target import Machine
+
+_FEW_REGISTERS = 16
 
 
 class MatmulShape(NamedTuple):
@@ -26,6 +29,10 @@ class MatmulShape(NamedTuple):
     cached: bool
     """Whether it is one block of a chain, which counts the traffic with memory itself."""
     window: int
+    inner_terms: int
+    """Of a product: those of the sum's innermost loop, unless that is the window. Else 1."""
+    prefetches: bool
+    """Whether the weights are constants, of which the next panel can be fetched ahead."""
     decoding: int = 0
     """The instructions that make a loaded weight a float."""
 
@@ -39,6 +46,19 @@ class RegisterTiling(NamedTuple):
     rows: int
     vectors: int
     block: int
+    parts: int = 1
+    """Those of a long sum. A section of a block adds up each in turn, with its totals in cache."""
+    panels: int = 0
+    """With several parts: the width of a section."""
+    copies: int = 0
+    """With several parts: 1 if a block's data for each is first copied to one stretch of memory."""
+    steps: int = 0
+    """How many terms an iteration of the sum's innermost loop adds, if not the usual number."""
+
+    @property
+    def choices(self) -> dict[str, int]:
+        """Without those that are at their defaults, and which records need not name."""
+        return {k: v for k, v in self._asdict().items() if v != self._field_defaults.get(k)}
 
 
 def fits_registers(work: MatmulShape, rows: int, vectors: int, machine: Machine) -> bool:
@@ -52,6 +72,21 @@ def fits_registers(work: MatmulShape, rows: int, vectors: int, machine: Machine)
         # A sliding window keeps what it has loaded for its next position.
         operands = vectors * (rows + 1 if work.window > 1 else 1) + 1
     return rows * vectors + operands <= machine.registers
+
+
+def usual_steps(work: MatmulShape, tiling: RegisterTiling, machine: Machine) -> int:
+    """How many terms an iteration adds on a CPU, which share its counting and its prefetching.
+
+    LLVM loads early for the next, so a large tile needs registers to spare for that. It also
+    spills where vectors of two lengths share their broadcasts.
+    """
+    spare = machine.registers - (tiling.rows + 1) * tiling.vectors - 1
+    is_small = machine.registers <= _FEW_REGISTERS and work.window == 1
+    is_ragged = work.columns % work.lanes and work.columns < 2 * tiling.vectors * work.lanes
+    if tiling.rows == 1 or is_ragged or spare < (1 if is_small else 3):
+        return 1
+    most = 2 if is_small or work.window > 1 or tiling.vectors > 3 else 4
+    return math.gcd(work.inner_terms, most)
 
 
 def data_loads(work: MatmulShape, rows: int, vectors: int) -> float:

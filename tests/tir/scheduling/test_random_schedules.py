@@ -36,6 +36,13 @@ def test_interpreted(seed):
     assert_interprets(*case(seed))
 
 
+@pytest.mark.parametrize("seed", seeds(20, 1000))
+def test_interpreted_with_reductions_in_parts(seed):
+    rng = random.Random(seed)
+    kernel, arrays = random_kernel(rng)
+    assert_interprets(random_schedule(rng, kernel, ["split_reduction"]), arrays)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("seed", seeds(50, 2000))
 def test_compiled(seed, backend):

@@ -72,7 +72,7 @@ def test_guided_search_learns_what_the_estimate_misses():
     (context,) = contexts_of(matmuls(256, 256, rows=112), target=TARGET)
     costs = {}
     for cycles, choices in context.candidates:
-        error = abs(math.log(choices["rows"] / 3)) + abs(math.log((choices["block"] + 1) / 3))
+        error = abs(math.log(choices["rows"] / 3)) + abs(math.log((choices["block"] + 1) / 16))
         costs[json.dumps(context.sketch.schedule(choices).trace)] = cycles * (1 + 0.3 * error)
     assert costs[json.dumps(context.default.trace)] > 1.15 * min(costs.values())
 

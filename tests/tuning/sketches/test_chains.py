@@ -62,6 +62,7 @@ NETWORKS = [
 def options(monkeypatch, seed, any_candidate):
     """Makes every chain that can be made, however small."""
     monkeypatch.setattr(chains, "_MIN_TILE_ROWS", 2)
+    monkeypatch.setattr(chain, "_MIN_IMAGE_BYTES", 0)
     monkeypatch.setattr(chain, "typical_bytes", lambda _: math.inf)
     monkeypatch.setattr(chain, "passing_cycles", lambda links: 1e12 * len(links) ** 2)
     return {"target": TARGETS[seed % len(TARGETS)], "threads": 1 + seed % 3}
