@@ -10,7 +10,7 @@ from mlfc.mlf import ALIGNMENT, POOL_NAME, module_name
 from mlfc.mlf.device import DEVICE_TYPES
 from mlfc.mlf.names import is_pool_name, symbol_prefix
 from mlfc.target import Cores, Goal, Target, parse_target, shared_by, thread_count
-from mlfc.target.triples import is_bare_metal
+from mlfc.target.triples import has_threads
 
 _LEAST_ALIGNMENT = 8
 
@@ -214,13 +214,13 @@ def _ram_limit(max_ram: object, target: Target, executor: str) -> int:
 
 
 def _threads(target: Target, asked: int | None) -> int:
-    count, bare_metal = thread_count(asked), is_bare_metal(target.triple)
-    if bare_metal and asked is not None and count > 1:
+    count, threaded = thread_count(asked), has_threads(target.triple)
+    if not threaded and asked is not None and count > 1:
         raise OptionError(
-            f"the thread pool needs POSIX threads, which {target.triple} does not have; compile "
-            "for one thread, or name the operating system in -mtriple"
+            f"the thread pool needs POSIX threads or Windows', which {target.triple} does not "
+            "have; compile for one thread, or name another operating system in -mtriple"
         )
-    return count if target.traits.threads and not bare_metal else 1
+    return count if target.traits.threads and threaded else 1
 
 
 def _check_choice(option: str, value: object, *choices: object) -> None:

@@ -24,7 +24,8 @@ class Platform:
     """With `{arch}`, and `{environment}` for the triple's last part."""
 
     def zig_triple(self, triple: str) -> str:
-        return self.zig_target.format(arch=arch_of(triple), environment=triple.split("-")[-1])
+        arch = arch_of(triple).replace("armv7", "arm")
+        return self.zig_target.format(arch=arch, environment=triple.split("-")[-1])
 
 
 def _version_script(symbols: Sequence[str], folder: Path) -> list[str]:
@@ -32,12 +33,32 @@ def _version_script(symbols: Sequence[str], folder: Path) -> list[str]:
     return ["-Wl,--version-script=exports.map"]
 
 
+def _symbol_list(symbols: Sequence[str], folder: Path) -> list[str]:
+    (folder / "exports.txt").write_text("".join(f"_{symbol}\n" for symbol in symbols))
+    return ["-Wl,-exported_symbols_list,exports.txt"]
+
+
+def _module_definition(symbols: Sequence[str], folder: Path) -> list[str]:
+    (folder / "exports.def").write_text("\n".join(["EXPORTS", *symbols, ""]))
+    return ["exports.def"]
+
+
+def _wasm_exports(symbols: Sequence[str], folder: Path) -> list[str]:
+    """The caller's arrays must lie in the module's own memory, so it exports its allocator too."""
+    return [f"-Wl,--export={symbol}" for symbol in (*symbols, "malloc", "free")]
+
+
 # -Bsymbolic keeps a library's calls within it, where another has a module of the same name.
 _ELF = ("-shared", "-fPIC", "-pthread", "-lm", "-Wl,-Bsymbolic", "-Wl,-z,noexecstack", "-s")
+_MACH_O = ("-dynamiclib", "-Wl,-install_name,@rpath/model.dylib")
+_WASM = ("-mexec-model=reactor", "-lm", "-Wl,-z,stack-size=1048576", "-s")
 
 PLATFORMS = {
     "linux": Platform(".so", _ELF, _version_script, "{arch}-linux-{environment}"),
     "freebsd": Platform(".so", _ELF, _version_script, "{arch}-freebsd"),
+    "darwin": Platform(".dylib", _MACH_O, _symbol_list, "{arch}-macos"),
+    "windows": Platform(".dll", ("-shared", "-s"), _module_definition, "{arch}-windows-gnu"),
+    "wasi": Platform(".wasm", _WASM, _wasm_exports, "wasm32-wasi"),
 }
 """By `system_of` the triple."""
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 KIB = 1024
 
-BASE_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+BASE_CPUS = {"x86_64": "x86-64", "aarch64": "generic", "armv7": "generic", "wasm32": "generic"}
 """For each architecture, the CPU whose code runs on all the others."""
-BASE_FEATURES = {"x86_64": "sse2", "aarch64": "neon"}
+BASE_FEATURES = {"x86_64": "sse2", "aarch64": "neon", "armv7": "neon", "wasm32": "simd128"}
 """For each architecture, the vector feature that all its CPUs have."""
 
 # Each feature with those that LLVM turns on along with it. The list is short on purpose: a
@@ -37,6 +37,8 @@ FEATURES: dict[str, dict[str, tuple[str, ...]]] = {
         "dotprod": ("neon",),
         "i8mm": ("neon",),
     },
+    "armv7": {"neon": (), "vfp4": ("neon",)},
+    "wasm32": {"simd128": (), "relaxed-simd": ("simd128",)},
 }
 
 # Features that people write in `-mattr`, and that generated code has no use for.
@@ -48,6 +50,8 @@ UNUSED_FEATURES = {
     "aarch64": re.compile(
         r"aes|bf16|crc|crypto|fp-armv8|fp16fml|lse|rcpc|rdm|sha[23]|sme2?|sve2?|v[89](\.\d)?a"
     ),
+    "armv7": re.compile(r"crc|crypto|d32|fp-armv8|fp16|hwdiv(-arm)?|thumb2|v7|v8|vfp[23]"),
+    "wasm32": re.compile(r"bulk-memory|multivalue|mutable-globals|nontrapping-fptoint|sign-ext"),
 }
 
 
@@ -140,6 +144,28 @@ CPUS = {
     for name in names.split()
 }
 
+# These share names with the rows above. WebAssembly's figures are those of a laptop's core.
+_NARROW_ROWS = {
+    "armv7": {
+        "generic cortex-a8 cortex-a9": ("", 1, 1, 32, 256),
+        "cortex-a5 cortex-a7 cortex-a32 cortex-a35 cortex-a53 cortex-a55": ("vfp4", 1, 1, 32, 128),
+        "cortex-a15 cortex-a17 cortex-a57 cortex-a72 cortex-a73 cortex-a76": (
+            "vfp4",
+            1,
+            1,
+            32,
+            256,
+        ),
+    },
+    "wasm32": {"generic": ("", 1, 2, 32, 512)},
+}
+
+
+def cpus_of(arch: str) -> dict[str, Cpu]:
+    """The CPUs that run code of this architecture, by name."""
+    rows = (_ROWS | _NARROW_ROWS)[arch]
+    return {name: _cpu(arch, *row) for names, row in rows.items() for name in names.split()}
+
 
 def plain_cpu(arch: str, features: frozenset[str]) -> str:
     """The best of the vendor-neutral CPUs that has no more than these features."""
@@ -152,9 +178,8 @@ def vector_bytes(features: Iterable[str]) -> int:
     return max({"avx512f": 64, "avx": 32}.get(feature, 16) for feature in features)
 
 
-def with_features(name: str, features: frozenset[str]) -> Cpu:
-    """The CPU `name` as it behaves when code uses `features` in place of its own."""
-    cpu = CPUS[name]
+def with_features(cpu: Cpu, features: frozenset[str]) -> Cpu:
+    """The CPU as it behaves when code uses `features` in place of its own."""
     own, used = vector_bytes(cpu.features), vector_bytes(features)
     if used > own:
         # A core with wider vectors than the named one is a later core than it.

@@ -7,6 +7,7 @@ from mlfc.target.syntax import split_targets
 
 _GPUS = {"cuda": "CUDA", "opencl": "OpenCL"}
 _VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2", "avx": "AVX", "sse2": "SSE", "neon": "NEON"}
+_VECTORS |= {"relaxed-simd": "relaxed SIMD", "simd128": "WebAssembly SIMD"}
 _DOT_PRODUCTS = {
     "vmladava": "Helium",
     "vmacc": "RISC-V vectors",

@@ -35,6 +35,8 @@ _OPTIONS = {
 # TVM's options that would change nothing in what mlfc writes.
 _IGNORED = ("libs", "opt-level", "mfloat-abi", "mabi", "system-lib", "link-params", "jit")
 _HOSTS = ("c", "llvm")
+# Of x86-64's 16 vector registers, a WebAssembly engine keeps one for itself.
+_REGISTERS = {"x86_64": 16, "aarch64": 32, "armv7": 16, "wasm32": 15}
 # What a word in place of the kind may stand for.
 _TARGETS = {
     **{name: f"llvm -mcpu={name}" for name in CPUS},
@@ -92,8 +94,8 @@ def _chosen(entries: list[Written]) -> Written:
     if kind not in _OPTIONS:
         hint = _suggest(kind, _TARGETS, _TARGETS.__getitem__)
         raise OptionError(
-            f"mlfc has no target kind {kind!r}; {hint}use 'llvm' for object code on x86-64 and "
-            "AArch64, 'c' for C source, or 'cuda' or 'opencl' for a GPU"
+            f"mlfc has no target kind {kind!r}; {hint}use 'llvm' for object code on x86-64, "
+            "Arm and WebAssembly, 'c' for C source, or 'cuda' or 'opencl' for a GPU"
         )
     for other, _ in others:
         if other not in (*_OPTIONS, "cmsis-nn"):
@@ -163,17 +165,12 @@ def _llvm_target(options: dict[str, str]) -> Target:
         name = "native"
     triple = normalize(triple) if triple else _default_triple(name)
     arch = arch_of(triple)
-    if arch not in BASE_CPUS:
-        raise OptionError(
-            f"the llvm target serves x86_64 and aarch64, not {arch!r}; use the target 'c' and "
-            "that machine's C compiler"
-        )
     check_platform(triple)
     name, features = _find_cpu(name, arch)
     for change in changes:
         features = _change_features(arch, features, change)
 
-    own = CPUS[name].features
+    own = cpus.cpus_of(arch)[name].features
     mattr = [f"+{f}" for f in sorted(features - own)] + [f"-{f}" for f in sorted(own - features)]
     options |= {"mtriple": triple, "mcpu": name} | ({"mattr": ",".join(mattr)} if mattr else {})
     machine = _machine(triple, name, features)
@@ -185,6 +182,8 @@ def _default_triple(name: str | None) -> str:
     triple = host.host_triple()
     if name in CPUS and name != "generic" and CPUS[name].arch != arch_of(triple):
         return f"{CPUS[name].arch}-unknown-linux-gnu"
+    if name not in CPUS and name in cpus.cpus_of("armv7"):
+        return "armv7-unknown-linux-gnueabihf"
     return triple
 
 
@@ -198,9 +197,9 @@ def _find_cpu(name: str | None, arch: str) -> tuple[str, frozenset[str]]:
         return host.host_cpu()
     if name is None or name == "generic":
         name = BASE_CPUS[arch]
-    known = [other for other, cpu in CPUS.items() if cpu.arch == arch]
+    known = cpus.cpus_of(arch)
     if name in known:
-        return name, CPUS[name].features
+        return name, known[name].features
     if name in CPUS:
         raise OptionError(
             f"-mcpu={name} is an {CPUS[name].arch} CPU, but -mtriple says {arch}; change one"
@@ -246,7 +245,7 @@ def shared_by(target: Target, threads: int) -> Target:
 
 
 def _machine(triple: str, name: str, features: frozenset[str]) -> Machine:
-    cpu = cpus.with_features(name, features)
+    cpu = cpus.with_features(cpus.cpus_of(arch_of(triple))[name], features)
     # Decided by what the target is and not by how it was written, so that its canonical text
     # reads back as the same target.
     is_host = host.runs_here(triple) and (name, features) == host.host_cpu()
@@ -254,8 +253,8 @@ def _machine(triple: str, name: str, features: frozenset[str]) -> Machine:
     width, vnni = cpus.vector_bytes(features), bool(features & {"avx512vnni", "avxvnni"})
     return Machine(
         vector_bytes=width,
-        registers=32 if features & {"avx512f", "neon"} else 16,
-        fma=bool(features & {"fma", "neon"}),
+        registers=32 if "avx512f" in features else _REGISTERS[cpu.arch],
+        fma=bool(features & {"fma", "vfp4", "relaxed-simd"}) or cpu.arch == "aarch64",
         fma_per_cycle=cpu.fma_per_cycle,
         loads_per_cycle=cpu.loads_per_cycle,
         l1_bytes=measured.get(1) or cpu.l1_bytes,
@@ -267,4 +266,5 @@ def _machine(triple: str, name: str, features: frozenset[str]) -> Machine:
             *["sdot"] * ("dotprod" in features),
             "pmaddwd",
         ),
+        weight_price=2 if cpu.arch == "wasm32" else 0,
     )

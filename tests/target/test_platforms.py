@@ -7,6 +7,7 @@ from mlfc.codegen.llvm.backend import THREAD_POOL
 from tests.models import Net, normal
 
 ELF, MACH_O = b"\x7fELF\x02\x01", b"\xcf\xfa\xed\xfe"
+ELF32, COFF_X86, COFF_ARM = b"\x7fELF\x01\x01", b"\x64\x86", b"\x64\xaa"
 
 
 def build(triple, **options):
@@ -18,8 +19,8 @@ def build(triple, **options):
 @pytest.mark.parametrize(
     "triple",
     """
-    x86_64-w64-mingw32 x86_64-mingw32 x86_64-w64-windows-gnu aarch64-w64-mingw32
-    x86_64-pc-windows-msvc aarch64-pc-windows-msvc x86_64-windows x86_64-pc-win32 x86_64-msvc
+    x86_64-msvc i686-pc-windows-msvc armv7-pc-windows-msvc wasm64-wasi wasm32-unknown-emscripten
+    x86_64-wasi armv6-linux-gnueabihf armv7-linux-gnueabi armeb-linux-gnueabihf armv7-none-eabi
     x86_64-pc-windows-elf x86_64-pc-cygwin x86_64-pc-msys x86_64-unknown-uefi
     x86_64-linux-gnux32 x86_64-linux-muslx32 aarch64-linux-gnu_ilp32 aarch64_be-linux-gnu
     arm64_32-apple-watchos arm64e-apple-darwin x86_64-linux-gnu-coff x86_64-apple-darwin-elf
@@ -42,6 +43,9 @@ def test_refused(triple):
         ("arm64-apple-macosx14.0", MACH_O),
         ("arm64-apple-ios17.0-simulator", MACH_O),
         ("x86_64-darwin", MACH_O),
+        ("arm-linux-gnueabihf", ELF32),
+        ("x86_64-w64-mingw32", COFF_X86),
+        ("aarch64-pc-windows-msvc", COFF_ARM),
     ],
 )
 def test_objects_have_the_platforms_format(triple, magic):
@@ -49,8 +53,8 @@ def test_objects_have_the_platforms_format(triple, magic):
     assert [x[: len(magic)] for x in objects] == [magic] * 4
 
 
-@pytest.mark.parametrize("triple", ["aarch64-none-elf", "x86_64-unknown-none"])
-def test_bare_metal_has_one_thread(triple):
+@pytest.mark.parametrize("triple", ["aarch64-none-elf", "x86_64-unknown-none", "wasm32-wasi"])
+def test_bare_metal_and_webassembly_have_one_thread(triple):
     module = build(triple)
     assert module.threads == 1
     assert THREAD_POOL not in module.files

@@ -22,7 +22,7 @@ from mlfc.codegen.states import state_values
 from mlfc.errors import OptionError
 from mlfc.mlf import AFTER_CALL, POOL_NAME, BufferInfo, PoolInfo
 from mlfc.mlf.names import main_symbol, tvm_main_symbol
-from mlfc.target.triples import is_bare_metal
+from mlfc.target.triples import is_bare_metal, pointer_bytes, struct_return_bytes
 from mlfc.tir.dtype import INT32, UINT8
 from mlfc.tir.expr import Buffer, Expr, address, call, const
 from mlfc.tir.indexing import round_up
@@ -141,6 +141,8 @@ def _interface_values(
         "owner": None if options.caller_owns_workspace else tvm_main_symbol(options.name),
         "allocation": 0 if options.workspace == "static" else _allocation(pools[0].size, options),
         "bare_metal": is_bare_metal(options.target.triple),
+        "pointer_bytes": pointer_bytes(options.target.triple),
+        "struct_return_bytes": struct_return_bytes(options.target.triple),
         "inputs": inputs,
         "outputs": outputs,
         "sizes": {role: first for role, ports, first in carriers if size_infos(ports)},

@@ -8,6 +8,7 @@ from mlfc.codegen.constants import write_constants
 from mlfc.codegen.executors import host_executable
 from mlfc.codegen.llvm.accessors import with_llvm_accessors
 from mlfc.codegen.llvm.elf import merged
+from mlfc.codegen.llvm.narrow import NarrowBody
 from mlfc.codegen.llvm.objects import (
     assembly,
     blank_constants_object,
@@ -15,15 +16,17 @@ from mlfc.codegen.llvm.objects import (
     function_attributes,
     thread_pool_object,
 )
-from mlfc.codegen.llvm.printer import PRINTABLE, ModulePrinter
+from mlfc.codegen.llvm.printer import PRINTABLE, Body, ModulePrinter
+from mlfc.codegen.llvm.wasm import WasmBody
 from mlfc.codegen.memory import plan_constants
 from mlfc.codegen.options import Options
 from mlfc.codegen.program import KernelCode, Program
 from mlfc.codegen.protocol import Code, Dump, EntryFile, Executable
 from mlfc.codegen.render import render
+from mlfc.errors import UnsupportedError
 from mlfc.mlf import ALIGNMENT, Blob, Linkage
 from mlfc.support.threads import side_by_side
-from mlfc.target.triples import is_apple, is_bare_metal
+from mlfc.target.triples import has_threads, is_elf64, pointer_bytes
 from mlfc.tir.dtype import UINT8, Array
 from mlfc.tir.expr import Buffer, Expr, address
 from mlfc.tir.passes import target_passes
@@ -35,6 +38,8 @@ from mlfc.tir.stmt import Function, LoopModule
 THREAD_POOL = "runtime/lib/mlfc_thread_pool.o"
 _STACK_LIMIT = 4096
 """Room for any register tile, which has to be on the stack for LLVM to keep it in registers."""
+_NARROW_MEMORY = 1 << 31
+_BODIES: dict[str | None, type[Body]] = {"armv7": NarrowBody, "wasm32": WasmBody}
 
 
 class LLVMBackend:
@@ -48,21 +53,34 @@ class LLVMBackend:
         """Only its address is used, so it needs no size."""
 
     def passes(self) -> list[Pass]:
-        unfused = [] if self._target.machine.fma else ["no-fma"]
-        keys = [*self._target.features, *unfused, "llvm", "default"]
+        target = self._target
+        unfused = [] if target.machine.fma else ["no-fma"]
+        # 32-bit Arm's NEON lacks much that AArch64's has, so it has keys of its own.
+        features = [f"armv7-{x}" if target.arch == "armv7" else x for x in target.features]
+        keys = [*features, *unfused, "llvm", "default"]
         threads = self._options.threads
         passes = target_passes(keys, threads=threads, alignment=ALIGNMENT, stack=_STACK_LIMIT)
         return [TransposeGathers(), PickGathers(), *passes]
 
     def print(self, module: LoopModule) -> str:
-        printer = ModulePrinter(function_attributes(self._target), self._options.threads)
-        return with_llvm_accessors(printer.print(module))
+        width = pointer_bytes(self._target.triple)
+        body = _BODIES.get(self._target.arch, Body)
+        printer = ModulePrinter(function_attributes(self._target), self._options.threads, body)
+        return with_llvm_accessors(printer.print(module), width)
 
     def compile_kernel(self, function: Function) -> KernelCode:
         return self._compiled(self.print(LoopModule((function,))))
 
     def executable(self, program: Program) -> Executable:
-        return host_executable(program, self, self._options)
+        executable = host_executable(program, self, self._options)
+        ports = sum(port.buffer.nbytes for port in (*program.inputs, *program.outputs))
+        own = executable.code.constants_bytes + executable.workspace_bytes + program.state_bytes
+        if pointer_bytes(self._target.triple) == 4 and own + ports >= _NARROW_MEMORY:
+            raise UnsupportedError(
+                f"the model needs {own + ports:,} bytes, and {self._target.triple} can count on "
+                "only 2 GiB; quantise it, give smaller sizes, or compile for a 64-bit machine"
+            )
+        return executable
 
     def addresses(self, constants: Mapping[Buffer, Array]) -> dict[Buffer, Expr]:
         offsets = plan_constants(constants, ALIGNMENT).offsets
@@ -84,7 +102,7 @@ class LLVMBackend:
             last = self._compiled(self.print(LoopModule(tuple(callers), (self._pool,))))
             for number, parts in enumerate([[first], [*kernels.values(), last]]):
                 files[self._member(number)] = self._joined(self._member(number), parts)
-            if not is_bare_metal(target.triple):
+            if has_threads(target.triple):
                 files[THREAD_POOL] = thread_pool_object(target.triple)
 
         if constants:
@@ -106,9 +124,9 @@ class LLVMBackend:
         return f"codegen/host/lib/{self._options.file_stem}{number}.o"
 
     def _compiled(self, text: str) -> KernelCode:
-        """Only ELF objects can be merged, so for Apple's systems the text waits for the others."""
-        is_elf = not is_apple(self._target.triple)
-        return KernelCode(text, binary=compile_object([text], self._target) if is_elf else None)
+        """Only 64-bit ELF objects can be merged, so elsewhere the text waits for the others."""
+        merges = is_elf64(self._target.triple)
+        return KernelCode(text, binary=compile_object([text], self._target) if merges else None)
 
     def _joined(self, member: str, parts: Sequence[KernelCode]) -> bytes:
         for text in (part.text for part in parts):

@@ -65,6 +65,7 @@ _BINARY = {
 }
 _INTRINSICS = {
     "fma": ("fma", "", ""),
+    "fmuladd": ("fmuladd", "", ""),
     "abs": ("fabs", "", ""),
     "sqrt": ("sqrt", "", ""),
     "floor": ("floor", "", ""),

@@ -12,7 +12,7 @@ from mlfc.codegen.llvm.thread_pool import thread_pool_ir
 from mlfc.mlf import ALIGNMENT
 from mlfc.target import Target, parse_target
 from mlfc.target.cpus import BASE_CPUS
-from mlfc.target.triples import arch_of, is_apple
+from mlfc.target.triples import arch_of, is_elf64
 from mlfc.tir.dtype import Array
 
 _MARKER = b"mlfc: the constants start here."
@@ -66,7 +66,7 @@ def thread_pool_object(triple: str) -> bytes:
     It uses no optional instruction, so that all modules for one triple can share it.
     """
     baseline = parse_target(f"llvm -mtriple={triple} -mcpu={BASE_CPUS[arch_of(triple)]}")
-    return compile_object([thread_pool_ir(arch_of(triple))], baseline)
+    return compile_object([thread_pool_ir(triple)], baseline)
 
 
 def assembly(text: str, target: Target) -> str:
@@ -79,7 +79,7 @@ def blank_constants_object(symbol: str, size: int, target: Target) -> tuple[Arra
 
     As text, the weights would take minutes.
     """
-    if not is_apple(target.triple):
+    if is_elf64(target.triple):
         small = _marked_object(symbol, 0, target)
         return elf.with_longer_section(small, small.index(_MARKER), size, ALIGNMENT)
     marked = _marked_object(symbol, size, target)

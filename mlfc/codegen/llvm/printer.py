@@ -68,9 +68,11 @@ class ModulePrinter:
     """Makes the LLVM text of one module, and collects the declarations that it needs.
 
     `attributes` go on every function. `threads` is how many copies of scratch memory exist.
+    `body` prints each function.
     """
 
-    def __init__(self, attributes: str, threads: int) -> None:
+    def __init__(self, attributes: str, threads: int, body: type[Body] | None = None) -> None:
+        self._body = body or Body
         self.threads = threads
         self.globals: dict[Buffer, Value] = {}
         self._attributes = attributes
@@ -107,14 +109,14 @@ class ModulePrinter:
         self._definitions[name] = "\n".join([f"define {signature} #0 {{", *body, "}\n"])
 
     def _function(self, function: Function) -> None:
-        body = _Body(self, function.name)
+        body = self._body(self, function.name)
         params = [body.parameter(param) for param in function.params]
         body.stmt(function.body)
         signature = f"i32 @{function.name}({', '.join(map(str, params))})"
         self.define(function.name, signature, body.finish("ret i32 0"))
 
 
-class _Body:
+class Body:
     """The instructions of one LLVM function."""
 
     def __init__(self, module: ModulePrinter, name: str) -> None:
@@ -250,7 +252,7 @@ class _Body:
         record = f"{{{', '.join(value.type for value in captured.values())}}}"
         context = self._alloca(record)
         name = self._fresh(f"{self._name}.task")
-        task = _Body(self._module, name)
+        task = type(self)(self._module, name)
         for field, (key, value) in enumerate(captured.items()):
             there = self._compute("ptr", f"getelementptr {record}, {context}, i32 0, i32 {field}")
             self._do(f"store {value}, {there}")
@@ -280,11 +282,14 @@ class _Body:
         if constant:
             base, step = self._value(address(buffer, linear(terms))), literal(constant, INDEX)
         else:
-            base, step = self._bound[buffer], self._value(offset)
+            base, step = self._bound[buffer], self._offset(offset)
         element = type_of(buffer.dtype, in_memory=True)
         lanes = offset.dtype.lanes
         kind = "ptr" if lanes == 1 else f"<{lanes} x ptr>"
         return self._compute(kind, f"getelementptr {element}, {base}, {step}")
+
+    def _offset(self, index: Expr) -> Value:
+        return self._value(index)
 
     def _locate(self, buffer: Buffer, index: Expr) -> tuple[Value, bool]:
         """A pointer to consecutive elements, or else a vector of pointers, and which it is."""

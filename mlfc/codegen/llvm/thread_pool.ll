@@ -12,7 +12,8 @@
 ;   0 idle     -> 3 quit      the pool is being resized
 ;
 ; So the caller waits only for workers that are running, never for one that has no core yet.
-; thread_pool.py appends @spin_hint, the only part that depends on the architecture.
+; thread_pool.py appends @spin_hint, the only part that depends on the architecture, and on
+; Windows the POSIX functions that are declared below.
 
 %Pool = type {
   i32,        ; 0 process: the id of the process that the workers live in, or 0 before any start
@@ -43,10 +44,11 @@
 @first_pool = internal global %Pool zeroinitializer, align 128
 @current_pool = internal global ptr @first_pool, align 128
 
-declare ptr @calloc(i64, i64)
+; A size_t is passed as a pointer, whose width it has everywhere.
+declare ptr @calloc(ptr, ptr)
 declare void @free(ptr)
 declare i32 @getpid()
-declare i32 @posix_memalign(ptr, i64, i64)
+declare i32 @posix_memalign(ptr, ptr, ptr)
 declare i32 @pthread_cond_destroy(ptr)
 declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_signal(ptr)
@@ -409,7 +411,7 @@ look:
   %ours = icmp eq i32 %process, %self
   br i1 %ours, label %done, label %inherited
 inherited:
-  %empty = call ptr @calloc(i64 1, i64 ptrtoint (ptr getelementptr (%Pool, ptr null, i64 1) to i64))
+  %empty = call ptr @calloc(ptr inttoptr (i64 1 to ptr), ptr getelementptr (%Pool, ptr null, i64 1))
   %failed = icmp eq ptr %empty, null
   br i1 %failed, label %done, label %replace
 replace:
@@ -429,9 +431,8 @@ define internal i32 @hire_workers(ptr %pool, i64 %threads) nounwind {
 entry:
   %threads.p = getelementptr %Pool, ptr %pool, i64 0, i32 2
   %seats.p = getelementptr %Pool, ptr %pool, i64 0, i32 3
-  %past_seats = getelementptr %Seat, ptr null, i64 %threads
-  %bytes = ptrtoint ptr %past_seats to i64
-  %memory_error = call i32 @posix_memalign(ptr %seats.p, i64 128, i64 %bytes)
+  %bytes = getelementptr %Seat, ptr null, i64 %threads
+  %memory_error = call i32 @posix_memalign(ptr %seats.p, ptr inttoptr (i64 128 to ptr), ptr %bytes)
   %seats = load ptr, ptr %seats.p
   %allocated = icmp eq i32 %memory_error, 0
   br i1 %allocated, label %each, label %done

@@ -63,7 +63,7 @@ def _converting(instruction: str, dtype: DType, x: Expr) -> Expr:
     return op(instruction, x, dtype=dtype.with_lanes(x.dtype.lanes))
 
 
-for _feature in ("f16c", "neon"):
+for _feature in ("f16c", "neon", "armv7-vfp4"):
     intrinsic("from_half", _feature)(partial(_converting, "extend_half", FLOAT32))
     intrinsic("to_half", _feature)(partial(_converting, "truncate_to_half", storage_type(FLOAT16)))
 
@@ -71,6 +71,12 @@ for _feature in ("f16c", "neon"):
 @intrinsic("fma", "no-fma")
 def _multiply_then_add(a: Expr, b: Expr, c: Expr) -> Expr:
     return a * b + c
+
+
+@intrinsic("fma", "relaxed-simd")
+def _fuse_where_fast(a: Expr, b: Expr, c: Expr) -> Expr | None:
+    """WebAssembly's engine fuses it if its processor can. A strict one would be a library call."""
+    return op("fmuladd", a, b, c) if a.dtype.is_float else None
 
 
 @intrinsic("fma", "fused")

@@ -127,7 +127,9 @@ def _shares_of_direct(
         tiles, matrices = images * math.prod(ceil_div(n, size) for n in image), (size + 2) ** 2
         lines = tiles * matrices * (round_up(channels, lanes) + filters) / 16
         narrow = max(1, 16 / lanes / 1.5)
-        return product_cycles(tiles, matrices) + lines * _TRANSFORM_CYCLES[size] * narrow
+        # The plain weights stay, for the outliers.
+        price = 4 * matrices * channels * filters * machine.weight_price
+        return product_cycles(tiles, matrices) + lines * _TRANSFORM_CYCLES[size] * narrow + price
 
     # A tap in the padding is skipped, which is a third of the work along each edge.
     direct = product_cycles(images * math.prod(n - 2 / 3 for n in image), TAPS**2)
