@@ -162,7 +162,7 @@ class Recurrence(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """Sequences that advance together until the longest ends. The others' last steps are idle."""
+    """Sequences that advance together until the longest ends."""
 
     layer: Recurrence
     code: Writer
@@ -195,7 +195,7 @@ class _Block(NamedTuple):
                     return projected[time(n), first + n, column]
                 return dense[time(n) * batch + first + n, column]
 
-            kind.step(tiled(sequences=count, step=step), code, given, state)
+            kind.step(tiled(sequences=self._going(step), step=step), code, given, state)
             with code.loop(count) as n, code.when(step < self._length(n)):
                 self._put(parts + time(n), n, ZERO)
             self._finish(step + 1)
@@ -205,6 +205,15 @@ class _Block(NamedTuple):
         if lengths is None:
             return steps
         return op("min", op("max", cast(lengths[self.first + n], INDEX), 0), steps)
+
+    def _going(self, step: Expr) -> Expr:
+        """How many reach to the last that has not ended. PyTorch puts the longest first."""
+        if self.layer.lengths is None:
+            return self.sequences
+        going = self.code.variable(ZERO, "going")
+        with self.code.loop(self.sequences) as n, self.code.when(step < self._length(n)):
+            self.code.store(going, n + 1)
+        return op("min", op("max", self.code.let(going, "going"), 0), self.sequences)
 
     def _finish(self, length: Expr) -> None:
         """Writes the final states of the sequences of that length."""

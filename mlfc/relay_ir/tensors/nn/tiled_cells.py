@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from mlfc.relay_ir.tensors.nn.cells import Cell, Matrix, multiply_panel
 from mlfc.relay_ir.tensors.parallel import offer_if
-from mlfc.relay_ir.tensors.tensor import Index, Tensor
+from mlfc.relay_ir.tensors.tensor import Index
 from mlfc.target import Machine
 from mlfc.tir.expr import Buffer, Expr, op
 from mlfc.tir.indexing import ceil_div, round_up
@@ -48,12 +48,14 @@ class TiledCell(Cell):
     def product(self, code: Writer, matrix: Matrix, gates: range) -> Buffer:
         lanes = self.machine.vector_bytes // self.weights.dtype.bytes
         vectors = ceil_div(len(gates) * self.size, lanes * self.threads)
-        most = min((self.machine.registers - 1) // (self._height + 1), _MAX_VECTORS, vectors)
+        # Besides its sums, a tile holds an element of each sequence and a vector of the weights.
+        most = min((self.machine.registers - 1) // self._height - 1, _MAX_VECTORS, vectors)
         width = min(range(most, most * 2 // 3, -1), key=lambda x: round_up(vectors, x))
         share = ceil_div(vectors, width)
         panels = self.panels(gates, share * self.threads, width * lanes)
         shape = self.sharers, panels.shape[0] * panels.shape[2]
         result = code.array(shape, panels.dtype, "product")
+        is_cached = panels.buffer.nbytes <= self.threads * self.machine.l2_bytes * 3 // 4
         offer = offer_if(self.threads > 1)
         with code.loop(self.threads, kind=offer) as thread, code.loop(share) as turn:
             is_even = op("eq", self.step % 2, 0)
@@ -62,8 +64,9 @@ class TiledCell(Cell):
                 for n in (turn, op("min", turn + 1, share - 1))
             )
             for tile, rows in self._tiles(code):
+                # Each tile fetches one line of every row. A lone sequence has no time to spare.
                 ahead = None
-                if len(rows) > 1 and self._should_prefetch(panels):
+                if len(rows) > 1 and not is_cached:
                     ahead = following, code.let(tile * _LINE % panels.shape[2], "column")
                 multiply_panel(code, matrix, rows, panels, panel, result, ahead)
         return result
@@ -71,7 +74,7 @@ class TiledCell(Cell):
     @property
     def _height(self) -> int:
         """The sequences in a tile, such that the last tile is not much lower than the others."""
-        tiles = ceil_div(self.sharers, 6 if self.machine.registers >= 32 else 4)
+        tiles = ceil_div(self.sharers, 6 if self.machine.registers >= 32 else 3)
         return ceil_div(self.sharers, tiles)
 
     def _tiles(self, code: Writer) -> Iterator[tuple[Expr, list[Expr]]]:
@@ -83,8 +86,3 @@ class TiledCell(Cell):
         for left in range(1, height):
             with code.when(op("eq", self.sequences % height, left)):
                 yield whole, [whole * height + n for n in range(left)]
-
-    def _should_prefetch(self, panels: Tensor) -> bool:
-        """Whether they leave the cache, and the tiles suffice to fetch one line of a row each."""
-        is_cached = panels.buffer.nbytes <= self.threads * self.machine.l2_bytes * 3 // 4
-        return not is_cached and ceil_div(self.sharers, self._height) * _LINE >= panels.shape[2]
