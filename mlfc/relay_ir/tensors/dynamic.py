@@ -18,8 +18,9 @@ from mlfc.relay_ir.tensors.tensor import (
     require,
 )
 from mlfc.tir.dtype import INT64
-from mlfc.tir.expr import FALSE, TRUE, Expr, as_expr, op
+from mlfc.tir.expr import FALSE, TRUE, Const, Expr, Load, Op, as_expr, op
 from mlfc.tir.indexing import ravel
+from mlfc.tir.stage import Map, element_of
 from mlfc.tir.stmt import LoopKind
 
 _COPY_LANES = 16
@@ -35,6 +36,15 @@ def from_dense(flat: Tensor, shape: Shape) -> Tensor:
         return value
 
     return compute(shape, element)
+
+
+def in_place(x: Tensor, index: Sequence[Expr]) -> Expr:
+    """`x[index]`, from the caller's array if it can be: no pass inlines into a procedure."""
+    builder = current_builder()
+    match builder.producers.get(x.buffer):
+        case Map(values=(Op("guard", (_, Load(flat), Const())),)) as copy:
+            return element_of(copy, index) if builder.is_input(Tensor(flat)) else x[index]
+    return x[index]
 
 
 def to_dense(x: Tensor) -> Tensor:

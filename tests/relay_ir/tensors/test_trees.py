@@ -65,16 +65,17 @@ def test_every_kind_of_node(target):
 
 
 @pytest.mark.parametrize(
-    ("targets", "voted", "aggregate", "dtype"),
+    ("trees", "targets", "voted", "aggregate", "dtype"),
     [
-        (1, 1, "SUM", np.float32),
-        (20, 1, "MAX", np.float32),
-        (19, 19, "MIN", np.float32),
-        (3, 1, "AVERAGE", np.float64),
+        (31, 1, 1, "SUM", np.float32),
+        (13, 20, 1, "MAX", np.float32),
+        (8, 19, 19, "MIN", np.float32),
+        (31, 3, 1, "AVERAGE", np.float64),
+        (2, 200, 1, "SUM", np.float32),
     ],
 )
-def test_any_number_of_rows_on_threads(targets, voted, aggregate, dtype):
-    model = regressor(31, targets, voted, dtype, aggregate_function=aggregate)
+def test_any_number_of_rows_on_threads(trees, targets, voted, aggregate, dtype):
+    model = regressor(trees, targets, voted, dtype, aggregate_function=aggregate)
     loaded = mlfc.load(mlfc.build(model, dims={"rows": range(1201)}, threads=2), threads=2)
     for count in (1, 7, 301, 1200):
         feeds = {"x": rows(count, dtype)}

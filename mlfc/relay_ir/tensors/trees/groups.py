@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlfc.relay_ir.tensors.dim import capacity, greatest, least
+from mlfc.relay_ir.tensors.dynamic import in_place
 from mlfc.relay_ir.tensors.parallel import offer_if
 from mlfc.relay_ir.tensors.tensor import Tensor, constant, procedure
 from mlfc.relay_ir.tensors.trees.forest import NO_VOTE, Forest, Votes, key_of
@@ -21,12 +22,14 @@ from mlfc.tir.indexing import ceil_div, round_up
 from mlfc.tir.procedure import Writer
 from mlfc.tir.stmt import LoopKind
 
-_GROUP = 6
+_MAX_GROUP = 6
 """Enough trees to hide the wait for a node, and few enough for x86's registers."""
 _WORDS = 4
 _START, _LENGTH, _FEATURE, _NEXT = range(_WORDS)
 """The words of a slot. A leaf has no length, and its two `_payloads` for a start and a feature."""
 _MAX_BLOCK = 256
+_KEYS_FOR_A_TEST = 2
+"""With more features than that, a test makes its own key, since most would never be read."""
 _MIN_SHARED_TESTS = 1 << 13
 """Fewer are done before another thread could have begun them."""
 
@@ -35,8 +38,9 @@ class _Layout(NamedTuple):
     slots: Tensor
     depths: Tensor
     """That of each group."""
-    columns: Tensor
-    """The features of which a row needs keys. A slot knows one by its place among these."""
+    group: int
+    width: int
+    """The keys that a row needs. At a leaf it reads the one whose number is the leaf's target."""
     table: Tensor | None
     """Each leaf's votes, unless no leaf has more than one target."""
 
@@ -46,35 +50,46 @@ def scores_in_groups(
 ) -> Tensor:
     """What `scores` gives."""
     layout = _laid_out(forest, votes, targets, reducer, x.dtype)
-    slots, depths, columns, _ = layout
-    rows, width = x.shape[0], columns.shape[0]
+    rows, width, tests = x.shape[0], layout.width, int(forest.depths.sum())
     fitting = cores.machine.l2_bytes // 4 // (width * x.dtype.bytes)
     room = max(min(fitting, _MAX_BLOCK, capacity(rows)), 1)
-    fewest = min(ceil_div(_MIN_SHARED_TESTS, int(forest.depths.sum()) + 1), room)
+    fewest = min(ceil_div(_MIN_SHARED_TESTS, tests + 1), room)
     # Two blocks for each thread, so that one which falls behind can be relieved.
     size = least(greatest(ceil_div(rows, 2 * cores.count), fewest), room)
+
     with (
         procedure(((rows, targets), x.dtype)) as (code, (totals,)),
         code.loop(ceil_div(rows, size), kind=offer_if(capacity(rows) > fewest)) as block,
     ):
         first = code.let(block * size, "first")
         count = op("min", rows - first, size)
-        keys = code.array([room * width], slots.dtype, "keys")
-        with code.loop(count) as n:
-            with code.loop(width, kind=LoopKind.VECTORIZED) as k:
-                code.store(keys[n * width + k], key_of(x[first + n, cast(columns[k], INDEX)]))
-            with code.loop(targets, kind=LoopKind.VECTORIZED) as j:
-                code.store(totals[first + n, j], NO_VOTE[reducer])
-        with code.loop(depths.shape[0]) as group, code.loop(count) as n:
-            row = code.let(n * width, "row")
-            leaves = _descend(code, layout, group, lambda k: keys[row + k])
+        keys = None
+        if width <= _KEYS_FOR_A_TEST * tests:
+            keys = code.array([room * width], layout.slots.dtype, "keys")
+            with code.loops((count, width), LoopKind.VECTORIZED) as (n, k):
+                code.store(keys[n * width + k], _key(x, width, first + n, k))
+        with code.loops((count, targets), LoopKind.VECTORIZED) as (n, j):
+            code.store(totals[first + n, j], NO_VOTE[reducer])
+        with code.loops((layout.depths.shape[0], count)) as (group, n):
+            at = code.let(n * width, "at")
+
+            def key(k: Expr) -> Expr:
+                return keys[at + k] if keys else _key(x, width, first + n, k)
+
+            leaves = _descend(code, layout, group, key)
             _vote(code, layout, leaves, reducer, totals, first + n)
     return totals
 
 
+def _key(x: Tensor, width: int, row: Expr, feature: Expr) -> Expr:
+    value, features = in_place(x, (row, feature)), capacity(x.shape[1])
+    return key_of(op("guard", feature < features, value, 0) if width > features else value)
+
+
 def _descend(code: Writer, layout: _Layout, group: Expr, key: Callable[[Expr], Expr]) -> list[Expr]:
     """Where the slots are of the leaves that one row reaches in a group."""
-    places = [code.variable((group * _GROUP + n) * _WORDS, "place") for n in range(_GROUP)]
+    roots = (group * layout.group + n for n in range(layout.group))
+    places = [code.variable(root * _WORDS, "place") for root in roots]
     levels = code.variable(layout.depths[group], "levels")
     with code.as_long_as(levels > 0):
         moved = code.variable(const(0, layout.slots.dtype), "moved")
@@ -109,17 +124,16 @@ def _vote(
 
 
 def _laid_out(forest: Forest, votes: Votes, targets: int, reducer: str, dtype: DType) -> _Layout:
-    used, features = np.unique(forest.features, return_inverse=True)
+    trees = len(forest.roots)
+    group = ceil_div(trees, ceil_div(trees, _MAX_GROUP))
     payloads, table = _payloads(votes, forest.leaves + 1, targets, reducer, dtype)
-    depths = np.pad(forest.depths, (0, -len(forest.depths) % _GROUP)).reshape(-1, _GROUP)
-    # A row that waits at a leaf reads the key whose number is that of the leaf's target.
-    spare = max(int(payloads[:, 1].max()) + 1 - len(used), 0)
-    return _Layout(
-        constant(_slots(forest, features, payloads).ravel()),
-        constant(depths.max(1), INT32),
-        constant(np.pad(used, (0, spare)), INT32),
-        table,
-    )
+    # A leaf with no vote fills the last group, and keeps each pair of slots in one cache line.
+    roots = np.full(round_up(round_up(trees, group), 2), -len(payloads))
+    roots[:trees] = forest.roots
+    depths = np.pad(forest.depths, (0, -trees % group)).reshape(-1, group).max(1)
+    slots = _slots(roots, forest, payloads)
+    width = int(slots[:, _FEATURE].max()) + 1
+    return _Layout(constant(slots.ravel()), constant(depths, INT32), group, width, table)
 
 
 def _payloads(
@@ -136,19 +150,20 @@ def _payloads(
     return payloads, constant(votes.table(leaves, targets, reducer), dtype)
 
 
-def _slots(forest: Forest, features: Array, payloads: Array) -> Array:
+def _slots(roots: Array, forest: Forest, payloads: Array) -> Array:
     """The roots, and then the two children of each node side by side, so that a test picks one.
 
-    A leaf's test fails, and leads back to the leaf. The last of `payloads` fills the last group.
+    A leaf's test fails, and leads back to the leaf.
     """
-    roots = np.full(round_up(len(forest.roots), _GROUP), -len(payloads))
-    roots[: len(forest.roots)] = forest.roots
     held = np.concatenate([roots, forest.children.ravel()])
     slots = np.zeros((len(held), _WORDS), payloads.dtype)
     at, ends = np.flatnonzero(held >= 0), np.flatnonzero(held < 0)
     nodes = held[at]
     slots[at, _START], slots[at, _LENGTH] = forest.starts[nodes], forest.lengths[nodes]
-    slots[at, _FEATURE], slots[at, _NEXT] = features[nodes], (len(roots) + 2 * nodes) * _WORDS
+    slots[at, _FEATURE], slots[at, _NEXT] = (
+        forest.features[nodes],
+        (len(roots) + 2 * nodes) * _WORDS,
+    )
     slots[ends, _START], slots[ends, _FEATURE] = payloads[~held[ends]].T
     slots[ends, _NEXT] = ends * _WORDS
     return slots
