@@ -209,7 +209,7 @@ def test_casts_truncate_and_saturate(value, new, expected):
 
 
 @pytest.mark.parametrize("fma", [True, False])
-@pytest.mark.parametrize("name", ["exp", "erf", "tanh"])
+@pytest.mark.parametrize("name", ["exp", "erf", "tanh", "sin", "cos"])
 def test_accuracy_of_approximations(name, fma):
     target = "llvm" if fma else "llvm -mattr=-fma"
     if not fma and parse_target("llvm").arch != "x86_64":
@@ -217,7 +217,8 @@ def test_accuracy_of_approximations(name, fma):
     assert fma or not parse_target(target).machine.fma
     spread = np.arange(0, 0x7F800000, 211 if FULL else 21101, dtype=np.int32).view(np.float32)
     dense = np.linspace(0, 105 if name == "exp" else 10, 2_000_000 if FULL else 100_000)
-    x = np.concatenate([spread, -spread, dense, -dense], dtype=np.float32)
+    zeros = np.arange(0, 700_000, 7) * np.pi / 2 if name in ("sin", "cos") else []
+    x = np.concatenate([spread, -spread, dense, -dense, zeros], dtype=np.float32)
     (result,) = elementwise(target, 8, FLOAT32, [x], [lambda x: op(name, x)])
     true = primitives.apply(name, DType.of("float64"), x.astype(np.float64))
     info = np.finfo(np.float32)

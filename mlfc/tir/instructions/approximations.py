@@ -1,4 +1,4 @@
-"""exp, erf and tanh of float32 without a branch or a call, so that they vectorise.
+"""exp, erf, tanh, sin and cos of float32 without a branch or a call, so that they vectorise.
 
 The coefficients are minimax fits of the relative error, by iteratively reweighted least squares.
 Each result is within 5e-7 of the true one, relatively, and NaN gives NaN.
@@ -7,8 +7,8 @@ Each result is within 5e-7 of the true one, relatively, and NaN gives NaN.
 import math
 from collections.abc import Sequence
 
-from mlfc.tir.dtype import INT32
-from mlfc.tir.expr import Expr, const, op
+from mlfc.tir.dtype import FLOAT32, FLOAT64, INT32
+from mlfc.tir.expr import Expr, cast, const, op
 
 _ROUNDER = 1.5 * 2**23
 """Adding this rounds a small float to an integer, and leaves that integer in the low bits."""
@@ -17,6 +17,13 @@ _ROUNDER = 1.5 * 2**23
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
+MAX_ANGLE = 2.0**20
+# Likewise for pi, of which the last term is what a float64 leaves out.
+_PI_HIGH = math.floor(math.pi * 2**28) / 2**28
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
+
+_SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))
+"""Taylor's series is as short as a fit would be, but for one term."""
 _EXP = (1.0, 1.0, 0.49999994, 0.1666652, 0.041668396, 0.008368797, 0.0013814433)
 _SHORT_EXP = (1.0, 0.9999997, 0.49999148, 0.16667637, 0.04189799, 0.00829031)
 _ERF = (
@@ -61,6 +68,27 @@ def erf(x: Expr) -> Expr:
 
 def tanh(x: Expr) -> Expr:
     return _sigmoidal(x, 9.0, *_TANH)
+
+
+def sin(x: Expr) -> Expr:
+    """For `x` within `MAX_ANGLE`."""
+    return _wave(x, 0.0)
+
+
+def cos(x: Expr) -> Expr:
+    """For `x` within `MAX_ANGLE`."""
+    return _wave(x, 0.5)
+
+
+def _wave(x: Expr, lead: float) -> Expr:
+    """`sin(x + lead * pi)`. In float64, so that its zeros and its peaks are in their places."""
+    shifted = op("fma", x, 1 / math.pi, lead) + _ROUNDER
+    turns, wide = cast(shifted - _ROUNDER - lead, FLOAT64), cast(x, FLOAT64)
+    rest = op("fma", turns, -_PI_LOW, op("fma", turns, -_PI_HIGH, wide))
+    result = cast(rest * _polynomial(rest * rest, _SIN), FLOAT32)
+    integer = INT32.with_lanes(x.dtype.lanes)
+    sign = op("shl", op("bitcast", shifted, dtype=integer), 31)
+    return op("bitcast", op("xor", op("bitcast", result, dtype=integer), sign), dtype=x.dtype)
 
 
 def _sigmoidal(x: Expr, limit: float, above: Sequence[float], below: Sequence[float]) -> Expr:

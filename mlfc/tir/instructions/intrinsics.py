@@ -9,7 +9,7 @@ The default rules leave four `raw_` primitives, which are C's operators with C's
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from mlfc.tir.dtype import FLOAT16, FLOAT32, DType
+from mlfc.tir.dtype import BOOL, FLOAT16, FLOAT32, DType
 from mlfc.tir.encoding import decode, encode, storage_type
 from mlfc.tir.expr import Const, Expr, Op, call, const, op
 from mlfc.tir.instructions import approximations
@@ -48,10 +48,21 @@ def _in_float32(approximate: Callable[[Expr], Expr], x: Expr) -> Expr | None:
     return approximate(x) if x.dtype.scalar == FLOAT32 else None
 
 
+def _periodic(name: str, x: Expr) -> Expr | None:
+    """Only a vector that holds a huge angle calls the library."""
+    if (usual := _in_float32(getattr(approximations, name), x)) is None:
+        return None
+    huge = ~(op("abs", x) <= approximations.MAX_ANGLE)
+    some = op("reduce_or", huge, dtype=BOOL) if x.dtype.lanes > 1 else huge
+    return op("select", huge, op("guard", some, _libm(name, x), x), usual)
+
+
 for _name in LIBRARY_FUNCTIONS:
     intrinsic(_name)(partial(_libm, _name))
 for _name in ("exp", "erf", "tanh"):
     intrinsic(_name, "llvm")(partial(_in_float32, getattr(approximations, _name)))
+for _name in ("sin", "cos"):
+    intrinsic(_name, "llvm")(partial(_periodic, _name))
 
 
 intrinsic("decoded")(lambda value, *_: value)
