@@ -2,7 +2,10 @@
 
 import argparse
 import os
+import subprocess
 import sys
+import tempfile
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -34,6 +37,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--engines", nargs="+", choices=LOADERS, default=list(LOADERS), help="what to measure")
     add("--rounds", type=positive, default=3, help="turns that each engine gets")
     add("--seconds", type=float, default=1.0, help="time for which a turn measures")
+    add("--precision", choices=["bfloat16", "float16"], help="for mlfc; OpenVINO takes its default")
+    add("--without-avx512", action="store_true", help="hide AVX-512 and AMX from every engine")
     add("--json", type=Path, metavar="FILE", help="also write the figures there")
     options = parser.parse_args()
     for package in ["onnxruntime", *options.engines]:
@@ -48,8 +53,22 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
+def hide_avx512(folder: str) -> None:
+    """From the processes that this one starts."""
+    source, library = Path(__file__).with_name("without_avx512.c"), Path(folder, "hide.so")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    os.environ["LD_PRELOAD"] = str(library)
+
+
 def main() -> int:
     options = parse_arguments()
+    with tempfile.TemporaryDirectory() as folder:
+        if options.without_avx512:
+            hide_avx512(folder)
+        return measure(options)
+
+
+def measure(options: argparse.Namespace) -> int:
     # NumPy's BLAS starts threads that spin, in every process, and would compete with an engine's.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     comparisons = []
@@ -58,6 +77,7 @@ def main() -> int:
             case = in_new_process(read_case, options.folder / f"{name}.onnx")
         except JobError as error:
             sys.exit(f"onnxruntime gives no reference for {name}.onnx on {name}.npz: {error}")
+        case = replace(case, precision=options.precision)
         for threads in options.threads:
             print(f"Measuring {name}, threads {threads}", file=sys.stderr)
             comparison = compare(

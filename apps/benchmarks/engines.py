@@ -37,6 +37,8 @@ class Case:
     dims: dict[str, int]
     """The sizes that the inputs give to named dimensions. Every engine may specialise on them."""
     expected: list[np.ndarray]
+    precision: str | None = None
+    """With one, OpenVINO too may compute in 16 bits."""
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -99,7 +101,8 @@ def compile_archive(case: Case, threads: int, archive: Path) -> float:
 
     os.environ["MLFC_CACHE"] = "off"
     start = time.perf_counter()
-    mlfc.build(case.path, threads=threads, **build_options(case)).export(archive)
+    options = build_options(case)
+    mlfc.build(case.path, threads=threads, precision=case.precision, **options).export(archive)
     return time.perf_counter() - start
 
 
@@ -162,12 +165,10 @@ def _load_openvino(file: Path, case: Case, threads: int) -> Infer:
     core = openvino.Core()
     model = core.read_model(file)
     model.reshape({name: list(shape) for name, shape in case.shapes.items()})
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads,
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    if not case.precision:
         # Left alone, it computes in 16 bits on CPUs that can.
-        "INFERENCE_PRECISION_HINT": "f32",
-    }
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: list(request.infer(case.inputs, share_inputs=True).to_tuple())
 

@@ -30,25 +30,43 @@ FEATURES: dict[str, dict[str, tuple[str, ...]]] = {
         "avx512dq": ("avx512f",),
         "avx512vl": ("avx512f",),
         "avx512vnni": ("avx512f",),
+        "avx512bf16": ("avx512bw",),
+        "amx-tile": ("avx512bw",),
+        "amx-int8": ("amx-tile",),
+        "amx-bf16": ("amx-tile",),
+        "amx-fp16": ("amx-tile",),
     },
     "aarch64": {
         "neon": (),
         "fullfp16": ("neon",),
         "dotprod": ("neon",),
         "i8mm": ("neon",),
+        "bf16": ("neon",),
     },
     "armv7": {"neon": (), "vfp4": ("neon",)},
     "wasm32": {"simd128": (), "relaxed-simd": ("simd128",)},
 }
 
+MATRIX_FEATURES = {
+    "amx-tile": (),
+    "amx-int8": ("tdpbssd", "tdpbusd"),
+    "amx-bf16": ("tdpbf16ps",),
+    "amx-fp16": ("tdpfp16ps",),
+    "avx512bf16": ("vdpbf16ps",),
+    "i8mm": ("smmla", "usmmla"),
+    "bf16": ("bfmmla",),
+}
+"""The rows of `tir/instructions/matrix.py` that each gives, best first. Code needs one of these
+features only if it has such an instruction."""
+
 # Features that people write in `-mattr`, and that generated code has no use for.
 UNUSED_FEATURES = {
     "x86_64": re.compile(
-        r"adx|aes|amx-\w+|avx512(bf16|bitalg|cd|fp16|ifma|vbmi2?|vpopcntdq)|bmi2?|cmov|crc32|cx16"
+        r"adx|aes|amx-\w+|avx512(bitalg|cd|fp16|ifma|vbmi2?|vpopcntdq)|bmi2?|cmov|crc32|cx16"
         r"|evex512|gfni|lzcnt|mmx|movbe|pclmul|popcnt|sha|sse|sse4a|vaes|xsave"
     ),
     "aarch64": re.compile(
-        r"aes|bf16|crc|crypto|fp-armv8|fp16fml|lse|rcpc|rdm|sha[23]|sme2?|sve2?|v[89](\.\d)?a"
+        r"aes|crc|crypto|fp-armv8|fp16fml|lse|rcpc|rdm|sha[23]|sme2?|sve2?|v[89](\.\d)?a"
     ),
     "armv7": re.compile(r"crc|crypto|d32|fp-armv8|fp16|hwdiv(-arm)?|thumb2|v7|v8|vfp[23]"),
     "wasm32": re.compile(r"bulk-memory|multivalue|mutable-globals|nontrapping-fptoint|sign-ext"),
@@ -93,8 +111,10 @@ def _cpu(arch: str, features: str, fmas: int, loads: int, l1_kib: int, l2_kib: i
 _AVX2 = "avx2 fma f16c"
 _AVX512 = "avx512bw avx512dq avx512vl"
 _VNNI = f"{_AVX512} avx512vnni"
+_BF16 = f"{_VNNI} avx512bf16"
+_AMX = f"{_BF16} amx-int8 amx-bf16"
 _DOT = "fullfp16 dotprod"
-_I8MM = f"{_DOT} i8mm"
+_I8MM = f"{_DOT} i8mm bf16"
 
 # Names in LLVM's spelling; then features, multiply-adds and loads a cycle, and KiB of L1 and L2.
 _ROWS = {
@@ -113,11 +133,12 @@ _ROWS = {
         "icelake-client rocketlake": (_VNNI, 1, 2, 48, 512),
         "tigerlake": (_VNNI, 1, 2, 48, 1280),
         "icelake-server": (_VNNI, 2, 2, 48, 1280),
-        "sapphirerapids emeraldrapids graniterapids": (_VNNI, 2, 2, 48, 2048),
+        "sapphirerapids emeraldrapids": (_AMX, 2, 2, 48, 2048),
+        "graniterapids": (f"{_AMX} amx-fp16", 2, 2, 48, 2048),
         "znver1": (_AVX2, 1, 1, 32, 512),
         "znver2 znver3": (_AVX2, 2, 2, 32, 512),
-        "znver4": (_VNNI, 1, 1, 32, 1024),
-        "znver5": (_VNNI, 2, 2, 48, 1024),
+        "znver4": (_BF16, 1, 1, 32, 1024),
+        "znver5": (_BF16, 2, 2, 48, 1024),
     },
     "aarch64": {
         "generic": ("", 2, 2, 32, 512),

@@ -23,7 +23,10 @@ _ARM_PROBES = {
     "fullfp16": (16, 10, b"hw.optional.arm.FEAT_FP16"),
     "dotprod": (16, 20, b"hw.optional.arm.FEAT_DotProd"),
     "i8mm": (26, 13, b"hw.optional.arm.FEAT_I8MM"),
+    "bf16": (26, 14, b"hw.optional.arm.FEAT_BF16"),
 }
+_REQUEST_AMX = 158, 0x1023, 18
+"""Linux's `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`."""
 
 
 @cache
@@ -39,6 +42,8 @@ def host_features() -> frozenset[str]:
         case "x86_64":
             reported = llvm.get_host_cpu_features()
             present = {feature for feature in FEATURES[arch] if reported.get(feature)}
+            if "amx-tile" in present and not _may_use_amx():
+                present.remove("amx-tile")
         case "aarch64":
             present = {feature for feature, probe in _ARM_PROBES.items() if _arm_has(*probe)}
         case _:
@@ -46,6 +51,12 @@ def host_features() -> frozenset[str]:
     present.add(BASE_FEATURES[arch])
     # A hypervisor can hide a feature and still show those that build on it.
     return frozenset(f for f in present if with_implied(arch, [f]) <= present)
+
+
+def _may_use_amx() -> bool:
+    """Linux lets a process touch the tiles only once it has asked, and may refuse."""
+    request = map(ctypes.c_long, _REQUEST_AMX)
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)
 
 
 def _arm_has(entry: int, bit: int, sysctl: bytes) -> bool:

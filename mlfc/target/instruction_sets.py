@@ -14,6 +14,8 @@ _DOT_PRODUCTS = {
     "smlad": "SMLAD",
     "vpdpbusd": "VNNI",
     "sdot": "SDOT",
+    "tdpbssd": "AMX",
+    "smmla": "I8MM",
 }
 
 
@@ -35,5 +37,6 @@ def instruction_set(canonical: str) -> str | None:
             general = next(name for x, name in _VECTORS.items() if x in target.features)
     except OptionError:
         return None
-    integers = next((_DOT_PRODUCTS[x] for x in machine.dot_products if x in _DOT_PRODUCTS), None)
+    products = (*machine.matrix_products, *machine.dot_products)
+    integers = next((_DOT_PRODUCTS[x] for x in products if x in _DOT_PRODUCTS), None)
     return f"{integers} for integers, {general} for floats" if integers else general

@@ -267,4 +267,11 @@ def _machine(triple: str, name: str, features: frozenset[str]) -> Machine:
             "pmaddwd",
         ),
         weight_price=2 if cpu.arch == "wasm32" else 0,
+        matrix_products=tuple(
+            product
+            for feature, products in cpus.MATRIX_FEATURES.items()
+            # Kernels ask for AMX's registers in Linux's way.
+            if feature in features and ("linux" in triple or not feature.startswith("amx"))
+            for product in products
+        ),
     )

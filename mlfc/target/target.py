@@ -43,6 +43,8 @@ class Machine:
     l2_bytes: int
     dot_products: tuple[str, ...] = ("multiply",)
     """The rows of `tir/instructions/dot.py` that the core has, best first."""
+    matrix_products: tuple[str, ...] = ()
+    """The rows of `tir/instructions/matrix.py` that it has, best first."""
     word_registers: int = 0
     """For a scalar target: its vector registers for simple arithmetic on int32 values."""
     gpu: Gpu | None = None

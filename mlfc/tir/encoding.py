@@ -87,6 +87,15 @@ def encode(value: Expr, dtype: DType) -> Expr:
     return cast(code, storage_type(dtype))
 
 
+def narrowed(value: Expr, dtype: DType) -> Expr:
+    """The bits of a float32 as a float16 or a bfloat16, in fewer steps than `encode` takes."""
+    if dtype == FLOAT16:
+        return op("to_half", value, dtype=storage_type(dtype).with_lanes(value.dtype.lanes))
+    bits = bitcast(value, INT32)
+    code = op("shr", bits + (op("shr", bits, 16) & 1) + 0x7FFF, 16)
+    return cast(op("select", op("ne", value, value), _format(dtype).nan, code), storage_type(dtype))
+
+
 def with_half_primitives(value: Expr) -> Expr:
     """`from_half` or `to_half`, which many cores have, if that is all the value does to a load."""
     bits = storage_type(FLOAT16)

@@ -19,6 +19,7 @@
   those two sums as a word, and `add16` adds two words field by field. `both_bytes` widens the two
   bytes of an int16 to a word.
 * `from_half` gives the float32 that a uint16 holds as a float16, and `to_half` rounds to one.
+* `round_float16` and `round_bfloat16` give the nearest float32 that those types hold.
 * `decoded(value, stored, width)` is `value`. It marks a weight that is computed from the constant
   element `stored` in every run. That lies in panels of `width` columns, unless `width` is zero.
 * `select` evaluates both of its values. `guard` reads memory only for the one that it picks.
@@ -30,7 +31,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mlfc.tir.dtype import Array, DType
+from mlfc.tir.dtype import BFLOAT16, Array, DType
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 
@@ -132,6 +133,8 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "add16": lambda a, b: _pack(*map(np.add, _fields(a, 2), _fields(b, 2))),
     "from_half": lambda x: x.view(np.float16),
     "to_half": lambda x: x.astype(np.float16).view(np.uint16),
+    "round_float16": lambda x: x.astype(np.float16),
+    "round_bfloat16": lambda x: x.astype(BFLOAT16.numpy),
     "decoded": lambda value, *_: value,
     "erf": _erf,
     **{name: getattr(np, name) for name in LIBRARY_FUNCTIONS - {"erf"}},

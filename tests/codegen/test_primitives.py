@@ -10,6 +10,7 @@ from mlfc.target import parse_target
 from mlfc.tir import primitives
 from mlfc.tir.dtype import BOOL, FLOAT32, INDEX, INT32, DType
 from mlfc.tir.expr import ZERO, Buffer, Var, cast, const, op
+from mlfc.tir.instructions.matrix import ROUNDINGS
 from mlfc.tir.stmt import For, Function, LoopKind, Store
 from tests.backends import BACKENDS, run_functions
 from tests.sampling import FULL
@@ -107,7 +108,7 @@ def assert_same(name, actual, expected):
 def test_no_primitive_is_left_out():
     tested = {name for dtype in DTYPES for name in primitives_of(dtype)}
     others = {"cast", "bitcast", "from_half", "to_half", "decoded", "both_bytes", *WORDS}
-    assert tested | others == primitives.SCALAR_PRIMITIVES
+    assert tested | others | ROUNDINGS.keys() == primitives.SCALAR_PRIMITIVES
 
 
 @everywhere
@@ -117,6 +118,17 @@ def test_both_bytes_are_widened(backend, lanes):
     formulas = [lambda x: op("both_bytes", x, dtype=INT32)]
     (words,) = elementwise(backend, lanes, DType.of("int16"), [pairs.view("<i2")[:, 0]], formulas)
     assert_same("both_bytes", words, pairs.astype("<i2").view("<i4")[:, 0])
+
+
+@everywhere
+@pytest.mark.parametrize("name", ROUNDINGS)
+def test_rounding_to_16_bits(backend, name):
+    bits = np.arange(0, 1 << 32, (1 << 22) + (1 << 12)).astype(np.uint32)
+    floats = np.append(
+        bits.view(np.float32), np.float32([np.inf, 1 + 2**-8, 1 + 3 * 2**-8, 3.4e38])
+    )
+    (rounded,) = elementwise(backend, 1, FLOAT32, [floats], [lambda x: op(name, x)])
+    assert_same(name, rounded, primitives.apply(name, FLOAT32, floats))
 
 
 @everywhere

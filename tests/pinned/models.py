@@ -130,6 +130,15 @@ BUILDS = {
     "residual-avx2": (residual, AVX2),
     "attention-fixed": (attention, {**AVX512, "dims": {"tokens": 1024}}),
     "attention-open": (attention, {**AVX2, "dims": {"tokens": range(1, 1025)}}),
+    "attention-amx": (
+        attention,
+        {
+            "target": "llvm -mcpu=sapphirerapids",
+            "threads": 2,
+            "dims": {"tokens": 64},
+            "precision": "bfloat16",
+        },
+    ),
     "chain-avx2": (chain, AVX2),
     "attention-cuda": (attention, {"target": "cuda -arch=sm_90", "dims": {"tokens": 256}}),
     "quantized-avx2": (quantized, AVX2),

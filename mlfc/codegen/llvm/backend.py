@@ -8,6 +8,7 @@ from mlfc.codegen.constants import write_constants
 from mlfc.codegen.executors import host_executable
 from mlfc.codegen.llvm.accessors import with_llvm_accessors
 from mlfc.codegen.llvm.elf import merged
+from mlfc.codegen.llvm.matrices import needed_features
 from mlfc.codegen.llvm.narrow import NarrowBody
 from mlfc.codegen.llvm.objects import (
     assembly,
@@ -117,7 +118,8 @@ class LLVMBackend:
             member, start = None, 0
         # Python brings its own workspace and finds functions by symbol, so it needs no entry file.
         linked = tuple(x for x in tuple(files)[1:] if x != member)
-        linkage = Linkage(target.triple, target.features, linked, member, start)
+        features = needed_features(target, (x.text for x in kernels.values()))
+        linkage = Linkage(target.triple, features, linked, member, start)
         return Code(files, layout.size, linkage)
 
     def _member(self, number: int) -> str:

@@ -18,6 +18,7 @@ from mlfc.codegen.llvm.instructions import (
     suffix_of,
     type_of,
 )
+from mlfc.codegen.llvm.matrices import matrix_definition
 from mlfc.tir.dtype import BOOL, INDEX, INT32, UINT8, DType
 from mlfc.tir.expr import (
     Address,
@@ -407,7 +408,10 @@ class Body:
         scalar = type_of(node.dtype.scalar)
         if node.dtype.lanes == 1:
             self._available.overwrite(escaping_buffers(node))
-            return self._compute(scalar, call(scalar, node.name, args))
+            text, declaration = call(scalar, node.name, args)
+            return self._compute(
+                scalar, Instruction(text, matrix_definition(node.name) or declaration)
+            )
         result = Value(type_of(node.dtype), "poison")
         for lane in range(node.dtype.lanes):
             picked = [self._compute(scalar, f"extractelement {arg}, i32 {lane}") for arg in args]

@@ -8,7 +8,8 @@ from mlfc.relay_ir.tensors.operations import MAX_OPERANDS
 from mlfc.target import Machine
 from mlfc.tir.analysis.chains import blockings, links_of, passing_cycles, typical_bytes
 from mlfc.tir.analysis.patterns import iteration_count, panel_width
-from mlfc.tir.expr import Buffer
+from mlfc.tir.expr import Buffer, Op
+from mlfc.tir.instructions.matrix import ROUNDINGS
 from mlfc.tir.stage import Kernel, Map, Reduce
 
 _MAX_LINKS = 3
@@ -104,6 +105,7 @@ def _can_be_cut(link: Link) -> bool:
         and x.value.dtype.is_float
         and iteration_count(x)
         and not panel_width(x)
+        and not any(isinstance(y, Op) and y.name in ROUNDINGS for y in x.value.args)
         for x in stages
     ):
         return False

@@ -14,7 +14,7 @@ from mlfc.relay_ir.passes.fold_scales import fold_scales
 from mlfc.relay_ir.passes.guard_states import guard_states
 from mlfc.relay_ir.passes.inline import inline_maps
 from mlfc.relay_ir.passes.layout import assign_layouts
-from mlfc.relay_ir.passes.narrow_products import narrow_products
+from mlfc.relay_ir.passes.narrow_products import narrow_products, round_operands
 from mlfc.relay_ir.passes.repeated_checks import drop_repeated_checks
 from mlfc.relay_ir.passes.sink_cache_scales import sink_cache_scales
 from mlfc.relay_ir.passes.sink_widening import sink_widening
@@ -26,6 +26,7 @@ from mlfc.relay_ir.passes.windows import move_windows
 from mlfc.relay_ir.passes.winograd import use_winograd
 from mlfc.target import Goal, Machine
 from mlfc.tir.dtype import DType
+from mlfc.tir.instructions.matrix import MATRIX_PRODUCTS
 
 
 def optimize(
@@ -40,6 +41,9 @@ def optimize(
     `after` is given each pass's name and result.
     """
     fast, narrow = goal is Goal.SPEED, machine.gpu.tensor_types if machine.gpu else ()
+    rounded = [x for x in machine.matrix_products if str(MATRIX_PRODUCTS[x].data) == precision]
+    round_products = partial(round_operands, instructions=rounded)
+    has_tiles = any(MATRIX_PRODUCTS[x].shape.has_tiles for x in rounded)
     passes: list[Callable[[Graph], Graph]] = [
         *[sink_widening] * bool(machine.narrow_floats),
         partial(keep_compressed, machine=machine, goal=goal),
@@ -58,7 +62,10 @@ def optimize(
         *[guard_states] * bool(machine.gpu),
         fold_scales,
         *[cut_tails] * bool(machine.vector_bytes),
+        # Winograd's method needs 32 bits. Only AMX gains more than it does.
+        *[round_products] * has_tiles,
         *[partial(use_winograd, machine=machine)] * fast,
+        *[round_products] * (bool(rounded) and not has_tiles),
     ]
     graph = remove_dead_code(graph)
     for run in passes:

@@ -73,10 +73,12 @@ def division_depth(stage: Stage) -> int:
 
 
 def _element(value: Expr) -> Expr:
-    """An operand without its widening, its zero point, its padding and its decoding."""
+    """An operand without its widening or rounding, its zero point, its padding and its decoding."""
     match value:
         case Op("decoded", (_, stored, _)):
             return stored
+        case Op("round_float16" | "round_bfloat16", (x,)):
+            return x
         case Op("cast", (x,)) | Op("sub", (x, Const())) | Op("guard", (_, x, Const())):
             return value if x.dtype.is_float and value.name != "cast" else _element(x)
     return value

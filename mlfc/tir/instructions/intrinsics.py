@@ -9,8 +9,8 @@ The default rules leave four `raw_` primitives, which are C's operators with C's
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from mlfc.tir.dtype import BOOL, FLOAT16, FLOAT32, DType
-from mlfc.tir.encoding import decode, encode, storage_type
+from mlfc.tir.dtype import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
+from mlfc.tir.encoding import decode, encode, narrowed, storage_type
 from mlfc.tir.expr import Const, Expr, Op, call, const, op
 from mlfc.tir.instructions import approximations
 from mlfc.tir.primitives import LIBRARY_FUNCTIONS
@@ -68,6 +68,8 @@ for _name in ("sin", "cos"):
 intrinsic("decoded")(lambda value, *_: value)
 intrinsic("from_half")(lambda x: decode(x, FLOAT16))
 intrinsic("to_half")(lambda x: encode(x, FLOAT16))
+intrinsic("round_float16")(lambda x: decode(encode(x, FLOAT16), FLOAT16))
+intrinsic("round_bfloat16")(lambda x: decode(narrowed(x, BFLOAT16), BFLOAT16))
 
 
 def _converting(instruction: str, dtype: DType, x: Expr) -> Expr:

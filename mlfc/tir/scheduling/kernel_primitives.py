@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mlfc.tir.analysis.attention import as_attention
+from mlfc.tir.instructions.matrix import MATRIX_PRODUCTS
 from mlfc.tir.instructions.warp import WARP
 from mlfc.tir.scheduling import (
     block_tiles,
     key_blocks,
+    matrix_tiles,
     panel_tiles,
     thread_attention,
     warp_attention,
@@ -70,6 +72,20 @@ class KernelPrimitives(Nests):
         if product is None or not panel_tiles.fits(product, tiling):
             raise ScheduleError(f"cannot compute the kernel by panels with {tiling}")
         self.nests = [Nest(self.nests[-1].name, panel_tiles.tiled(product, tiling), [])]
+
+    @primitive
+    def tile_for_matrices(self, instruction: str, sizes: Sequence[int], /) -> None:
+        """Run a product and its epilogue on a matrix instruction, by `MatrixTiling(*sizes)`."""
+        stages, constants = [self._unplaced(x.name).stage for x in self.nests], self._constants()
+        matmul, tiling = as_matmul(stages, constants), matrix_tiles.MatrixTiling(*sizes)
+        row = MATRIX_PRODUCTS[instruction]
+        if not (
+            matmul and matrix_tiles.takes(row, matmul, constants) and matrix_tiles.fits(row, tiling)
+        ):
+            raise ScheduleError(f"cannot compute the kernel on {instruction} with {tiling}")
+        procedure, packing = matrix_tiles.tiled(matmul, instruction, tiling)
+        self.nests = [Nest(self.nests[-1].name, procedure, [])]
+        self.packings.append(packing)
 
     @primitive
     def walk_keys(self, sizes: Sequence[int], /) -> None:

@@ -20,6 +20,7 @@ from mlfc.tuning.sketches.gpu_tensor import TensorCoreSketch
 from mlfc.tuning.sketches.gpu_tiled import BlockTileSketch
 from mlfc.tuning.sketches.gpu_warp_rows import WarpRowSketch
 from mlfc.tuning.sketches.lanes import LaneSketch, lane_operands
+from mlfc.tuning.sketches.matrices import MatrixSketch, matrix_product_for
 from mlfc.tuning.sketches.panels import PanelSketch
 from mlfc.tuning.sketches.recurrent import RecurrentSketch
 from mlfc.tuning.sketches.scalar_tiled import ScalarTiledSketch
@@ -33,6 +34,7 @@ SKETCH_NAMES: dict[type, str] = {
     ChainSketch: "chained",
     DotSketch: "dot",
     LaneSketch: "lanes",
+    MatrixSketch: "matrices",
     PanelSketch: "panels",
     RecurrentSketch: "recurrent",
     ScalarTiledSketch: "tiled",
@@ -61,6 +63,8 @@ def sketch_for(task: SketchInput) -> Sketch:
         return AttentionSketch(task, attention)
     if product := as_product(task.kernel.stages):
         return PanelSketch(task, product)
+    if found := matrix_product_for(task):
+        return MatrixSketch(task, *found)
     first, *rest = task.kernel.stages
     tiled = (
         isinstance(first, Reduce)

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from mlfc.target import Target
+from mlfc.target.cpus import MATRIX_FEATURES
 from mlfc.tir.expr import TRUE, Address, Buffer, Call, Const, Expr, Load, Op, String, Sum, Var
 from mlfc.tir.procedure import Procedure
 from mlfc.tir.stage import Axis, Check, Kernel, Reduce, Stage
@@ -23,6 +24,9 @@ _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%",
     "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|",
 }  # fmt: skip
+_NOT_IN_KEYS = MATRIX_FEATURES.keys() - {"i8mm"}
+"""Features that change only which sketch a kernel has, which its record names. Released keys have
+i8mm."""
 
 
 def kernel_key(kernel: Kernel) -> str:
@@ -37,8 +41,10 @@ def family_key(kernel: Kernel) -> str:
 
 def target_key(target: Target) -> str:
     """The target's text, without the options that do not bear on a schedule."""
-    options = tuple(pair for pair in target.options if pair[0] not in _NOT_OF_THE_MACHINE)
-    return str(replace(target, options=options))
+    options = {name: x for name, x in target.options if name not in _NOT_OF_THE_MACHINE}
+    changes = options.get("mattr", "").split(",")
+    options["mattr"] = ",".join(x for x in changes if x[1:] not in _NOT_IN_KEYS)
+    return str(replace(target, options=tuple(pair for pair in options.items() if pair[1])))
 
 
 class _Text:
