@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from mlfc.codegen.gpu.nvrtc import nvrtc_version
 from mlfc.codegen.options import Options, settle_options
+from mlfc.codegen.provenance import mlfc_version, recorded_options
 from mlfc.frontend import AnyModel, Binding, import_model, read_model
 from mlfc.frontend.common.binding import Shapes
 from mlfc.frontend.common.model_entry import ModelEntry
 from mlfc.library import Library
 from mlfc.mlf import Module
+from mlfc.mlf.module import Provenance
 from mlfc.support.cache import Cache, open_cache
 from mlfc.support.collecting import collecting_rarely
 from mlfc.support.forking import fork_waits
@@ -36,7 +39,7 @@ if TYPE_CHECKING:
 def build(
     model: AnyModel,
     *,
-    target: str = "llvm",
+    target: str | Sequence[str] = "llvm",
     executor: str = "aot",
     shapes: Shapes | None = None,
     dims: Mapping[str, int | range] | None = None,
@@ -87,12 +90,19 @@ def build(
         file = read_model(model)
         sources = file.sources
         with entry.recording(file.locations):
-            kernels = to_kernels(file, binding, options, dump)
+            graphs = [to_kernels(file, binding, x, dump) for x in options.variants]
+            given = recorded_options(options, binding._asdict(), database and database.records())
+            origin = Provenance(
+                mlfc_version(), *entry.digests(file.content), given, file.annotations
+            )
             del file  # It holds a copy of the weights, and so do the kernels.
-            scheduler = _record_scheduler(database, options)
-            module = to_module(kernels, scheduler, options, dump, cache)
-            del kernels
-            scheduler.report()
+            schedulers = [_record_scheduler(database, x) for x in options.variants]
+            module = replace(
+                _to_module(graphs, schedulers, options, dump, cache), provenance=origin
+            )
+            del graphs
+            for scheduler in schedulers:
+                scheduler.report()
         entry.put(module)
     return Library(module, sources.union(database.sources if database else ()))
 
@@ -135,18 +145,34 @@ def to_module(
     cache: Cache | None = None,
 ) -> Module:
     """From calls of kernels to the module that an archive holds."""
+    return _to_module([kernels], [scheduler], options, dump, cache)
+
+
+def _to_module(
+    graphs: Sequence[FusedGraph],
+    schedulers: Sequence[Scheduler],
+    options: Options,
+    dump: Dump | None,
+    cache: Cache | None,
+) -> Module:
+    """The same, with a graph and a scheduler for each target."""
     with fork_waits():
         from mlfc.codegen.lowering import lower_kernels
         from mlfc.codegen.memory.fitting import arrange_memory
-        from mlfc.codegen.package import package
+        from mlfc.codegen.package import package, with_all_compiled
         from mlfc.codegen.program import program_text
         from mlfc.codegen.registry import backend_for
         from mlfc.codegen.states import with_states
+        from mlfc.codegen.variants import with_fallbacks
 
-    backend = backend_for(options, dump)
-    program = lower_kernels(kernels, scheduler, backend, options, dump, cache)
-    program = arrange_memory(with_states(program, options), options)
-    module = package(program, backend, options)
+    programs = []
+    for kernels, scheduler, variant in zip(graphs, schedulers, options.variants, strict=True):
+        backend = backend_for(variant, dump)
+        program = lower_kernels(kernels, scheduler, backend, variant, dump, cache)
+        program = arrange_memory(with_states(program, variant), variant)
+        programs.append(with_all_compiled(program, backend))
+    program = with_fallbacks(programs[0], programs[1:])
+    module = package(program, backend_for(options, dump), options)
     if dump:
         dump("relay", "after arrange_memory", partial(program_text, program))
         dump("relay", "as archived", bytes(module.files[f"src/{module.name}.relay"]).decode)

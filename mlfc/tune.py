@@ -106,6 +106,7 @@ def extract_tasks(
     options = settle_options(
         target, max_ram=max_ram, pools=pools, rounding=rounding, precision=precision
     )
+    _check_one_target(options)
     binding = Binding(shapes, dims, constants, bounds, state)
     return extract_workloads(to_kernels(model, binding, options))
 
@@ -157,6 +158,7 @@ def tune(
         rounding=rounding,
         precision=precision,
     )
+    _check_one_target(options)
     file = read_model(model)
     for path in records.sources if isinstance(records, Database) else [records]:
         refuse_overwriting(path, file.sources)
@@ -252,6 +254,14 @@ def _untuned(
             return None, 0
     start = time.monotonic()
     return subject.compile([]), time.monotonic() - start
+
+
+def _check_one_target(options: Options) -> None:
+    if options.fallbacks:
+        raise OptionError(
+            "each target is tuned on a CPU of its own kind; tune them one at a time, into the same "
+            "records, and then compile for all with those"
+        )
 
 
 def _check_positive(name: str, value: Any, kind: type = Real) -> None:

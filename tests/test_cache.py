@@ -16,6 +16,7 @@ from mlfc.codegen import kernels
 from mlfc.codegen.gpu import compilers
 from mlfc.codegen.options import settle_options
 from mlfc.frontend.common import fingerprint
+from mlfc.frontend.common.model_entry import ModelEntry
 from mlfc.frontend.onnx import importer, registry
 from mlfc.tir.scheduling.schedule import Schedule
 from tests.models import Net, assert_same, kernels_of, normal, reference
@@ -67,7 +68,7 @@ def check_every_way(monkeypatch, folder, model, **options):
     monkeypatch.setattr(kernels, "_KERNELS_PER_PROCESS", 1)
     assert archive(folder, model, **options) == plain, "in forks"
     assert archive(folder, model, **options) == plain, "from the model's entry"
-    model.doc_string = "another file"
+    monkeypatch.setattr(ModelEntry, "get", lambda _: None)
     assert archive(folder, model, **options) == plain, "from the kernels' entries"
 
 

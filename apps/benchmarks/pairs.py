@@ -11,7 +11,8 @@ import mlfc
 from apps.benchmarks.__main__ import positive
 from apps.benchmarks.engines import build_options, median_ms, read_case, relative_error
 from apps.benchmarks.report import table
-from mlfc.runtime.model import Model, executor_for
+from mlfc.runtime.loading import executor_for
+from mlfc.runtime.model import Model
 from tests.models import Net, normal
 
 Pair = tuple[str, Callable[[], object], Callable[[], object]]

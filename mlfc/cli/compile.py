@@ -1,5 +1,6 @@
-"""`mlfc compile`: from a model to an archive."""
+"""`mlfc compile`: from a model to an archive, a shared library or a wheel."""
 
+import re
 import time
 from pathlib import Path
 from typing import Annotated
@@ -14,17 +15,49 @@ from mlfc.cli.files import check_destinations, model_files
 from mlfc.cli.ops import OpsFiles, load_ops
 from mlfc.cli.state_hint import state_hint
 from mlfc.cli.terminal import plain, working
+from mlfc.errors import OptionError
+from mlfc.shipping.shared import header_path, is_library_name
+from mlfc.shipping.wheel import check_package
 from mlfc.target.instruction_sets import instruction_set
 from mlfc.tuning.tasks.database import record_files
+
+_OUTPUTS = {None: "module.tar", "mlf": "module.tar", "so": "module.so", "wheel": "."}
+"""Where each format goes unless -o says."""
 
 
 def compile_model(
     context: typer.Context,
     model: flags.ModelPath,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="MODEL.tar", help="The archive to write.")
-    ] = Path("module.tar"),
-    target: flags.Target = "llvm",
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="MODEL.tar",
+            help="The archive or the shared library to write, or the folder for a wheel.",
+            show_default="module.tar",
+        ),
+    ] = None,
+    output_format: Annotated[
+        str | None,
+        Option(
+            "--output-format",
+            "-f",
+            metavar="mlf|so|wheel",
+            help="An archive, a shared library with its header, or a Python wheel.",
+            show_default="by the suffix",
+        ),
+    ] = None,
+    package: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="What a wheel is imported as.", show_default="the model's name"
+        ),
+    ] = None,
+    package_version: Annotated[
+        str | None, Option(metavar="VERSION", help="A wheel's version.", show_default="0.1.0")
+    ] = None,
+    target: flags.Target = None,
     executor: Annotated[
         str,
         Option(metavar="aot|graph|none", help="Call the kernels from code, or from a JSON graph."),
@@ -69,15 +102,28 @@ def compile_model(
         Option(metavar="KINDS", help="Write any of relay,tir,ll,asm,c to MODEL.tar.KIND."),
     ] = None,
 ) -> None:
-    """Compile an ONNX or TFLite model to an archive.
+    """Compile an ONNX or TFLite model to an archive, a shared library or a wheel.
 
     The flags of `tvmc compile` are accepted too.
 
     \b
     mlfc compile model.onnx -o model.tar --input-shapes x:1x3x224x224
     mlfc compile model.tflite -o model.tar --target "c -mcpu=cortex-m4"
+    mlfc compile model.onnx -o model.so --target "llvm -mcpu=x86-64-v3" --target llvm
+    mlfc compile model.onnx -f wheel -o dist --package my_model
     """
-    dumps = Dumps(dump_code or (), output)
+    if output_format not in _OUTPUTS:
+        raise OptionError(f"--output-format is {output_format!r}; choose mlf, so or wheel")
+    output = output or Path(_OUTPUTS[output_format])
+    is_library = output_format == "so" or (not output_format and is_library_name(output))
+    wheel = None
+    if output_format == "wheel":
+        stem = re.sub(r"[^a-z0-9]+", "_", model.stem.lower()).strip("_")
+        wheel = {"package": package or stem, "version": package_version or "0.1.0"}
+        check_package(**wheel)
+    elif package or package_version:
+        raise OptionError("--package and --package-version describe a wheel; add -f wheel")
+    dumps = Dumps(dump_code or (), Path(wheel["package"]) if wheel else output)
     options = flags.model_options(
         target, input_shapes, dim, constants, bounds, max_ram, pools, rounding, precision, state
     )
@@ -94,8 +140,9 @@ def compile_model(
     records = record_files(tuning_records) if tuning_records else []
     # Finding external data takes a parse. `export` spares it too, but dumps are written sooner.
     files = model_files(model) if dumps.paths else [model]
-    sources = *files, *records, constants, flags.target_file(target), *load_ops(ops)
-    check_destinations([output, *dumps.paths.values()], *sources)
+    sources = *files, *records, constants, *flags.target_files(target), *load_ops(ops)
+    header = header_path(output) if is_library else None
+    check_destinations([None if wheel else output, header, *dumps.paths.values()], *sources)
 
     start = time.perf_counter()
     with working("compiling"):
@@ -108,14 +155,20 @@ def compile_model(
             dump=dumps if dumps.paths else None,
             **options,
         )
-    library.export(output)
+    if wheel:
+        output = library.export_wheel(output, **wheel)
+    else:
+        library.export(output, format=output_format)
     dumps.note_absent()
     module = library.module
     print(
         f"{output}: {module.constants_bytes:,} bytes of constants, "
         f"{module.workspace_bytes:,} of workspace; compiled in {time.perf_counter() - start:.1f} s"
     )
-    print(f"kernels: {instruction_set(module.target)}")
+    if header:
+        print(f"header: {header}")
+    for each in (module.target, *module.fallbacks):
+        print(f"kernels: {instruction_set(each)}")
     for pool in module.pools:
         print(f"pool {pool.name}: {pool.size:,} bytes")
     if module.states:

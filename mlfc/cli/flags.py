@@ -22,7 +22,12 @@ ChosenModule = Annotated[
 ]
 """`--module-name`, where it picks one of an archive's modules."""
 Target = Annotated[
-    str, Option(metavar="T", help='"llvm" is this CPU; also "llvm -mcpu=haswell", "c" ...')
+    list[str] | None,
+    Option(
+        metavar="T",
+        help='"llvm" is this CPU; also "llvm -mcpu=haswell", "c" ... Repeat it for several CPUs.',
+        show_default="llvm",
+    ),
 ]
 Board = Annotated[
     str | None, Option("--board", metavar="BOARD", help=f"Run under QEMU on {BOARD_HELP}")
@@ -84,7 +89,7 @@ State = Annotated[
 
 
 def model_options(
-    target: str,
+    target: list[str] | None,
     input_shapes: list[str] | None,
     dim: list[str] | None,
     constants: Path | None,
@@ -96,13 +101,14 @@ def model_options(
     state: list[str] | None,
 ) -> dict[str, Any]:
     """The arguments that decide which kernels a model has, so tuning must have the same."""
+    targets = [_target_text(x) for x in target or ["llvm"]]
     return {
         "shapes": parse_shapes(input_shapes),
         "dims": parse_dims(dim),
         "bounds": parse_shapes(bounds, "--bounds"),
         "max_ram": parse_size(max_ram),
         "pools": parse_pools(pools),
-        "target": _target_text(target),
+        "target": targets if targets[1:] else targets[0],
         "constants": read_arrays(constants) if constants else None,
         "rounding": rounding,
         "precision": precision,
@@ -110,14 +116,18 @@ def model_options(
     }
 
 
-def target_file(target: str) -> Path | None:
-    """The JSON file that `--target` names, or None if the flag is the target itself."""
+def target_files(target: list[str] | None) -> list[Path | None]:
+    """The JSON file, if any, that each `--target` names."""
+    return [_target_file(x) for x in target or ()]
+
+
+def _target_file(target: str) -> Path | None:
     return Path(target) if target.endswith(".json") and os.path.isfile(target) else None
 
 
 def _target_text(target: str) -> str:
     """The target itself, or the content of the JSON file that it names."""
-    if not (file := target_file(target)):
+    if not (file := _target_file(target)):
         return target
     try:
         return file.read_text(encoding="utf-8", errors="replace")

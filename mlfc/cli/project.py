@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Context, Option
 
 from mlfc.cli import flags
-from mlfc.runtime.model import read_module
+from mlfc.runtime.loading import read_module
 
 
 def project_model(

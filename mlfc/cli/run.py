@@ -24,7 +24,8 @@ from mlfc.mlf.archive import archive_files
 from mlfc.profiling.record import TIME_FIGURES, Profile, write_profile
 from mlfc.reports.inspection import kernel_label
 from mlfc.runtime.labels import from_tensor
-from mlfc.runtime.model import Model, read_module
+from mlfc.runtime.loading import read_module
+from mlfc.runtime.model import Model
 from mlfc.support.arrays import Arrays
 from mlfc.target import thread_count
 

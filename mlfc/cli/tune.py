@@ -27,7 +27,7 @@ def tune_model(
         str | None,
         Option("--output", "-o", metavar="RECORDS.jsonl", help="The file or folder to add to."),
     ] = None,
-    target: flags.Target = "llvm",
+    target: flags.Target = None,
     threads: flags.Threads = None,
     seconds: Annotated[
         float | None, Option(metavar="N", help="The time for everything.", show_default="300")
@@ -82,7 +82,7 @@ def tune_model(
     settings = flags.model_options(
         target, input_shapes, dim, constants, bounds, max_ram, pools, rounding, precision, state
     )
-    sources = constants, flags.target_file(target), *load_ops(ops)
+    sources = constants, *flags.target_files(target), *load_ops(ops)
     if tasks == "list":
         return _list_tasks(model, settings)
     if output is None:

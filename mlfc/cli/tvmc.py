@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -18,10 +18,10 @@ log = logging.getLogger("mlfc")
 
 Flags = Sequence[tuple[str, str]]
 
-_SHORT = {"-f": "--output-format", "-O": "--opt-level"}
+_SHORT = {"-O": "--opt-level"}
 _SWITCH = re.compile(r"-v+|--(verbose|print-pass-times|mixed-precision|use-vm)")
 _VALUED = re.compile(
-    r"--(output-format|opt-level|model-format|disabled-pass|pass-config"
+    r"--(opt-level|model-format|disabled-pass|pass-config"
     r"|dump-offloads|print-ir-(before|after)|(target|executor-aot|executor-graph|workspace-pools)-[\w-]+"
     r"|(runtime|cross-compiler|desired-layout|mixed-precision|constant-pools)"
     r"(-[\w-]+)?)"
@@ -39,7 +39,7 @@ _ALIGNMENTS = {
 class Settings:
     """The arguments of `mlfc.build` that tvmc's flags bear on. None is one that no flag has set."""
 
-    target: str
+    target: str | list[str]
     executor: str
     interface: str | None
     workspace: str | None
@@ -130,15 +130,13 @@ def _implied(flag: str, value: str) -> dict[str, Any]:
 
 def _has_run_function(settings: Settings) -> bool:
     """Whether it has one whose form can be chosen, which a GPU's cannot."""
-    kinds = {kind for kind, _ in split_targets(settings.target)}
+    kinds = {kind for x in _targets(settings) for kind, _ in split_targets(x)}
     return settings.executor == "aot" and kinds.isdisjoint({"cuda", "opencl"})
 
 
 def _refusal(flag: str, value: str) -> str | None:
     """Why the flag asks for a result that mlfc does not give, and what to do instead."""
     match flag:
-        case "--output-format" if value != "mlf":
-            return "mlfc writes the Model Library Format only; use -f mlf, or leave it out"
         case "--model-format" if value not in ("onnx", "tflite"):
             return "mlfc reads ONNX and TFLite only; convert the model first"
         case "--runtime" if value not in ("crt", "cpp"):
@@ -165,7 +163,7 @@ def _apply(flag: str, value: str, settings: Settings) -> Settings:
     if implied and is_open and _has_run_function(settings) and not is_settled:
         return replace(settings, **implied)
     match flag:
-        case "--output-format" | "--model-format":
+        case "--model-format":
             pass
         case "--runtime" if value == "crt":
             pass
@@ -186,12 +184,21 @@ def _apply(flag: str, value: str, settings: Settings) -> Settings:
                 )
             return replace(settings, pools=pools | hints)
         case _ if flag in _ALIGNMENTS:
-            return replace(settings, target=_aligned(settings.target, flag, value))
+            return _retargeted(settings, lambda x: _aligned(x, flag, value))
         case _ if flag.startswith("--target-") and flag != "--target-host":
-            return replace(settings, target=_with_option(settings.target, flag, value))
+            return _retargeted(settings, lambda x: _with_option(x, flag, value))
         case _:
             log.warning("%s has no effect in mlfc", _spell(flag, value))
     return settings
+
+
+def _targets(settings: Settings) -> list[str]:
+    return [settings.target] if isinstance(settings.target, str) else settings.target
+
+
+def _retargeted(settings: Settings, change: Callable[[str], str]) -> Settings:
+    targets = [change(x) for x in _targets(settings)]
+    return replace(settings, target=targets if targets[1:] else targets[0])
 
 
 def _aligned(target: str, flag: str, value: str) -> str:

@@ -33,7 +33,7 @@ def verify_model(
         Option(min=0, metavar="X", help="The difference allowed, over the largest magnitude."),
     ] = None,
     target: Annotated[
-        str | None,
+        list[str] | None,
         Option(metavar="T", help="As for `mlfc compile`.", show_default="llvm, or the board's"),
     ] = None,
     board: flags.Board = None,
@@ -59,8 +59,8 @@ def verify_model(
     """
     from mlfc.reports.comparison import HALF_TOLERANCE, Verification
 
-    if target is None:
-        target = "llvm" if board is None else _target_of(board)
+    if not target and board is not None:
+        target = [_target_of(board)]
     options = flags.model_options(
         target, input_shapes, dim, constants, bounds, max_ram, pools, rounding, precision, state
     )

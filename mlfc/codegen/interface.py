@@ -36,6 +36,7 @@ def outline(
         pools=pools,
         stack_bytes=stack[0],
         gcc_stack_bytes=stack[1],
+        fallbacks=tuple(map(str, options.fallbacks)),
     )
 
 

@@ -1,8 +1,9 @@
 """The settled options of one build."""
 
+import logging
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 from mlfc.errors import OptionError
@@ -10,7 +11,11 @@ from mlfc.mlf import ALIGNMENT, POOL_NAME, module_name
 from mlfc.mlf.device import DEVICE_TYPES
 from mlfc.mlf.names import is_pool_name, symbol_prefix
 from mlfc.target import Cores, Goal, Target, parse_target, shared_by, thread_count
+from mlfc.target.cpus import vector_bytes
+from mlfc.target.probes import probe_for
 from mlfc.target.triples import has_threads
+
+log = logging.getLogger("mlfc")
 
 _LEAST_ALIGNMENT = 8
 
@@ -38,6 +43,15 @@ class Options:
     """The type below float32 in which products may take their operands."""
     pools: tuple[tuple[str, int | None], ...] = ()
     """The name of each part of the workspace and any limit on its bytes, in order of preference."""
+    fallbacks: tuple[Target, ...] = ()
+    """For a CPU that lacks `target`, the best first."""
+
+    @property
+    def variants(self) -> list["Options"]:
+        """The options for each target's kernels, whose names must differ from the others'."""
+        others = enumerate(self.fallbacks, start=1)
+        first = replace(self, fallbacks=())
+        return [first, *(replace(first, target=x, name=f"{self.name}_t{n}") for n, x in others)]
 
     @property
     def goal(self) -> Goal:
@@ -102,7 +116,7 @@ class Options:
 
 
 def settle_options(
-    target: str,
+    target: str | Sequence[str],
     *,
     name: str = "default",
     threads: int | None = None,
@@ -129,7 +143,12 @@ def settle_options(
     _check_choice("output_names", output_names, "model", "tvm")
     _check_choice("link_params", link_params, False, True)
     _check_choice("io_in_workspace", io_in_workspace, False, True)
-    parsed = parse_target(target)
+    parsed, *fallbacks = _targets(target)
+    if fallbacks and (executor != "aot" or io_in_workspace):
+        raise OptionError(
+            "each target has kernels and a memory plan of its own, which only the AOT executor "
+            "hides; use that, without io_in_workspace, or give one target"
+        )
     _check_choice("the target option -checks", parsed.option("checks") or "0", "0", "1")
     if limits and (parsed.machine.gpu or (executor, interface) != ("aot", "c")):
         raise OptionError(
@@ -178,7 +197,30 @@ def settle_options(
         *rest,
         precision=precision,
         pools=limits,
+        fallbacks=tuple(shared_by(x, count) for x in fallbacks),
     )
+
+
+def _targets(given: str | Sequence[str]) -> list[Target]:
+    """The best first: that has the widest vectors, and then the most features."""
+    texts = given if isinstance(given, list | tuple) and given else [given]
+    first, *others = targets = [parse_target(text) for text in texts]  # type: ignore[arg-type]
+    if not others:
+        return targets
+    if any((x.kind, x.triple) != ("llvm", first.triple) for x in targets):
+        raise OptionError(
+            "several targets must all be 'llvm', with one -mtriple; compile the others apart"
+        )
+    if any(probe_for(x.triple, x.features) is None for x in targets):
+        raise OptionError(
+            f"code for {first.triple} cannot ask which CPU it runs on; give one target"
+        )
+    distinct: dict[tuple[str, ...], Target] = {}
+    for x in targets:
+        if (kept := distinct.setdefault(x.features, x)) is not x:
+            log.warning("the target %s is left out, since it runs just where %s does", x, kept)
+    ranked = distinct.values()
+    return sorted(ranked, key=lambda x: (-vector_bytes(x.features), -len(x.features), x.features))
 
 
 def _pools(pools: object) -> tuple[tuple[str, int | None], ...]:

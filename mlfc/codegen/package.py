@@ -16,6 +16,12 @@ from mlfc.mlf import Blob, Module, relay_signature, write_params
 from mlfc.mlf.params import params_member
 
 
+def with_all_compiled(program: Program, backend: Backend) -> Program:
+    """With the code of those kernels too that the memory planner made."""
+    kernels = {x: code or backend.compile_kernel(x) for x, code in program.kernels.items()}
+    return replace(program, kernels=kernels)
+
+
 def package(program: Program, backend: Backend, options: Options) -> Module:
     """The program's code under its executor, with the header, the metadata and the runtime."""
     sizes = size_infos((*program.inputs, *program.outputs))
@@ -28,8 +34,7 @@ def package(program: Program, backend: Backend, options: Options) -> Module:
         raise UnsupportedError(
             "every output is a state, and a graph needs one that is not; use AOT"
         )
-    compiled = {x: code or backend.compile_kernel(x) for x, code in program.kernels.items()}
-    executable = backend.executable(replace(program, kernels=compiled))
+    executable = backend.executable(program)
     code = executable.code
     kernels = tuple(
         replace(x, products=products_of(program.calls[x.calls[0]], program))

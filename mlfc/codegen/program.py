@@ -131,13 +131,15 @@ class Program:
     constants: Mapping[Buffer, Array]
     """In the order of their first use."""
     kernels: Mapping[Function, KernelCode | None]
-    """In the order of their first calls. One that the planner made has no code until `package`."""
+    """In the order of their first calls. One that the planner made has no code at first."""
     calls: tuple[ProgramCall, ...]
     faults: Mapping[int, str]
     views: Mapping[Buffer, View] = field(default_factory=dict)
     """The buffers that are parts of others. Only the AOT executor is given any."""
     states: tuple[State, ...] = ()
     """A call that writes one must stay after the calls before it that read it."""
+    fallbacks: tuple[Program, ...] = ()
+    """The same model for each of the options' `fallbacks`."""
 
     @cached_property
     def state_of(self) -> dict[Buffer, StateInfo]:

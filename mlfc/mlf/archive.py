@@ -23,7 +23,7 @@ def write_archive(modules: Sequence[Module], path: str | os.PathLike[str]) -> No
     """Writes the archive whole or not at all. With SOURCE_DATE_EPOCH set, its bytes repeat."""
     with _reporting("write", path):
         _check_names(modules)
-        timestamp = _timestamp()
+        timestamp = export_time()
         members: dict[str, Blob] = {_METADATA: write_metadata(modules, timestamp)}
         for module in modules:
             for name, data in module.files.items():
@@ -70,7 +70,8 @@ def _check_names(modules: Sequence[Module]) -> None:
         seen.add(name)
 
 
-def _timestamp() -> int:
+def export_time() -> int:
+    """Now, or SOURCE_DATE_EPOCH, in seconds since 1970."""
     text = os.environ.get("SOURCE_DATE_EPOCH")
     if not text:
         return int(time.time())

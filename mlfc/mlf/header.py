@@ -32,6 +32,7 @@ def render_header(
         outputs=list(zip(outputs, module.outputs, strict=True)),
         pool=caller_owns_pool or module.io_in_workspace,
         allocates=allocates,
+        checks_cpu=module.target.startswith("llvm"),
         io_in_workspace=module.io_in_workspace,
         sizes=list(zip(c_names([size.name for size in sizes]), sizes, strict=True)),
     )

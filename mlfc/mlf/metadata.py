@@ -80,7 +80,7 @@ def _entry(module: Module, exported: str) -> dict[str, Any]:
         "export_datetime": exported,
         "style": "operator" if bare else "full-model",
         "executors": [] if bare else [module.executor],
-        "target": [module.target],
+        "target": [module.target, *module.fallbacks],
         "memory": _operator_memory(module) if bare else _model_memory(module),
         "mlfc": {"format_version": version, "members": members, **encode(module)},
     }

@@ -17,6 +17,8 @@ ALIGNMENT = 64
 """Bytes to which an `llvm` module's constants and workspace are aligned: one cache line."""
 POOL_NAME = "global_workspace"
 """The member of `struct tvmgen_<mod>_workspace_pools`, unless the pools were given names."""
+UNSUPPORTED_CPU = -2
+"""What an `llvm` module's functions return on a CPU that lacks their instructions."""
 
 
 @dataclass(frozen=True)
@@ -153,12 +155,27 @@ class Linkage:
 
     triple: str
     features: tuple[str, ...]
-    """The CPU features that the code uses, in LLVM's spelling."""
+    """The CPU features that the code for every target uses, in LLVM's spelling."""
     objects: tuple[str, ...]
     """The members to link. The constants' object is not among them: it is used in place."""
     constants_member: str | None
     constants_offset: int
     """Where in `constants_member` the constant pool starts."""
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a module was made from."""
+
+    mlfc_version: str
+    model_sha256: str
+    """Of the model's file, or of its bytes."""
+    data_sha256: Mapping[str, str]
+    """Of each file of external data, under the name that the model has for it."""
+    options: Mapping[str, Any]
+    """The arguments of `mlfc.build` that are set, in JSON's types."""
+    model_metadata: Mapping[str, str]
+    """What the model says about itself, such as its producer and its labels."""
 
 
 @dataclass(frozen=True)
@@ -202,6 +219,10 @@ class Module:
     """For C source with the C interface: a bound on a run's stack on a 32-bit microcontroller."""
     gcc_stack_bytes: int | None = field(default=None, metadata={"optional": True})
     """A tighter one, which holds if gcc is the compiler."""
+    fallbacks: tuple[str, ...] = field(default=(), metadata={"optional": True})
+    """The targets for a CPU that lacks `target`, best first. `kernels` and `buffers` omit them."""
+    provenance: Provenance | None = field(default=None, metadata={"optional": True})
+    """Archives of the first release have none."""
 
     @property
     def blocks(self) -> tuple[PoolInfo, ...]:

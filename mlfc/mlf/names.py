@@ -128,6 +128,11 @@ def main_symbol(name: str) -> str:
     return f"{symbol_prefix(name)}_main"
 
 
+def choice_symbol(name: str) -> str:
+    """An `llvm` module's function that gives the number of the target for this CPU, or -1."""
+    return f"{symbol_prefix(name)}_cpu_choice"
+
+
 def pool_taking_symbol(module: Module) -> str:
     """Whichever of those two takes the inputs, the outputs, the pools and any state."""
     main = main_symbol(module.name)

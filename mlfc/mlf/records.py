@@ -41,6 +41,8 @@ def encode(value: Any) -> Any:
 def decode(kind: Any, value: Any, where: str) -> Any:
     """The `kind` that `encode` gave `value` for; a ValueError names the place of a misfit."""
     origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any and value is not MISSING:
+        return value
     if origin is UnionType and arguments[1:] == (NoneType,):
         return None if value is None else decode(arguments[0], value, where)
     if origin is tuple and isinstance(value, list):

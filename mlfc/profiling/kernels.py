@@ -15,7 +15,8 @@ from mlfc.profiling.record import KernelTime, Profile
 from mlfc.runtime.code import Hook
 from mlfc.runtime.inputs import checked_inputs
 from mlfc.runtime.loader import link
-from mlfc.runtime.model import Model, executor_for
+from mlfc.runtime.loading import executor_for
+from mlfc.runtime.model import Model
 from mlfc.runtime.sizes import input_sizes
 from mlfc.target import parse_target
 
@@ -36,6 +37,11 @@ _PEAKS = {False: "float32", True: "int8"}
 
 class _TimedExecutor:
     def __init__(self, module: Module, threads: int) -> None:
+        if module.fallbacks:
+            raise ArchiveError(
+                "the module has several targets, and lists the kernels of only one; compile it for "
+                "this CPU alone to profile it"
+            )
         self.runs: list[NDArray[np.float64]] = []
         """For each run, the seconds of each call."""
         self._name, calls = module.name, sum(len(kernel.calls) for kernel in module.kernels)

@@ -7,10 +7,14 @@ from typing import Any
 
 from mlfc.errors import ArchiveError, OptionError
 from mlfc.mlf import KernelInfo, Module, Summary, TensorInfo, read_archive, read_summaries
+from mlfc.mlf.description import is_shared_library, read_description
+from mlfc.mlf.metadata import summarize, write_metadata
 from mlfc.mlf.records import encode
 from mlfc.profiling.record import TIME_FIGURES, Profile
 from mlfc.support.wording import first_few
 from mlfc.target.instruction_sets import instruction_set
+
+_MAX_METADATA = 200
 
 Report = dict[str, Any]
 """docs/cli.md lists the keys. What only mlfc records is None for an archive of TVM's."""
@@ -18,6 +22,10 @@ Report = dict[str, Any]
 
 def describe(path: str | os.PathLike[str]) -> list[Report]:
     """A report on each module of an archive, with the `problem` that keeps it from loading."""
+    if is_shared_library(path):
+        module, _ = read_description(path)
+        (summary,) = summarize(write_metadata([module], 0))
+        return [{**_report(summary, module), "exported": None, "problem": None}]
     summaries = read_summaries(path)
     try:
         modules, problem = {module.name: module for module in read_archive(path)}, None
@@ -46,6 +54,7 @@ def _report(summary: Summary, module: Module | None) -> Report:
         "constants_bytes": summary.constants_bytes,
         "sizes": encode((*module.input_sizes, *module.output_sizes)) if module else [],
         "buffers": encode(module.buffers) if module else [],
+        "provenance": module and encode(module.provenance),
         "kernels": [
             {"name": name, "workspace_bytes": size, **_kernel(kernels.get(name))}
             for name, size in summary.operator_workspaces.items()
@@ -101,8 +110,10 @@ def overview(report: Report, profile: Profile | None) -> list[tuple[str, str]]:
         whose = " of the workspace" if "graph" in report["executors"] else " more"
         ram += "; the state takes {state_bytes:,}" + whose
     stack = "at most {stack_bytes:,} bytes on a microcontroller, or {gcc_stack_bytes:,} under gcc"
+    title = "{name}, format {format_version}, exported {exported}"
+    title = title if report["exported"] is not None else "{name}, a shared library"
     return [
-        ("module", "{name}, format {format_version}, exported {exported}".format(**report)),
+        ("module", title.format(**report)),
         *(("target", target) for target in report["targets"]),
         *([("kernels", report["instruction_set"])] if report["instruction_set"] else []),
         ("executor", ", ".join(report["executors"]) or "none"),
@@ -120,7 +131,22 @@ def overview(report: Report, profile: Profile | None) -> list[tuple[str, str]]:
             for x in report[f"{role}s"]
         ),
         *(("size", "{name}: {low} to {high}".format(**x)) for x in report["sizes"]),
+        *(_provenance_rows(report["provenance"]) if report["provenance"] else []),
         *([("time", profile.summary())] if profile else []),
+    ]
+
+
+def _provenance_rows(provenance: Report) -> list[tuple[str, str]]:
+    options = (f"{k}={v}" for k, v in provenance["options"].items() if v and k != "target")
+    return [
+        ("compiler", f"mlfc {provenance['mlfc_version']}"),
+        ("model", f"SHA-256 {provenance['model_sha256']}"),
+        *(("data", f"{name}: SHA-256 {x}") for name, x in provenance["data_sha256"].items()),
+        ("options", " ".join(options)),
+        *(
+            ("metadata", f"{name}: {text[:_MAX_METADATA]}" + " ..." * (len(text) > _MAX_METADATA))
+            for name, text in provenance["model_metadata"].items()
+        ),
     ]
 
 

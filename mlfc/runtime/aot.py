@@ -1,12 +1,9 @@
 """Runs a module that has the AOT executor: one native call for each inference."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from mlfc.mlf import Module
-from mlfc.mlf.names import pool_taking_symbol
-from mlfc.runtime.calls import pointer_function
-from mlfc.runtime.code import load_code
+from mlfc.mlf.module import Module
 from mlfc.runtime.memory import allocate
 from mlfc.runtime.state import HostState
 
@@ -17,17 +14,21 @@ class _Workspace(NamedTuple):
     """The addresses of those, and then of any state."""
 
 
+def pointer_count(module: Module) -> int:
+    """How many its entry function takes: the ports, the pools, and any state."""
+    return sum(map(len, module.port_bytes)) + len(module.blocks) + bool(module.states)
+
+
 class AotExecutor:
     """A module's entry function, loaded, with its state and a workspace for each run under way."""
 
-    def __init__(self, module: Module, threads: int, after_call: int | None = None) -> None:
-        main = pool_taking_symbol(module)
-        self._code = load_code(module, [main], threads, after_call)
+    def __init__(
+        self, module: Module, main: Callable[..., int], prepare: Callable[[], None]
+    ) -> None:
+        self._main, self._prepare = main, prepare
         self._sizes = [block.size for block in module.blocks]
         self._state, self._has_state = HostState(module), bool(module.states)
         self._idle = [self._new_workspace()]
-        pointers = sum(map(len, module.port_bytes)) + len(self._idle[0].pools)
-        self._main = pointer_function(self._code[main], pointers)
 
     def _new_workspace(self) -> _Workspace:
         blocks = [allocate(size) for size in self._sizes]
@@ -36,7 +37,7 @@ class AotExecutor:
 
     def run(self, addresses: Sequence[int]) -> int:
         """Takes the addresses of the inputs and then of the outputs, and returns the status."""
-        self._code.prepare()
+        self._prepare()
         # Taking one is a single step, so there is no lock for a fork or a signal handler to meet.
         try:
             workspace = self._idle.pop()

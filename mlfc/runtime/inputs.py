@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from mlfc.errors import InputError
-from mlfc.mlf import TensorInfo
+from mlfc.mlf.module import TensorInfo
 from mlfc.support.arrays import as_array, converted
 
 _UNTYPED = frozenset([list, tuple, bool, int, float])

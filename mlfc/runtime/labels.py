@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlfc.errors import ArchiveError, InputError
-from mlfc.mlf import TensorInfo
+from mlfc.mlf.module import TensorInfo
 from mlfc.support.arrays import as_array
 
 

@@ -35,6 +35,9 @@ class LinkedCode:
         self._report = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._errors.append)
         imports["TVMAPISetLastError"] = ctypes.cast(self._report, ctypes.c_void_p).value or 0
         objects = (bytes(module.files[member]) for member in linkage.objects)
+        # Only the code itself knows what each of several targets needs.
+        why = f"{symbol_prefix(module.name)}_error"
+        symbols = [*symbols, why] if module.fallbacks else symbols
         try:
             self._library = link(objects, imports, (*symbols, "mlfc_pool_start", "mlfc_pool_stop"))
         except RuntimeError as error:
@@ -43,6 +46,8 @@ class LinkedCode:
                 "that it calls, or build the archive again"
             ) from error
 
+        if module.fallbacks and (problem := ctypes.CFUNCTYPE(ctypes.c_char_p)(self[why])()):
+            raise ArchiveError(problem.decode())
         self._threads, self._process = threads, 0
         self._start = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32)(self["mlfc_pool_start"])
         self._stop = ctypes.CFUNCTYPE(None)(self["mlfc_pool_stop"])

@@ -1,4 +1,4 @@
-"""Loads a module as a model that can be run."""
+"""A model that can be run, whichever executor runs it. Wheels ship this too."""
 
 import os
 import threading
@@ -9,17 +9,12 @@ from typing import Any, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
-from mlfc.errors import ArchiveError, InputError, OptionError, UnsupportedError
-from mlfc.library import Library
-from mlfc.mlf import Module, module_name, read_archive
+from mlfc.errors import InputError, UnsupportedError
+from mlfc.mlf.module import Module
 from mlfc.runtime.aot import AotExecutor
-from mlfc.runtime.gpu.calls import CudaCalls
-from mlfc.runtime.gpu.executor import CudaExecutor, gpu_executor
-from mlfc.runtime.graph import GraphExecutor
 from mlfc.runtime.inputs import check_names, checked_inputs, ready_inputs
 from mlfc.runtime.labels import as_tensor, from_tensor
 from mlfc.runtime.plans import RunPlan
-from mlfc.target import thread_count
 
 _T = TypeVar("_T")
 _SHAPE = attrgetter("shape")
@@ -27,11 +22,23 @@ _MAX_PLANS = 256
 
 
 class Executor(Protocol):
+    """What makes the calls of a module's kernels."""
+
     def run(self, places: Sequence[Any], /) -> int:
         """Takes the addresses of the inputs and then of the outputs, and returns the status."""
 
     def reset(self) -> None:
         """Gives the state its first value."""
+
+
+class StreamCalls(Protocol):
+    """Runs on a device's own arrays and streams."""
+
+    def run(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None, stream: object, /
+    ) -> dict[str, Any]: ...
+
+    def synchronize(self) -> dict[str, int]: ...
 
 
 class _Turns:
@@ -60,13 +67,14 @@ class Model:
     """What `mlfc.load` returns.
 
     Each of `inputs` and `outputs` has a name, a shape and a dtype. Its `scale` and `zero_point`
-    are None unless it is quantised.
+    are None unless it is quantised. `provenance` says what the model was made from.
     """
 
-    def __init__(self, module: Module, executor: Executor) -> None:
+    def __init__(self, module: Module, executor: Executor, cuda: StreamCalls | None = None) -> None:
         self.inputs, self.outputs = module.inputs, module.outputs
+        self.provenance = module.provenance
         self._module, self._executor = module, executor
-        self._cuda = CudaCalls(module, executor) if isinstance(executor, CudaExecutor) else None
+        self._cuda = cuda
         self._turns = _Turns() if module.states or module.device else None
         self._plans: dict[tuple[tuple[int, ...], ...], RunPlan] = {}
         self._labelled = [x for x in self.outputs if x.labels or x.keys]
@@ -155,38 +163,3 @@ class Model:
                 return work(*args)
             finally:
                 turns.running = interrupted
-
-
-def executor_for(module: Module, threads: int, after_call: int | None = None) -> Executor:
-    """What runs a module, by its device and its executor. Bare kernels are refused."""
-    if module.device:
-        return gpu_executor(module, module.device)
-    match module.executor:
-        case "aot":
-            return AotExecutor(module, threads, after_call)
-        case "graph":
-            return GraphExecutor(module, threads, after_call)
-    raise ArchiveError(
-        f"the module {module.name!r} holds bare kernels, and nothing that runs them in order; "
-        "compile it again with the executor 'aot' or 'graph'"
-    )
-
-
-def load(
-    source: str | os.PathLike[str] | Library, *, threads: int | None = None, name: str | None = None
-) -> Model:
-    """Load an archive or a library. `name` picks one of an archive's several modules."""
-    count, module = thread_count(threads), read_module(source, name)
-    return Model(module, executor_for(module, count))
-
-
-def read_module(source: str | os.PathLike[str] | Library, name: str | None) -> Module:
-    """The module called `name` in an archive or a library, or its only one."""
-    modules = [source.module] if isinstance(source, Library) else read_archive(source)
-    chosen = [module for module in modules if name is None or module.name == module_name(name)]
-    if len(chosen) != 1:
-        names = ", ".join(repr(module.name) for module in modules)
-        raise OptionError(
-            f"the archive has the modules {names}; pick one with name= (--module-name)"
-        )
-    return chosen[0]

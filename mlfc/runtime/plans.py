@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mlfc.mlf import Module
+from mlfc.mlf.module import Module
 from mlfc.runtime.inputs import addresses, check_outputs
 from mlfc.runtime.sizes import foreseen_sizes, front, input_sizes, room_for, trimmed
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlfc.errors import ArchiveError, InputError
-from mlfc.mlf import Module, SizeInfo, TensorInfo
+from mlfc.mlf.module import Module, SizeInfo, TensorInfo
 
 _OPERATORS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add, "mul": operator.mul, "floordiv": operator.floordiv, "min": min, "max": max,

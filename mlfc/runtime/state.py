@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from mlfc.mlf import Module
-from mlfc.mlf.module import first_state
+from mlfc.mlf.module import Module, first_state
 from mlfc.runtime.memory import allocate
 
 

@@ -5,13 +5,12 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-
-from llvmlite.binding import ffi
+from contextlib import ExitStack, contextmanager
 
 _changed = threading.Condition()
 _busy: dict[object, int] = {}
 """The thread of each `fork_waits` block that is running."""
+_held = ExitStack()
 
 
 @contextmanager
@@ -35,12 +34,14 @@ def _before_fork() -> None:
     _changed.acquire()
     _changed.wait_for(lambda: set(_busy.values()) <= {threading.get_ident()})
     # llvmlite holds this through each call, so in the child LLVM is in the middle of none.
-    ffi.lib._lock.__enter__()
+    # It is not imported for this, since a wheel has this file and no llvmlite.
+    if library := getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None):
+        _held.enter_context(library._lock)
 
 
 def _after_fork() -> None:
+    _held.close()
     _changed.release()
-    ffi.lib._lock.__exit__()
 
 
 def _renew_property_locks() -> None:

@@ -3,7 +3,8 @@
 Only `parse_target` is public.
 """
 
-from mlfc.target.host import available_cores, missing_features, runs_here, thread_count
+from mlfc.support.cores import available_cores, thread_count
+from mlfc.target.host import missing_features, runs_here
 from mlfc.target.parse import parse_target, shared_by
 from mlfc.target.target import Cores, Goal, Gpu, Machine, Target
 

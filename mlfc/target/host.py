@@ -3,15 +3,14 @@
 import ctypes
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
-from numbers import Integral
 from pathlib import Path
 
 from llvmlite import binding as llvm
 
-from mlfc.errors import OptionError
 from mlfc.support.affinity import process_cpus
+from mlfc.support.cores import read_setting
 from mlfc.target.cpus import BASE_FEATURES, CPUS, FEATURES, KIB, plain_cpu, with_implied
 from mlfc.target.triples import arch_of, normalize, system_of
 
@@ -100,12 +99,12 @@ def runs_here(triple: str) -> bool:
 def cache_sizes(root: Path = _CPUS) -> dict[int, int]:
     """The fastest core's share of each level of data cache, in bytes, where the system tells."""
     cpu = max(_own_cpus(root), key=_speed)
-    threads = _count_cpus(_read(cpu / "topology/thread_siblings_list"))
+    threads = _count_cpus(read_setting(cpu / "topology/thread_siblings_list"))
     sizes = {}
     for index in sorted(cpu.glob("cache/index*")):
-        level, kib = _read(index / "level"), _read(index / "size").removesuffix("K")
-        if _read(index / "type") != "Instruction" and level.isdigit() and kib.isdigit():
-            cores = max(1, _count_cpus(_read(index / "shared_cpu_list")) // threads)
+        level, kib = read_setting(index / "level"), read_setting(index / "size").removesuffix("K")
+        if read_setting(index / "type") != "Instruction" and level.isdigit() and kib.isdigit():
+            cores = max(1, _count_cpus(read_setting(index / "shared_cpu_list")) // threads)
             sizes[int(level)] = int(kib) * KIB // cores
     return sizes
 
@@ -113,7 +112,7 @@ def cache_sizes(root: Path = _CPUS) -> dict[int, int]:
 def threads_on_a_core(threads: int, root: Path = _CPUS) -> int:
     """How many of so many threads must be siblings on one core, and so share its caches."""
     cpus = _own_cpus(root)
-    cores = {_read(cpu / "topology/thread_siblings_list") or cpu for cpu in cpus}
+    cores = {read_setting(cpu / "topology/thread_siblings_list") or cpu for cpu in cpus}
     return math.ceil(min(threads, len(cpus)) / len(cores))
 
 
@@ -123,7 +122,7 @@ def _own_cpus(root: Path) -> list[Path]:
 
 def _speed(cpu: Path) -> list[int]:
     """A key that puts big cores after little ones."""
-    figures = (_read(cpu / name) for name in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"))
+    figures = (read_setting(cpu / name) for name in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"))
     return [int(x) if x.isdigit() else 0 for x in figures]
 
 
@@ -131,44 +130,3 @@ def _count_cpus(text: str) -> int:
     """The length of a list such as `0-3,8`, and at least 1."""
     spans = (span.split("-") for span in text.split(",") if span)
     return max(1, sum(int(ends[-1]) - int(ends[0]) + 1 for ends in spans))
-
-
-def available_cores() -> int:
-    """How many threads this process can keep busy, given its affinity and its CPU quota."""
-    cores = len(process_cpus())
-    quotas = cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
-    # Rounded down: once a quota is spent every thread stops, which costs more than one thread less.
-    return max(1, min([cores, *map(math.floor, quotas)]))
-
-
-def cpu_quotas(membership: Path, root: Path) -> Iterator[float]:
-    """The limits, in cores, of this process's control groups and of all their ancestors."""
-    for line in _read(membership).splitlines():
-        controllers, _, group = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        leaf = Path(group.lstrip("/"))
-        for ancestor in (leaf, *leaf.parents):
-            if controllers:
-                folder = root / "cpu" / ancestor
-                words = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
-            else:
-                words = _read(root / ancestor / "cpu.max").split()
-            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
-                yield int(words[0]) / int(words[1])
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
-
-
-def thread_count(asked: object) -> int:
-    """The number of threads that a user asked for, or else the cores available."""
-    if asked is None:
-        return available_cores()
-    if not isinstance(asked, Integral) or isinstance(asked, bool) or not 0 < int(asked) <= 1024:
-        raise OptionError(f"threads is {asked!r}; give a whole number from 1 to 1024")
-    return int(asked)

@@ -1,15 +1,13 @@
 """How `mlfc compile` turns flags, tvmc's included, into the arguments of `mlfc.build`."""
 
-from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import mlfc
 from mlfc.cli.shapes import parse_dims, parse_shapes
-from mlfc.mlf import read_archive, write_archive
+from mlfc.mlf import read_archive
 from mlfc.target import parse_target
 from tests.mlf.modules import module
 
@@ -25,7 +23,7 @@ def built(monkeypatch):
             dump("tir", "lowered", lambda: "one")
             dump("tir", "simplified", lambda: "two")
             dump("asm", "unwanted", lambda: pytest.fail("printed code that nobody asked for"))
-        return SimpleNamespace(module=module(), export=partial(write_archive, [module()]))
+        return mlfc.Library(module())
 
     monkeypatch.setitem(vars(mlfc), "build", build)
     return arguments
@@ -136,7 +134,7 @@ def test_a_typical_tvmc_line(cli, built):
             {"a": 400, "b": 8, "c": None},
         ),
         ("--pass-config tir.usmp.enable=0 --workspace-pools a:1K", "workspace", None),
-        ("--desired-layout NHWC:HWIO NCHW -v -f mlf", "model", Path("m.onnx")),
+        ("--desired-layout NHWC:HWIO NCHW -v", "model", Path("m.onnx")),
         ("--target target.json", "target", "c -keys=cpu -model=esp32"),
         (
             "--target c --executor-aot-workspace-byte-alignment 4",
@@ -159,7 +157,7 @@ def test_tvmc_flags_with_a_meaning(cli, built, flags, argument, value):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("-O3 -f so", "use -f mlf"),
+        ("-O3 -f vm", "choose mlf, so or wheel"),
         ("--model-format keras", "ONNX and TFLite only"),
         ("--mixed-precision", "own types"),
         ("--executor-aot-link-params 0", "--executor graph"),

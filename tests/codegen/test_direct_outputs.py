@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mlfc
-from mlfc.runtime.model import executor_for
+from mlfc.runtime.loading import executor_for
 from tests.backends import fenced
 from tests.models import TARGETS, Net, assert_same, i64, normal, reference
 

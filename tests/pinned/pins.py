@@ -59,7 +59,7 @@ def code(name):
         with tarfile.open(path) as archive:
             metadata = json.load(archive.extractfile("./metadata.json"))
     for module in metadata.get("modules", {"": metadata}).values():
-        del module["export_datetime"], module["mlfc"]["members"]
+        del module["export_datetime"], module["mlfc"]["members"], module["mlfc"]["provenance"]
     texts["metadata.json"] = json.dumps(metadata)
     for member, data in library.module.files.items():
         if member.endswith(_SOURCES) and not member.startswith("runtime/"):

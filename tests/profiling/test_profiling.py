@@ -11,7 +11,8 @@ from mlfc.mlf import Products
 from mlfc.profiling import kernels
 from mlfc.profiling.peak import measure_peak
 from mlfc.runtime.code import Hook
-from mlfc.runtime.model import Model, executor_for
+from mlfc.runtime.loading import executor_for
+from mlfc.runtime.model import Model
 from tests.models import Net, assert_same, i64, normal, reference
 
 

@@ -9,7 +9,8 @@ import pytest
 
 import mlfc
 from mlfc.runtime.code import Hook
-from mlfc.runtime.model import Model, executor_for
+from mlfc.runtime.loading import executor_for
+from mlfc.runtime.model import Model
 from tests.models import Net, assert_same, normal, reference
 
 X = normal(48, 64)

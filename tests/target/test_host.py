@@ -8,6 +8,7 @@ from ctypes.util import find_library
 import pytest
 
 from mlfc.codegen.options import settle_options
+from mlfc.support.cores import cpu_quotas
 from mlfc.target import available_cores, host, missing_features, runs_here
 
 
@@ -63,13 +64,13 @@ def test_a_shared_cache_is_divided_among_cores_but_not_threads(tmp_path, monkeyp
 )
 def test_quotas_of_both_cgroup_versions(tmp_path, files, quotas):
     write_tree(tmp_path, files)
-    assert list(host.cpu_quotas(tmp_path / "own", tmp_path)) == quotas
+    assert list(cpu_quotas(tmp_path / "own", tmp_path)) == quotas
 
 
 @pytest.mark.parametrize(("quotas", "cores"), [([], 8), ([16], 8), ([6, 2.5], 2), ([0.5], 1)])
 def test_cores_are_the_least_of_affinity_and_quota(monkeypatch, quotas, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    monkeypatch.setattr(host, "cpu_quotas", lambda *_: quotas)
+    monkeypatch.setattr("mlfc.support.cores.cpu_quotas", lambda *_: quotas)
     assert available_cores() == cores
 
 

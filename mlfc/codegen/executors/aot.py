@@ -19,15 +19,16 @@ from mlfc.codegen.ports import size_infos
 from mlfc.codegen.program import Program
 from mlfc.codegen.protocol import EntryFile, Executable, HostPrinter, Stack, kernel_infos
 from mlfc.codegen.states import state_values
+from mlfc.codegen.variants import shared_constants
 from mlfc.errors import OptionError
 from mlfc.mlf import AFTER_CALL, POOL_NAME, BufferInfo, PoolInfo
-from mlfc.mlf.names import main_symbol, tvm_main_symbol
+from mlfc.mlf.names import choice_symbol, main_symbol, tvm_main_symbol
 from mlfc.target.triples import is_bare_metal, pointer_bytes, struct_return_bytes
 from mlfc.tir.dtype import INT32, UINT8
-from mlfc.tir.expr import Buffer, Expr, address, call, const
+from mlfc.tir.expr import Buffer, Expr, Var, address, call, const, op
 from mlfc.tir.indexing import round_up
 from mlfc.tir.passes.packed_abi import dtype_fields
-from mlfc.tir.stmt import Evaluate, Function, Return, Stmt, seq
+from mlfc.tir.stmt import Evaluate, Function, If, Return, Stmt, seq
 
 _ARENA_ALIGNMENT = 16
 """TVM's stack allocator rounds the start of its arena, and each request, up to this."""
@@ -35,11 +36,16 @@ _ARENA_ALIGNMENT = 16
 
 def aot_executable(program: Program, printer: HostPrinter, options: Options) -> Executable:
     """The program as one main function over a planned workspace, behind the chosen interface."""
-    pools = plan_pools(program, options)
+    programs = program, *program.fallbacks
+    plans = [plan_pools(*pair) for pair in zip(programs, options.variants, strict=True)]
+    pools = [replace(same[0], size=max(x.size for x in same)) for same in zip(*plans, strict=True)]
     infos = _pool_infos(program, pools, options)
-    constants = printer.addresses(program.constants)
-    symbol = tvm_main_symbol if options.caller_owns_workspace else main_symbol
-    main = aot_main(program, symbol(options.name), pools, constants)
+    constants, stand_ins = shared_constants(programs)
+    addresses = printer.addresses(constants)
+    places = {buffer: addresses[stand_in] for buffer, stand_in in stand_ins.items()}
+    symbol = (tvm_main_symbol if options.caller_owns_workspace else main_symbol)(options.name)
+    mains = [aot_main(x, symbol, plan, places) for x, plan in zip(programs, plans, strict=True)]
+    main, *_ = callers = _dispatching(mains, options) if program.fallbacks else mains
     size = _stated_size(program, sum(pool.size for pool in pools), options)
     values = _interface_values(program, main, pools, options)
     stack: Stack = None, None
@@ -51,7 +57,8 @@ def aot_executable(program: Program, printer: HostPrinter, options: Options) -> 
     else:
         header = header_text(outline(program, options, size, infos, stack), options)
         entry = EntryFile("run", {**values, "header": header})
-    code = printer.code(entry, program.code, [main], program.constants)
+    kernels = {function: code for x in programs for function, code in x.code.items()}
+    code = printer.code(entry, kernels, callers, constants)
     names = [step.function.name for step in program.calls]
     buffers = tuple(
         BufferInfo(pool.offsets[x], x.nbytes, max(first, 0), min(last, len(names) - 1), number)
@@ -60,6 +67,15 @@ def aot_executable(program: Program, printer: HostPrinter, options: Options) -> 
         if x in pool.offsets
     )
     return Executable(code, size, kernel_infos(program.calls, names), buffers, infos, stack)
+
+
+def _dispatching(mains: Sequence[Function], options: Options) -> list[Function]:
+    """A function with their name that calls the one for this CPU, and then they, renamed."""
+    first, choice = mains[0], call(choice_symbol(options.name), INT32)
+    renamed = [replace(x, name=f"{x.name}_t{n}") for n, x in enumerate(mains)]
+    *better, last = (_forwarding(first.name, x.name, first.params).body for x in renamed)
+    cases = (If(op("eq", choice, n), body) for n, body in enumerate(better))
+    return [replace(first, body=seq(*cases, last)), *renamed]
 
 
 def _pool_infos(program: Program, pools: Sequence[Pool], options: Options) -> tuple[PoolInfo, ...]:
@@ -196,5 +212,6 @@ def _packed_interface(
     return EntryFile("packed", values, make_packed(functions, params, printer, options))
 
 
-def _forwarding(name: str, callee: str, params: Sequence[Buffer]) -> Function:
-    return Function(name, tuple(params), Return(call(callee, INT32, *map(address, params))))
+def _forwarding(name: str, callee: str, params: Sequence[Buffer | Var]) -> Function:
+    args = (address(x) if isinstance(x, Buffer) else x for x in params)
+    return Function(name, tuple(params), Return(call(callee, INT32, *args)))

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import partial
 
 from mlfc.codegen.constants import write_constants
 from mlfc.codegen.executors import host_executable
 from mlfc.codegen.llvm.accessors import with_llvm_accessors
+from mlfc.codegen.llvm.cpu_check import check_text, guarded, plainest
 from mlfc.codegen.llvm.elf import merged
 from mlfc.codegen.llvm.matrices import needed_features
 from mlfc.codegen.llvm.narrow import NarrowBody
@@ -27,6 +29,7 @@ from mlfc.codegen.render import render
 from mlfc.errors import UnsupportedError
 from mlfc.mlf import ALIGNMENT, Blob, Linkage
 from mlfc.support.threads import side_by_side
+from mlfc.target.probes import probe_for
 from mlfc.target.triples import has_threads, is_elf64, pointer_bytes
 from mlfc.tir.dtype import UINT8, Array
 from mlfc.tir.expr import Buffer, Expr, address
@@ -95,14 +98,17 @@ class LLVMBackend:
         constants: Mapping[Buffer, Array],
     ) -> Code:
         target, layout = self._target, plan_constants(constants, ALIGNMENT)
+        texts = [x.text for x in kernels.values()]
+        features = [needed_features(x, texts) for x in (target, *self._options.fallbacks)]
         files: dict[str, Blob] = {}
 
         def write_objects() -> None:
-            head = render(f"{entry.template}.ll", **entry.values)
-            first = self._compiled(_after(head, self.print(LoopModule(entry.functions))))
-            last = self._compiled(self.print(LoopModule(tuple(callers), (self._pool,))))
-            for number, parts in enumerate([[first], [*kernels.values(), last]]):
-                files[self._member(number)] = self._joined(self._member(number), parts)
+            # All but the kernels may run before the CPU has been checked.
+            plain = copy(self)
+            plain._target = plainest(target)
+            first, last = plain._around_kernels(entry, callers, features)
+            files[self._member(0)] = plain._joined(self._member(0), [first])
+            files[self._member(1)] = self._joined(self._member(1), [*kernels.values(), last])
             if has_threads(target.triple):
                 files[THREAD_POOL] = thread_pool_object(target.triple)
 
@@ -118,9 +124,24 @@ class LLVMBackend:
             member, start = None, 0
         # Python brings its own workspace and finds functions by symbol, so it needs no entry file.
         linked = tuple(x for x in tuple(files)[1:] if x != member)
-        features = needed_features(target, (x.text for x in kernels.values()))
-        linkage = Linkage(target.triple, features, linked, member, start)
+        common = tuple(x for x in features[0] if all(x in other for other in features))
+        linkage = Linkage(target.triple, common, linked, member, start)
         return Code(files, layout.size, linkage)
+
+    def _around_kernels(
+        self, entry: EntryFile, callers: Sequence[Function], features: Sequence[Sequence[str]]
+    ) -> tuple[KernelCode, KernelCode]:
+        """The entry file and the callers, which refuse a CPU that has none of those `features`."""
+        name, triple = self._options.name, self._target.triple
+
+        def printed(functions: Sequence[Function], *linked: Buffer) -> str:
+            if probe_for(triple, features[-1]):
+                functions = [guarded(x, name) for x in functions]
+            return self.print(LoopModule(tuple(functions), linked))
+
+        first = _after(render(f"{entry.template}.ll", **entry.values), printed(entry.functions))
+        last = _after(check_text(name, triple, features), printed(callers, self._pool))
+        return self._compiled(first), self._compiled(last)
 
     def _member(self, number: int) -> str:
         return f"codegen/host/lib/{self._options.file_stem}{number}.o"

@@ -22,15 +22,16 @@ class Fingerprint:
         self._folder: DataFolder | None = None
         self._stamps: dict[Path, object] = {}
         self.digest: str | None = None
-        """That of the model's own bytes. None if they cannot be had, or do not decide its code."""
+        """That of the model's own bytes. None if they cannot be had."""
+        self.decides_code = False
         # The reader says what is wrong with a source that is of no use.
         with suppress(Exception):
             if file := self._open(source):
                 with file:
                     data = file.read() if custom_domains else b""
-                    if not any(domain.encode() in data for domain in custom_domains):
-                        file.seek(0)
-                        self.digest = hashlib.file_digest(file, "sha256").hexdigest()
+                    file.seek(0)
+                    self.digest = hashlib.file_digest(file, "sha256").hexdigest()
+                    self.decides_code = not any(x.encode() in data for x in custom_domains)
 
     def data_digests(self, locations: Iterable[str]) -> dict[str, str | None]:
         """For each file of external data its hash, or None if the model cannot read it."""

@@ -20,10 +20,10 @@ class ModelEntry:
 
     def __init__(self, cache: Cache | None, source: object, *settings: object) -> None:
         self._cache, self._key = cache, ""
-        self._model = Fingerprint(source if cache else None)
+        self._model = Fingerprint(source)
         self._data: dict[str, str | None] = {}
         self._notes: Collection[notes.Note] = ()
-        if self._model.digest:
+        if cache and self._model.decides_code:
             with suppress(pickle.PicklingError, AttributeError, OSError, TypeError, ValueError):
                 self._key = _hash([self._model.digest, *settings])
 
@@ -40,9 +40,14 @@ class ModelEntry:
     @contextmanager
     def recording(self, locations: Collection[str]) -> Iterator[None]:
         """For the block that compiles the model, whose external data is at `locations`."""
-        self._data = self._model.data_digests(locations if self._key else ())
+        self._data = self._model.data_digests(locations)
         with notes.recording() as self._notes:
             yield
+
+    def digests(self, content: object) -> tuple[str, dict[str, str]]:
+        """The hashes of what is being recorded. `content` stands in for a pipe, which is spent."""
+        data = {name: digest for name, digest in self._data.items() if digest}
+        return self._model.digest or Fingerprint(content).digest or "", data
 
     def put(self, value: object) -> None:
         """Keep what the block made, unless a file changed under it."""

@@ -47,6 +47,23 @@ class ModelFile:
         """Its own file and those of the data, by their real paths."""
         return self.folder.files(self.locations) if self.folder else frozenset()
 
+    @property
+    def content(self) -> onnx.ModelProto:
+        return self.model
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        """What the model says about itself."""
+        fields = "producer_name", "producer_version", "domain", "model_version", "doc_string"
+        pairs = [(name, value) for name in fields if (value := getattr(self.model, name))]
+        pairs += [(x.key, x.value) for x in self.model.metadata_props]
+        return {_text(key): _text(value) for key, value in pairs}
+
+
+def _text(value: object) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | ModelFile
 

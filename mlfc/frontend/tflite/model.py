@@ -89,6 +89,8 @@ class LiteFile:
     signatures: tuple[tuple[str, int], ...] = ()
     """The name of each entry point, and the number of its graph."""
     content: bytes = field(default=b"", repr=False)
+    annotations: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    """What the model says about itself."""
     locations: ClassVar[frozenset[str]] = frozenset()
     """It has no external data."""
     rounding: ClassVar[str] = "tflite-micro"

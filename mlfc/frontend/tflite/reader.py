@@ -10,6 +10,7 @@ import tflite
 from flatbuffers.number_types import Int32Flags
 
 from mlfc.errors import Error, ModelError, UnsupportedError
+from mlfc.frontend.tflite.annotations import annotations_of
 from mlfc.frontend.tflite.flatbuffer import MISREAD, Flatbuffer, enum_names, flexbuffer_options
 from mlfc.frontend.tflite.model import LiteFile, LiteGraph, LiteOperator, TensorSpec
 from mlfc.frontend.tflite.tensors import TensorReader
@@ -59,7 +60,7 @@ class _Reader:
         expect(bool(graphs and graphs[0].outputs), "it has no graph with outputs")
         entries = file.tables(model, "SignatureDefs")
         signatures = tuple((_text(x.SignatureKey()), x.SubgraphIndex()) for x in entries)
-        return LiteFile(graphs, sources, signatures, file)
+        return LiteFile(graphs, sources, signatures, file, annotations_of(file, model))
 
     def _graph(self, graph: Any) -> LiteGraph:
         """What is unsupported in it is kept for later, so that operators are refused first."""

@@ -15,7 +15,6 @@ import pytest
 import mlfc
 from mlfc.errors import ArchiveError, InputError, UnsupportedError
 from mlfc.runtime.gpu import cuda
-from mlfc.runtime.model import Model, executor_for
 from tests.models import Net, assert_same, i64, normal, reference
 from tests.runtime.gpu.c_host import CHost
 from tests.runtime.gpu.double import CudaArray
@@ -140,7 +139,7 @@ def test_c_recovers_from_a_failed_check_and_leaves_the_outputs(cuda_target, tmp_
 def test_an_old_archive_waits_for_each_check(double, monkeypatch, tmp_path):
     module = mlfc.build(MODEL, target="cuda", executor="graph").module
     module = replace(module, device=replace(module.device, defers_checks=False))
-    refusals(model := Model(module, executor_for(module, 1)))
+    refusals(model := mlfc.load(mlfc.Library(module), threads=1))
     with traced(monkeypatch, tmp_path / "trace") as lines, pytest.raises(InputError):
         model.run(FEEDS | BAD_ROWS)
     assert [x.split()[0] for x in lines[3:]] == ["cuGraphLaunch", "cuStreamSynchronize"]
