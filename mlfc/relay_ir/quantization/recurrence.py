@@ -33,7 +33,7 @@ def integer_recurrence(layer: Recurrence, graph: Rewritten) -> FixedTensor | Non
         return None
     rows = layer._replace(cell=cell, projected=projected, states=states).over_time()
     # Each step adds at most 1 to the memory.
-    bound = min(max(bounds) + capacity(projected.shape[0]), MAX_FACTOR) + 2
+    bound = min(max(bounds) + capacity(layer.steps), MAX_FACTOR) + 2
     return FixedTensor(rows.buffer, 1 / ONE, math.ceil(bound * ONE))
 
 

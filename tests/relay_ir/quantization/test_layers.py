@@ -103,6 +103,15 @@ def test_every_target_gives_the_same_bits():
     distance(model, net.feeds, {*TARGETS, *enabled_devices()}, dims={"time": range(1, 12)})
 
 
+def test_an_open_batch_runs_in_integers(caplog):
+    net = Quantized(i8)
+    x = net.noise(6, 3, 9, declared=(6, "batch", 9))
+    y = net.q(net.GRU(x, net.matrix(1, 48, 9, 0), net.matrix(1, 48, 16, 1), hidden_size=16))
+    ours = run(net.model(), net.feeds, dims={"batch": range(1, 6)})[y]
+    assert np.abs(ours.astype(int) - reference(net.model(), net.feeds)[y]).max() <= 1
+    assert not caplog.messages
+
+
 def test_a_float_result_keeps_the_layer_in_float(caplog):
     net, (y, _, memory) = recurrent("LSTM", i8, 0, 5, name="cell")
     model = net.model(net.q(y), memory)

@@ -61,27 +61,22 @@ def recur(
     """
     (w, r, b, peepholes), (steps, batch, depth) = weights, x.shape
     (_, columns, size), cores, results = r.shape, current_builder().cores, []
+    if cores and is_dynamic(batch):
+        # With the steps end to end, a batch that is smaller than its room wastes no tile.
+        x = reshape(x, (steps * batch, depth))
     for n, direction in enumerate(directions):
         input_bias, bias = (_row(reshape(_row(b, n), (2, columns)), half) for half in range(2))
         own = _row(r, n), bias, peepholes and _row(peepholes, n)
         cell = Cell(*own, direction.activations, clip, _sharers(batch, lengths))
-        project = partial(_projected, transpose(_row(w, n), (1, 0)), input_bias)
+        projected = matmul(x, transpose(_row(w, n), (1, 0))) + input_bias
         start = [take(state, 0, range(n, n + 1)) for state in states]
-        layer = Recurrence(kind, direction, cell, project(x), start, lengths)
-        if cores and x.dtype == FLOAT32 and layer.projected.buffer.size:
-            # With the steps end to end, a batch that is smaller than its room wastes no tile.
-            dense = project(reshape(x, (steps * batch, depth))) if is_dynamic(batch) else None
-            rows = layer.in_blocks(cores, dense)
-        else:
-            rows = layer.over_time()
+        layer = Recurrence(kind, direction, cell, projected, start, lengths, steps)
+        is_tiled = x.dtype == FLOAT32 and projected.buffer.size
+        rows = layer.in_blocks(cores) if cores and is_tiled else layer.over_time()
         results.append(reshape(rows, (rows.shape[0], 1, batch, size)))
     y = concatenate([strided(rows, 0, len(states), steps) for rows in results], 1)
     finals = [concatenate([_row(rows, n) for rows in results], 0) for n in range(len(states))]
     return [y, *finals]
-
-
-def _projected(weights: Tensor, bias: Tensor, x: Tensor) -> Tensor:
-    return matmul(x, weights) + bias
 
 
 def _sharers(batch: int, lengths: Tensor | None) -> int:
@@ -105,14 +100,22 @@ class Recurrence(NamedTuple):
     direction: Direction
     cell: Cell
     projected: Tensor
+    """The input times its weights. Time and batch may be one axis."""
     states: Sequence[Tensor]
     lengths: Tensor | None
+    steps: int
+
+    def given(self, time: Expr, sequence: Expr, column: Expr) -> Expr:
+        """An element of `projected`."""
+        if self.projected.rank == 3:
+            return self.projected[time, sequence, column]
+        return self.projected[time * self.states[0].shape[1] + sequence, column]
 
     def over_time(self) -> Tensor:
         """The parts of the final state, then each step's output: one tensor, to save operands."""
-        kind, direction, cell, projected, states, lengths = self
+        kind, direction, cell, _, states, lengths, steps = self
         initial, sharers = concatenate(states, 0), cell.sharers
-        (steps, batch, _), (parts, _, size) = projected.shape, initial.shape
+        parts, batch, size = initial.shape
         result = (parts + steps, batch, size), initial.dtype
         with (
             procedure(result, meaning=self) as (code, (rows,)),
@@ -127,7 +130,7 @@ class Recurrence(NamedTuple):
             code.fill(state, state.shape, lambda i: initial[i[0], first + i[1], i[2]])
             with code.loop(length) as count:
                 time = length - 1 - count if direction.reverse else count
-                kind.step(cell, code, lambda n, column: projected[time, first + n, column], state)
+                kind.step(cell, code, lambda n, column: self.given(time, first + n, column), state)
                 with cell.units(code) as (n, j):
                     code.store(rows[parts + time, first + n, j], state[0, n, j])
             with code.loop(steps, start=length) as time, cell.units(code) as (n, j):
@@ -136,12 +139,9 @@ class Recurrence(NamedTuple):
                 code.store(rows[part, first + n, j], state[part, n, j])
         return rows
 
-    def in_blocks(self, cores: Cores, dense: Tensor | None) -> Tensor:
-        """What `over_time` gives, for a CPU. Threads take a block each, or share every step.
-
-        `dense` stands in for `projected`, and has one axis for both time and batch.
-        """
-        initial, (steps, batch, _) = concatenate(self.states, 0), self.projected.shape
+    def in_blocks(self, cores: Cores) -> Tensor:
+        """What `over_time` gives, for a CPU. Threads take a block each, or share every step."""
+        initial, steps, batch = concatenate(self.states, 0), self.steps, self.states[0].shape[1]
         sharing = _threads_in_a_step(self.cell.weights, batch, cores)
         apart = cores.count if sharing == 1 and capacity(batch) > 1 else 1
         room = min(ceil_div(capacity(batch), apart), _MAX_BLOCK)
@@ -157,7 +157,7 @@ class Recurrence(NamedTuple):
             first = number * size
             state = code.array((len(self.states), room, cell.size), initial.dtype, "state")
             block = _Block(self, code, first, op("min", batch - first, size), state, rows)
-            block.advance(initial, dense, tiled)
+            block.advance(initial, tiled)
         return rows
 
 
@@ -171,9 +171,9 @@ class _Block(NamedTuple):
     state: Buffer
     rows: Tensor
 
-    def advance(self, initial: Tensor, dense: Tensor | None, tiled: partial[TiledCell]) -> None:
-        (kind, direction, _, projected, _, _), code, first, count, state, rows = self
-        (steps, batch, _), (parts, _, size) = projected.shape, state.shape
+    def advance(self, initial: Tensor, tiled: partial[TiledCell]) -> None:
+        layer, code, first, count, state, rows = self
+        (kind, direction, *_, steps), (parts, _, size) = layer, state.shape
         with code.loops((parts, count, size), LoopKind.VECTORIZED) as (part, n, j):
             code.store(state[part, n, j], initial[part, first + n, j])
         longest = code.variable(ZERO, "longest")
@@ -190,18 +190,14 @@ class _Block(NamedTuple):
             def time(n: Expr) -> Expr:
                 return op("max", self._length(n) - 1 - step, 0) if direction.reverse else step
 
-            def given(n: Expr, column: Expr) -> Expr:
-                if dense is None:
-                    return projected[time(n), first + n, column]
-                return dense[time(n) * batch + first + n, column]
-
-            kind.step(tiled(sequences=self._going(step), step=step), code, given, state)
+            cell = tiled(sequences=self._going(step), step=step)
+            kind.step(cell, code, lambda n, j: layer.given(time(n), first + n, j), state)
             with code.loop(count) as n, code.when(step < self._length(n)):
                 self._put(parts + time(n), n, ZERO)
             self._finish(step + 1)
 
     def _length(self, n: Expr) -> Expr:
-        lengths, steps = self.layer.lengths, as_expr(self.layer.projected.shape[0])
+        lengths, steps = self.layer.lengths, as_expr(self.layer.steps)
         if lengths is None:
             return steps
         return op("min", op("max", cast(lengths[self.first + n], INDEX), 0), steps)
