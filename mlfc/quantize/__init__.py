@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from numbers import Real
@@ -12,12 +12,13 @@ from typing import NoReturn
 
 from numpy.typing import ArrayLike
 
-from mlfc.errors import InputError, OptionError, UnsupportedError
+from mlfc.errors import OptionError, UnsupportedError
 from mlfc.frontend import read_model
+from mlfc.frontend.onnx.quantizer.layers import dense_layers
 from mlfc.frontend.onnx.quantizer.mixed import MixedModel
 from mlfc.frontend.onnx.quantizer.ports import IntegerPorts
 from mlfc.frontend.onnx.quantizer.simplify import simplified, standardized
-from mlfc.frontend.onnx.quantizer.static import dense_layers, rounded_tensors, unrounded_nodes
+from mlfc.frontend.onnx.quantizer.static import rounded_tensors, unrounded_nodes
 from mlfc.frontend.onnx.quantizer.variants import FLOAT, Precision, Variants
 from mlfc.frontend.onnx.quantizer.weights import CompressedModel
 from mlfc.frontend.onnx.reader import ModelSource
@@ -25,15 +26,13 @@ from mlfc.frontend.onnx.reference import Model, is_quantized, self_contained
 from mlfc.frontend.tflite.model import LiteFile
 from mlfc.quantize.calibration import Calibration
 from mlfc.quantize.evaluation import Evaluation
+from mlfc.quantize.layers import check_layers, convolutions, matching
 from mlfc.quantize.ruin import ruin
-from mlfc.quantize.samples import Samples, held_out, labels_of, samples_in, warn_of_overlap
+from mlfc.quantize.samples import Data, Samples, held_out, labels_of, samples_in, warn_of_overlap
 from mlfc.quantize.search import Search
 from mlfc.support.files import refuse_overwriting, replacing, writing
-from mlfc.support.wording import first_few
 
 log = logging.getLogger("mlfc")
-
-_NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -88,73 +87,69 @@ def quantize(
 ) -> Quantized:
     """Quantise a float model. docs/quantizing.md describes the arguments."""
     _check_options(mode, bits, io, max_error)
-    if mode == "static" and calibration is None:
-        raise OptionError(
-            "static quantisation needs calibration samples; give them, or choose the mode "
-            '"dynamic" or "weights"'
-        )
-    if mode != "static" and evaluation is None:
-        calibration, evaluation = None, calibration
-    if calibration is None and evaluation is None and (labels is not None or max_error):
-        raise OptionError("labels and a bound on the error need evaluation samples; give those")
+    if mode != "static":
+        calibration, evaluation = None, calibration if evaluation is None else evaluation
+    _check_samples(mode, calibration, evaluation, are_needed=labels is not None or bool(max_error))
 
-    original, sources = _read(model)
-    float_bytes, skipped = original.ByteSize(), _convolutions(original, skip_conv_layers)
-    simple = standardized(original, plain_ports=io == "int8")
-    del original
-    known = [] if calibration is None else samples_in(simple, calibration, "calibration")
-    unseen = [] if evaluation is None else samples_in(simple, evaluation, "evaluation")
-    simple = simplified(simple, next(iter(known + unseen), None))
-    skipped += dense_layers(simple) if skip_dense_layers else []
-    skipped += _matching(simple, [skip_nodes] if isinstance(skip_nodes, str) else skip_nodes)
+    simple, sources = _read(model)
+    float_bytes, skipped = simple.ByteSize(), {*convolutions(simple, skip_conv_layers)}
+    simple = standardized(simple, plain_ports=io == "int8")
+    data = Data(
+        samples_in(simple, calibration, "calibration"),
+        samples_in(simple, evaluation, "evaluation"),
+        labels,
+    )
+    simple = simplified(simple, next(iter(data.calibration or data.evaluation), None))
+    skipped.update(matching(simple, skip_nodes), dense_layers(simple) if skip_dense_layers else ())
 
     variants: Variants
-    ports = None
     if mode == "static":
-        unrounded = unrounded_nodes(simple, skipped)
-        seen = Calibration(simple, rounded_tensors(simple, unrounded), known)
-        numbers = list(seen.samples)
-        if evaluation is None:
-            held = held_out(numbers)
-            unseen = [seen.samples[number] for number in held]
-            labels = None if labels is None else labels_of(labels, held, len(known))
-            numbers = sorted({*numbers} - {*held}) or numbers
-        known, ranges = [seen.samples[number] for number in numbers], seen.ranges(numbers)
-        variants = MixedModel(simple, ranges, seen.sizes, unrounded)
-        ports = IntegerPorts(variants.model({}), ranges) if io == "int8" else None
+        variants, ports, data = _calibrated(simple, data, skipped, io)
     else:
-        known, variants = [], CompressedModel(simple, bits=bits, dynamic=mode == "dynamic")
-    _check_layers(simple, variants, skipped)
-    floats = dict.fromkeys(skipped, FLOAT)
-    if not unseen:
+        variants, ports = CompressedModel(simple, bits=bits, dynamic=mode == "dynamic"), None
+    check_layers(simple, variants, skipped)
+    if not data.evaluation:
         log.warning("the model's error has not been measured; give evaluation samples")
-        return Quantized(variants.model(floats).SerializeToString(), float_bytes, _sources=sources)
+        result = variants.model(dict.fromkeys(skipped, FLOAT))
+        return Quantized(result.SerializeToString(), float_bytes, _sources=sources)
 
-    judge = Evaluation(simple, unseen, labels)
+    judge = Evaluation(simple, data.evaluation, data.labels)
     if evaluation is None:
-        _check_saturation(judge)
-    if evaluation is not None or len(known) == 1:
-        warn_of_overlap(known, unseen)
+        judge.check_saturation()
     search = Search(variants, frozenset(skipped), ports, judge, float_bytes)
     widened = search.within(max_error) if max_error else {}
     precisions = {name: x.name for name, x in widened.items()}
-    result, figures = variants.model(precisions | floats), search.measure(precisions)
-    plain = result if ports else None
-    if cause := None if max_error else ruin(simple, (mode, bits), figures, judge, known, plain):
-        log.warning("the quantised model is not fit for use, with an error of %.2g", figures.worst)
+    figures = search.measure(precisions)
     return Quantized(
-        (ports.attached(result) if ports else result).SerializeToString(),
+        search.model(precisions).SerializeToString(),
         float_bytes,
-        samples=len(unseen),
+        samples=len(data.evaluation),
         output_errors=figures.errors,
         accuracy=figures.accuracy,
         float_accuracy=judge.float_accuracy,
         agreement=figures.agreement,
         widened=widened,
-        ruin=cause,
+        ruin=None if max_error else ruin(simple, (mode, bits), search, figures, data),
         _gains=partial(search.gains, precisions),
         _sources=sources,
     )
+
+
+def _calibrated(
+    model: Model, data: Data, skipped: Collection[str], io: str
+) -> tuple[MixedModel, IntegerPorts | None, Data]:
+    """The static variants, their ports, and the data with some held out if need be."""
+    unrounded = unrounded_nodes(model, skipped)
+    seen = Calibration(model, rounded_tensors(model, unrounded), data.calibration)
+    held = [] if data.evaluation else held_out(list(seen.samples))
+    used = sorted(seen.samples.keys() - held) or held
+    labels = labels_of(data.labels, held, len(data.calibration)) if held else data.labels
+    result = Data(seen.numbered(used), data.evaluation or seen.numbered(held), labels)
+    if data.evaluation or used == held:
+        warn_of_overlap(result)
+    ranges = seen.ranges(used)
+    variants = MixedModel(model, ranges, seen.sizes, unrounded)
+    return variants, IntegerPorts(variants.model({}), ranges) if io == "int8" else None, result
 
 
 def _check_options(mode: str, bits: int, io: str, max_error: float | None) -> None:
@@ -174,6 +169,18 @@ def _check_options(mode: str, bits: int, io: str, max_error: float | None) -> No
         raise OptionError(f'the mode "{mode}" computes in floats; for int8 ports choose "static"')
 
 
+def _check_samples(
+    mode: str, calibration: Samples | None, evaluation: Samples | None, *, are_needed: bool
+) -> None:
+    if mode == "static" and calibration is None:
+        raise OptionError(
+            "static quantisation needs calibration samples; give them, or choose the mode "
+            '"dynamic" or "weights"'
+        )
+    if are_needed and calibration is None and evaluation is None:
+        raise OptionError("labels and a bound on the error need evaluation samples; give those")
+
+
 def _read(source: ModelSource) -> tuple[Model, frozenset[Path]]:
     if isinstance(file := read_model(source), LiteFile):
         _refuse_tflite(file)
@@ -190,43 +197,3 @@ def _refuse_tflite(file: LiteFile) -> NoReturn:
         "mlfc quantises ONNX models, and this one is TFLite; convert its source again with a "
         "representative_dataset for TFLite's converter, or export that source to ONNX"
     )
-
-
-def _convolutions(model: Model, numbers: Iterable[int]) -> list[str]:
-    names = dict(enumerate(x.name for x in model.graph.node if x.op_type == "Conv"))
-    try:
-        return [names[number] for number in numbers]
-    except (KeyError, TypeError):
-        raise OptionError(
-            f"cannot skip the convolutions {numbers!r}: the model has {len(names)}; give a list of "
-            "their numbers, counted from 0"
-        ) from None
-
-
-def _matching(model: Model, patterns: Iterable[str]) -> Iterator[str]:
-    for text in patterns:
-        nodes = model.graph.node
-        found = [x.name for x in nodes if text == x.op_type or f"{x.name}/".startswith(f"{text}/")]
-        if not found:
-            raise OptionError(f"no node to skip matches {text!r}; give a name or an operator")
-        yield from found
-
-
-def _check_layers(model: Model, variants: Variants, skipped: Collection[str]) -> None:
-    if not variants.layers:
-        operators = list(dict.fromkeys(x.op_type for x in model.graph.node))
-        raise UnsupportedError(
-            "the model has nothing to quantise: no convolution, dense or recurrent layer is among "
-            f"its operators ({first_few(operators, _NAMES_SHOWN)}); compile it as it is"
-        )
-    if not variants.layers.keys() - {*skipped}:
-        raise UnsupportedError("the model has nothing to quantise but what is skipped; skip less")
-
-
-def _check_saturation(judge: Evaluation) -> None:
-    if judge.is_saturated():
-        raise InputError(
-            "the calibration samples cannot be typical, since the float model's softmax gives "
-            "exactly 0 or 1 for most, as it does for inputs that are not normalised; scale them as "
-            "in training, or if they are right give evaluation samples too"
-        )

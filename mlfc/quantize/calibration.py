@@ -46,6 +46,10 @@ class Calibration:
         for number in {*outliers} & {*self._outliers()}:
             del self.samples[number]
 
+    def numbered(self, numbers: Iterable[int]) -> list[Arrays]:
+        """Those samples."""
+        return [self.samples[number] for number in numbers]
+
     def ranges(self, numbers: Iterable[int]) -> Ranges:
         """The ranges that cover those samples, and zero."""
         ends = self._ends[list(numbers)]

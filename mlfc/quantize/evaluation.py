@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from mlfc.errors import InputError
 from mlfc.frontend.onnx.quantizer.ports import IntegerPorts
 from mlfc.frontend.onnx.reference import Model, reference_runner
 from mlfc.support.accuracy import Outputs, accuracy, all_choices
@@ -21,7 +22,7 @@ class Figures(NamedTuple):
     """How a model compares with the float one."""
 
     errors: Mapping[str, float]
-    """By output."""
+    """By output. It is at least the share of runs in which the output has another shape."""
     score_error: float
     """The worst among the float outputs, if there are any. Labels change only in whole steps."""
     accuracy: float | None
@@ -49,20 +50,24 @@ class Evaluation:
         return result
 
     def measure(self, model: Model, ports: IntegerPorts | None = None) -> Figures:
-        """The figures of a model, which is given those ports first."""
+        """The figures of a model, which may have those ports."""
+        run = reference_runner(model)
         if ports:
-            run = reference_runner(ports.attached(model))
             results = [ports.dequantized(run(ports.quantized(x))) for x in self.samples]
         else:
-            results = [*map(reference_runner(model), self.samples)]
-        errors, scores = {}, []
+            results = [*map(run, self.samples)]
+        errors, of_floats, of_labels = {}, list[float](), list[float]()
         for name in self._expected[0]:
-            exact, actual = (_elements(runs, name) for runs in (self._expected, results))
-            errors[name] = _error(exact, actual)
-            scores += [errors[name]] * (exact.dtype.kind == "f")
+            runs = ([_as_array(y[name]) for y in x] for x in (self._expected, results))
+            pairs = list(zip(*runs, strict=True))
+            # How many boxes a detector gives, for one, depends on its scores.
+            alike = [(x.ravel(), y.ravel()) for x, y in pairs if x.shape == y.shape]
+            error = _error(*map(np.concatenate, zip(*alike, strict=True))) if alike else 0.0
+            errors[name] = max(error, 1 - len(alike) / len(pairs))
+            (of_floats if pairs[0][0].dtype.kind == "f" else of_labels).append(error)
         return Figures(
             errors,
-            max(scores or errors.values()),
+            max(of_floats or of_labels),
             None if self._labels is None else accuracy(results, self._labels),
             self._agreement(results),
         )
@@ -71,7 +76,9 @@ class Evaluation:
         if not self._is_classifier():
             return None
         exact, actual = all_choices(self._expected), all_choices(results)
-        return None if exact is None or actual is None else 1 - _error(exact, actual)
+        if exact is None or actual is None or exact.shape != actual.shape:
+            return None
+        return float(np.mean(exact == actual))
 
     def _is_classifier(self) -> bool:
         """One gives labels, a probability, or a row of scores that is no copy of its input."""
@@ -83,15 +90,19 @@ class Evaluation:
             return "Sigmoid" in self._operators
         return row.ndim == 1 and all(x.shape != first.shape for x in self.samples[0].values())
 
-    def is_saturated(self) -> bool:
-        """Whether the float model's softmax is all 0 and 1, which any rounding would reproduce."""
+    def check_saturation(self) -> None:
+        """Refuses samples on which the softmax is all 0 and 1, as any rounding would make it."""
         for name in self._expected[0] if "Softmax" in self._operators else ():
             arrays = [_as_array(run[name]) for run in self._expected]
             if all(x.dtype.kind == "f" and x.ndim and x.size and x.shape[-1] > 1 for x in arrays):
                 best = np.concatenate([np.sort(x)[..., -2:].reshape(-1, 2) for x in arrays])
                 if np.mean((best[:, 1] == 1) & (abs(best[:, 0]) < _SATURATED)) > 0.5:
-                    return True
-        return False
+                    raise InputError(
+                        "the calibration samples cannot be typical, since the float model's "
+                        "softmax gives exactly 0 or 1 for most, as it does for inputs that are not "
+                        "normalised; scale them as in training, or if they are right give "
+                        "evaluation samples too"
+                    )
 
 
 def _as_array(output: Any) -> NDArray[Any]:
@@ -103,14 +114,8 @@ def _as_array(output: Any) -> NDArray[Any]:
     return np.concatenate([np.ravel(x) for x in output])
 
 
-def _elements(runs: Sequence[Outputs], name: str) -> NDArray[Any]:
-    return np.concatenate([_as_array(run[name]).ravel() for run in runs])
-
-
 def _error(exact: NDArray[Any], actual: NDArray[Any]) -> float:
     """Of floats, the difference's norm over the exact one. Of others, the share that differs."""
-    if exact.shape != actual.shape:
-        return math.inf
     if exact.dtype.kind != "f":
         return float(np.count_nonzero(exact != actual) / (exact.size or 1))
     finite = np.isfinite(exact)

@@ -1,45 +1,46 @@
 """Tells whether quantising has ruined a model, and finds what would not."""
 
-from collections.abc import Sequence
+import logging
+from dataclasses import replace
 
 import numpy as np
 
 from mlfc.frontend.onnx.quantizer.weights import CompressedModel
 from mlfc.frontend.onnx.reference import Model
 from mlfc.quantize.evaluation import Evaluation, Figures
-from mlfc.support.arrays import Arrays
+from mlfc.quantize.samples import Data
+from mlfc.quantize.search import Search
+
+log = logging.getLogger("mlfc")
 
 _RUINOUS_ERROR = 1 / 3
 _RUINOUS_LOSS = 0.1
 _FEWEST_MISTAKES = 5
 """A loss of accuracy counts only if it is more than the luck of a few samples."""
 _OTHER_SCALE = 4
-_MODES = (("static", 8), ("dynamic", 4), ("weights", 4), ("dynamic", 8), ("weights", 8))
-"""From the least exact. Only the last two are tried as remedies."""
+_UNLIKE_SIZES = 32
+_REMEDIES = (("dynamic", 8), ("weights", 8))
+"""The modes and bits to try, from the less exact."""
 
 
 def ruin(
-    model: Model,
-    mode: tuple[str, int],
-    figures: Figures,
-    judge: Evaluation,
-    calibration: Sequence[Arrays],
-    float_ports: Model | None,
+    model: Model, mode: tuple[str, int], search: Search, figures: Figures, data: Data
 ) -> str | None:
-    """The damage, its cause and the remedy, if that mode and bits have ruined the float model.
-
-    `float_ports` is the same quantised model with float ports, if it was given integer ones.
-    """
+    """The damage, its cause and the remedy, if that mode and bits have ruined the float model."""
+    judge = search.evaluation
     if not (damage := _damage(figures, judge)):
         return None
-    if float_ports and not _damage(judge.measure(float_ports), judge):
+    log.warning("the quantised model is not fit for use, with an error of %.2g", figures.worst)
+    if search.ports and not _damage(replace(search, ports=None).measure({}), judge):
         return (
             f"int8 ports ruin this model: {damage}. A port has one scale, so bring its features to "
             'like sizes before they reach the model, or keep the ports "float32"'
         )
-    remedy = _mismatch(calibration, judge.samples) or _better_mode(model, mode, judge)
-    bound = "a bound on the error (max_error, --max-error) keeps the worst layers wider"
-    return f"quantising ruins this model: {damage}. {remedy}; {bound}"
+    causes = [_other_scale(data) or _better_mode(model, mode, judge), _unlike_features(data)]
+    return (
+        f"quantising ruins this model: {damage}. {''.join(causes)}A bound on the error (max_error, "
+        "--max-error) keeps the worst layers wider"
+    )
 
 
 def _damage(figures: Figures, judge: Evaluation) -> str | None:
@@ -52,27 +53,42 @@ def _damage(figures: Figures, judge: Evaluation) -> str | None:
     return None
 
 
-def _mismatch(calibration: Sequence[Arrays], evaluation: Sequence[Arrays]) -> str | None:
-    for name, array in calibration[0].items() if calibration else ():
+def _other_scale(data: Data) -> str:
+    for name, array in data.calibration[0].items() if data.calibration else ():
         if array.dtype.kind == "f":
             ours, theirs = (
                 max(float(np.nanmax(np.abs(x[name]), initial=0)) for x in samples)
-                for samples in (calibration, evaluation)
+                for samples in (data.calibration, data.evaluation)
             )
             if max(ours, theirs) > _OTHER_SCALE * min(ours, theirs):
                 return (
                     f"The input {name!r} reaches {ours:.3g} in calibration and {theirs:.3g} in "
-                    "evaluation, so prepare both alike"
+                    "evaluation, so prepare both alike. "
                 )
-    return None
+    return ""
+
+
+def _unlike_features(data: Data) -> str:
+    for name, array in data.evaluation[0].items():
+        if array.dtype.kind == "f" and array.ndim == 2:
+            sizes = [np.nan_to_num(abs(x[name])).max(0, initial=0) for x in data.evaluation]
+            if len({x.shape for x in sizes}) > 1:
+                continue
+            most, usual = np.max(sizes, initial=0), np.median(np.max(sizes, axis=0))
+            if most > _UNLIKE_SIZES * usual > 0:
+                return (
+                    f"Most features of {name!r} stay under {usual:.3g} while one reaches "
+                    f"{most:.3g}, so scale them to like sizes, as a StandardScaler does. "
+                )
+    return ""
 
 
 def _better_mode(model: Model, mode: tuple[str, int], judge: Evaluation) -> str:
-    for name, bits in _MODES[max(_MODES.index(mode) + 1, len(_MODES) - 2) :]:
+    for name, bits in _REMEDIES[_REMEDIES.index(mode) + 1 :] if mode in _REMEDIES else _REMEDIES:
         variants = CompressedModel(model, bits=bits, dynamic=name == "dynamic")
         if variants.layers and not _damage(figures := judge.measure(variants.model({})), judge):
             return (
                 f'The mode "{name}" in {bits} bits (--mode {name}) works, with an error of '
-                f"{figures.score_error:.1%}"
+                f"{figures.score_error:.1%}. "
             )
-    return "No other mode does better"
+    return ""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,20 @@ _FLAT_ELEMENTS = 16
 """An input of as many values, all equal, is no accident."""
 
 
-def samples_in(model: Model, data: Samples, purpose: str) -> list[Arrays]:
+@dataclass(frozen=True)
+class Data:
+    """The inputs of each run, by what they are for."""
+
+    calibration: Sequence[Arrays]
+    evaluation: Sequence[Arrays]
+    labels: ArrayLike | None
+    """Of the evaluation samples, or while there are none of the calibration samples."""
+
+
+def samples_in(model: Model, data: Samples | None, purpose: str) -> list[Arrays]:
     """One set of inputs for each run. `purpose` names the data in messages."""
+    if data is None:
+        return []
     batches: list[Any] = [data]
     if isinstance(data, Iterator | list | tuple):
         items = list(data)
@@ -41,7 +54,7 @@ def samples_in(model: Model, data: Samples, purpose: str) -> list[Arrays]:
 
 def _split(model: Model, batch: Any, purpose: str) -> list[Arrays]:
     names = [info.name for info in model.graph.input]
-    given = named(batch if isinstance(batch, Mapping) else {UNNAMED: batch}, names)
+    given = _by_input(batch, names)
     imputes = any(node.op_type == "Imputer" for node in model.graph.node)
     columns = {}
     for info in model.graph.input:
@@ -56,18 +69,27 @@ def _split(model: Model, batch: Any, purpose: str) -> list[Arrays]:
         else:
             array = converted(given[name], dtype, name)
             if (np.isinf(array) if imputes else ~np.isfinite(array)).any():
-                raise InputError(f"the samples of {name!r} hold NaN or infinity; leave those out")
+                raise InputError(
+                    f"the {purpose} samples of {name!r} hold NaN or infinity; leave those out"
+                )
         shape = [dim.dim_value if dim.dim_value > 0 else None for dim in declared.shape.dim]
         if not declared.HasField("shape"):
             shape = [None] * array.ndim
         if (parts := unstacked(array, shape)) is None:
             wanted = ", ".join(str(extent or "?") for extent in shape)
             raise InputError(
-                f"the samples of {name!r} have the shape {list(array.shape)}, but the model takes "
-                f"[{wanted}]; stack them along the first axis"
+                f"the {purpose} samples of {name!r} have the shape {list(array.shape)}, but the "
+                f"model takes [{wanted}]; stack them along the first axis"
             )
         columns[name] = parts
     return rows_of(columns)
+
+
+def _by_input(batch: Any, names: Sequence[str]) -> Mapping[str, Any]:
+    """skl2onnx makes an input of each column of a DataFrame."""
+    if hasattr(batch, "columns") and {*names} <= {*batch.columns}:
+        return {name: as_array(batch[name], name).reshape(-1, 1) for name in names}
+    return named(batch if isinstance(batch, Mapping) else {UNNAMED: batch}, names)
 
 
 def _sameness(samples: Sequence[Arrays]) -> str | None:
@@ -85,15 +107,15 @@ def _content(sample: Arrays) -> tuple[object, ...]:
     return tuple(tuple(x.flat) if x.dtype == object else x.tobytes() for x in sample.values())
 
 
-def warn_of_overlap(calibration: Sequence[Arrays], evaluation: Sequence[Arrays]) -> None:
+def warn_of_overlap(data: Data) -> None:
     """Says so if the figures will come from samples that calibration has seen."""
-    seen = set(map(_content, calibration))
-    if count := sum(_content(x) in seen for x in evaluation):
+    seen = set(map(_content, data.calibration))
+    if count := sum(_content(x) in seen for x in data.evaluation):
         log.warning(
             "calibration has seen %d of the %d samples that are measured, so the errors may be too "
             "low; give others for evaluation",
             count,
-            len(evaluation),
+            len(data.evaluation),
         )
 
 
@@ -103,8 +125,10 @@ def held_out(numbers: Sequence[int]) -> list[int]:
     return sorted(np.random.default_rng(0).choice(numbers, count, replace=False).tolist())
 
 
-def labels_of(labels: ArrayLike, numbers: Sequence[int], total: int) -> NDArray[Any]:
+def labels_of(labels: ArrayLike | None, numbers: Sequence[int], total: int) -> NDArray[Any] | None:
     """The labels of some among `total` runs, each of which may take a batch."""
+    if labels is None:
+        return None
     array = np.atleast_1d(as_array(labels, "labels"))
     if len(array) % total:
         raise InputError(

@@ -10,6 +10,7 @@ from itertools import pairwise
 from mlfc.errors import OptionError
 from mlfc.frontend.onnx.quantizer.ports import IntegerPorts
 from mlfc.frontend.onnx.quantizer.variants import FLOAT, Precision, Precisions, Variants
+from mlfc.frontend.onnx.reference import Model
 from mlfc.quantize.evaluation import Evaluation, Figures
 
 log = logging.getLogger("mlfc")
@@ -25,7 +26,7 @@ _LAYER_COST = 256
 
 @dataclass(frozen=True)
 class Search:
-    """The variants of a model, in which the `skipped` layers are always float."""
+    """Measures the variants of a model, in which the `skipped` layers are always float."""
 
     variants: Variants
     skipped: frozenset[str]
@@ -37,10 +38,14 @@ class Search:
     def layers(self) -> Mapping[str, list[Precision]]:
         return {x: y for x, y in self.variants.layers.items() if x not in self.skipped}
 
+    def model(self, precisions: Precisions) -> Model:
+        """The model with those precisions, and its ports."""
+        model = self.variants.model({**precisions, **dict.fromkeys(self.skipped, FLOAT)})
+        return self.ports.attached(model) if self.ports else model
+
     def measure(self, precisions: Precisions, evaluation: Evaluation | None = None) -> Figures:
         """The figures with those precisions, by default on all the samples."""
-        model = self.variants.model({**precisions, **dict.fromkeys(self.skipped, FLOAT)})
-        return (evaluation or self.evaluation).measure(model, self.ports)
+        return (evaluation or self.evaluation).measure(self.model(precisions), self.ports)
 
     @cached_property
     def _ranking(self) -> Evaluation:

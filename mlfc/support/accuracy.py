@@ -79,7 +79,9 @@ def _choices(runs: Sequence[Outputs], expected: int | None = None) -> _Choices |
         has_rows = scores is not None and len(scores) == len(chosen)
         # Integers that follow the scores and do not match their rows are something else.
         if chosen.size and (has_rows or name == arrays[0]):
-            return _Choices(chosen, keys, count if has_rows else None)
+            # Each class may have an output of its own.
+            is_whole = has_rows and (maps or len(scored) == 1)
+            return _Choices(chosen, keys, count if is_whole else None)
     if scores is None or count is None:
         return None
     best = _best(scores)

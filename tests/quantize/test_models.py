@@ -1,5 +1,7 @@
 """`mlfc.quantize` on transformers, scikit-learn's pipelines and operators of the user's."""
 
+from collections import UserDict
+
 import numpy as np
 import onnx
 import pytest
@@ -112,6 +114,29 @@ def test_a_pipeline_with_int8_ports(caplog):
     assert result.accuracy > 0.9
     model = to_onnx(make_pipeline(StandardScaler(), mlp()).fit(UNLIKE, KINDS), x[:1])
     assert "int8 ports ruin" in mlfc.quantize(model, calibration=UNLIKE, io="int8").ruin
+
+
+def test_an_output_for_each_class():
+    pipeline = make_pipeline(StandardScaler(), LogisticRegression()).fit(UNLIKE, KINDS)
+    model = to_onnx(pipeline, UNLIKE[:1], options={"zipmap": "columns"})
+    result = mlfc.quantize(model, calibration=UNLIKE[::2], evaluation=UNLIKE, labels=KINDS)
+    assert result.float_accuracy == pipeline.score(UNLIKE, KINDS)
+
+
+def test_the_columns_of_a_data_frame_are_inputs():
+    class Frame(UserDict):
+        columns = ("a", "b")
+
+    net, (a, b) = Net(), normal(2, 20, 1)
+    net.MatMul(net.Concat(net.input(a[:1], "a"), net.input(b[:1], "b"), axis=1), normal(2, 3))
+    forms = [Frame(a=a.ravel(), b=b.ravel()), {"a": a, "b": b}]
+    assert len({mlfc.quantize(net.model(), calibration=x).model for x in forms}) == 1
+
+
+def test_features_of_unlike_sizes_are_named_as_the_cause():
+    net = Net()
+    net.MatMul(net.input(UNLIKE[:1], "x"), normal(4, 3) / np.float32([[1000], [1], [0.01], [1]]))
+    assert "so scale them" in mlfc.quantize(net.model(), calibration=UNLIKE).ruin
 
 
 def test_a_regressor_has_an_error_and_no_agreement():

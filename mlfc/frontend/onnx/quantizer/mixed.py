@@ -2,6 +2,7 @@
 
 A *rounding* is a QuantizeLinear and its DequantizeLinear. It serves the layers that read it, across
 operators that only move values. Where anything else reads it, it serves the layer that made it.
+One that serves no quantised layer is dropped.
 """
 
 from collections import defaultdict
@@ -11,14 +12,8 @@ import numpy as np
 from onnx import TensorProto
 
 from mlfc.frontend.onnx.quantizer.editing import CONTRIBUTED, Draft, Node, readers_of
-from mlfc.frontend.onnx.quantizer.static import (
-    COMPUTING,
-    MOVING,
-    PRODUCTS,
-    Ranges,
-    restore_constants,
-    to_qdq,
-)
+from mlfc.frontend.onnx.quantizer.layers import PRODUCTS
+from mlfc.frontend.onnx.quantizer.static import COMPUTING, MOVING, Ranges, restore_constants, to_qdq
 from mlfc.frontend.onnx.quantizer.variants import FLOAT, Precision, Precisions
 from mlfc.frontend.onnx.reference import Model
 
@@ -58,7 +53,7 @@ class MixedModel:
             if precisions.get(node.name) == FLOAT:
                 restore_constants(draft, node, self._original)
             wanted = {precisions.get(name) for name in self._served.get(node.name, ())}
-            if wanted == {FLOAT}:
+            if node.name in self._served and wanted <= {FLOAT}:
                 exact |= {x.output[0]: node.input[0] for x in readers[node.output[0]]}
             elif "int16" in wanted:
                 self._widen(draft, [node, *readers[node.output[0]]])

@@ -1,13 +1,15 @@
 """Brings a model to the form that the quantisers work on: float32 layers with constant weights."""
 
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper, version_converter
 
+from mlfc.errors import UnsupportedError
 from mlfc.frontend.onnx.protos import initializers
 from mlfc.frontend.onnx.quantizer.editing import Draft, Node, attributes_of
 from mlfc.frontend.onnx.reference import (
@@ -19,7 +21,7 @@ from mlfc.frontend.onnx.reference import (
 )
 from mlfc.frontend.onnx.registered import described, registered_nodes
 from mlfc.frontend.onnx.schemas import ML, domain_of, opsets_of
-from mlfc.frontend.onnx.structure import names_read, output_names, subgraphs
+from mlfc.frontend.onnx.structure import names_read, output_names, refuse_unsupported, subgraphs
 from mlfc.support.arrays import Arrays
 
 _PER_CHANNEL_OPSET = 13
@@ -62,13 +64,14 @@ def simplified(model: Model, sample: Arrays | None) -> Model:
         return model
     opaque = [x for x in model.graph.node if x.name in registered or x.domain == ML]
     given = [name for node in opaque for name in node.output if name]
-    results = reference_runner(with_outputs(model, given))(sample) if given and sample else {}
-    types = {x: described(x, y) for x, y in results.items() if isinstance(y, np.ndarray)}
-    cut = _without(model, registered, types)
-    _declare(cut, types.values())
-    draft = Draft(_folded(cut))
-    for node in draft.nodes:
-        _flatten_bias(draft, node)
+    with _naming_unknown_operators(model):
+        results = reference_runner(with_outputs(model, given))(sample) if given and sample else {}
+        types = {x: described(x, y) for x, y in results.items() if isinstance(y, np.ndarray)}
+        cut = _without(model, registered, types)
+        _declare(cut, types.values())
+        draft = Draft(_folded(cut))
+    for node in list(draft.nodes):
+        _give_plain_bias(draft, node)
     draft.constants = {x.name: x for x in model.graph.initializer} | draft.constants
     draft.inputs, draft.outputs = list(model.graph.input), list(model.graph.output)
     draft.nodes += registered.values()
@@ -77,16 +80,38 @@ def simplified(model: Model, sample: Arrays | None) -> Model:
     return result
 
 
+@contextmanager
+def _naming_unknown_operators(model: Model) -> Iterator[None]:
+    """If onnxruntime fails on a model that mlfc would refuse too, ours is the better message."""
+    try:
+        yield
+    except UnsupportedError:
+        refuse_unsupported(model, {(ML, x.op_type) for x in model.graph.node if x.domain == ML})
+        raise
+
+
 def _declare(model: Model, types: Iterable[onnx.ValueInfoProto]) -> None:
     ports = {x.name for x in (*model.graph.input, *model.graph.output)}
     model.graph.value_info.extend(x for x in types if x.name not in ports)
 
 
-def _flatten_bias(draft: Draft, node: Node) -> None:
-    """onnxruntime's quantiser fails on a bias that is a matrix of one row."""
-    if node.op_type == "Gemm" and (name := "".join(node.input[2:])) in draft.constants:
-        bias = draft.array(name)
-        node.input[2] = draft.constant(f"{name}/flat", bias[0]) if bias.shape[:-1] == (1,) else name
+def _give_plain_bias(draft: Draft, node: Node) -> None:
+    """onnxruntime's quantiser loses a Gemm's `beta`, and takes only a bias for each column."""
+    if node.op_type != "Gemm" or (name := "".join(node.input[2:])) not in draft.constants:
+        return
+    given, result, weights = attributes_of(node), node.output[0], draft.constants.get(node.input[1])
+    bias = draft.array(name)
+    bias = (bias * given.get("beta", 1)).astype(bias.dtype)
+    node.ClearField("attribute")
+    node.attribute.extend(helper.make_attribute(*x) for x in given.items() if x[0] != "beta")
+    if weights and bias.shape[:-1] in ((), (1,)):
+        row = np.broadcast_to(bias.ravel(), weights.dims[0 if given.get("transB") else 1])
+        node.input[2] = draft.constant(f"{result}/bias", row)
+    else:
+        del node.input[2]
+        node.output[0] = f"{result}/product"
+        terms = [node.output[0], draft.constant(f"{result}/bias", bias)]
+        draft.add("Add", terms, result, name=f"{node.name}/bias")
 
 
 def _folded(model: Model) -> Model:

@@ -7,21 +7,21 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, TensorProto, numpy_helper, shape_inference
+from onnx import GraphProto, TensorProto, helper, numpy_helper, shape_inference
 
 from mlfc.frontend.onnx.protos import initializers
 from mlfc.frontend.onnx.quantizer.editing import Draft, Node, readers_of
+from mlfc.frontend.onnx.quantizer.layers import PRODUCTS, RECURRENT, channel_axes
 from mlfc.frontend.onnx.reference import Model, using_onnxruntime
 from mlfc.support.forking import fork_waits
 
 Ranges = Mapping[str, tuple[float, float]]
 """By tensor, the least and the greatest value that its integers must cover."""
 
-RECURRENT = ("LSTM", "GRU", "RNN")
-PRODUCTS = ("Conv", "Gemm", "MatMul")
 _ARITHMETIC = ("Add", "Sub", "Mul")
+_CLIPPING = ("Relu", "Clip")
 MOVING = (
-    *("Relu", "Clip", "MaxPool", "Concat", "Flatten", "Pad", "Reshape", "Resize", "Slice"),
+    *(*_CLIPPING, "MaxPool", "Concat", "Flatten", "Pad", "Reshape", "Resize", "Slice"),
     *("Identity", "Split", "Squeeze", "Transpose", "Unsqueeze"),
 )
 """Operators that only move or choose among values, at whatever precision those have."""
@@ -34,15 +34,6 @@ COMPUTING = (
 _MASKED = -10_000
 _FIRST_EXACT_INPUT = {**dict.fromkeys(RECURRENT, 3), "LayerNormalization": 1}
 """From there on, constants are biases and the like. Compiling gives those 32 bits in any case."""
-
-
-def dense_layers(model: Model) -> list[str]:
-    """The products with constant weights, and the additions of their biases."""
-    weights, nodes = initializers(model.graph).keys(), model.graph.node
-    weighted = [node for node in nodes if not weights.isdisjoint(node.input)]
-    products = {x.output[0]: x.name for x in weighted if x.op_type in ("Gemm", "MatMul")}
-    biases = (x.name for x in weighted if x.op_type == "Add" and products.keys() & set(x.input))
-    return [*products.values(), *biases]
 
 
 def unrounded_nodes(model: Model, skipped: Collection[str]) -> set[str]:
@@ -97,14 +88,12 @@ def rounded_tensors(model: Model, unrounded: Collection[str]) -> list[str]:
 
 def to_qdq(model: Model, ranges: Ranges, unrounded: Collection[str]) -> Model:
     """The model in int8, but for the `unrounded` nodes."""
-    recurrent = (x for x in model.graph.node if x.op_type in RECURRENT)
-    matrices = {name for x in recurrent if x.name not in unrounded for name in x.input[1:3]}
-    by_row = {name: [{"axis": 1}] for name in matrices & initializers(model.graph).keys()}
+    prepared, axes = _prepared(model, unrounded)
     with _using_quantizer() as quantization:
         calibrate = quantization.calibrate
         pairs = {name: tuple(map(np.float32, ends)) for name, ends in ranges.items()}
         quantizer = quantization.QDQQuantizer(
-            shape_inference.infer_shapes(model),
+            shape_inference.infer_shapes(prepared),
             per_channel=True,
             reduce_range=False,
             weight_qType=quantization.QuantType.QInt8,
@@ -119,22 +108,47 @@ def to_qdq(model: Model, ranges: Ranges, unrounded: Collection[str]) -> Model:
                 "ActivationSymmetric": False,
                 # A rounding could stand in for a Relu only as long as it keeps its range.
                 "QDQKeepRemovableActivations": True,
-                "TensorQuantOverrides": by_row,
+                "TensorQuantOverrides": {name: [{"axis": x}] for name, x in axes.items()},
             },
         )
         draft = Draft(quantizer.quantize_model())
+    typed = {x.name: x for x in (*draft.inputs, *draft.outputs)}
+    draft.outputs = [typed[x.name] for x in model.graph.output]
     originals = {x.name: x for x in model.graph.node}
     producers = {x.output[0]: x for x in draft.nodes}
     readers = readers_of(draft.nodes)
     for node in draft.nodes:
         if node.op_type in _FIRST_EXACT_INPUT:
             restore_constants(draft, node, model, _FIRST_EXACT_INPUT[node.op_type])
-        elif node.op_type in ("Relu", "Clip") and node.name not in unrounded:
+        elif node.op_type in _CLIPPING and node.name not in unrounded:
             # A result is rounded only after its activation.
             source = producers.get(node.input[0])
             if source and source.op_type == "DequantizeLinear" and readers[node.input[0]] == [node]:
                 node.input[0] = originals[node.name].input[0]
     return draft.finished()
+
+
+def _prepared(model: Model, unrounded: Collection[str]) -> tuple[Model, dict[str, int]]:
+    """The model as onnxruntime's quantiser needs it, and the axis of each weight's scales."""
+    draft, axes = Draft(model), dict[str, int]()
+    layers = (x for x in draft.nodes if x.op_type in COMPUTING and x.name not in unrounded)
+    for node in layers:
+        for at, axis in channel_axes(node, draft.constants).items():
+            # Tied weights are read both ways round, and then each way needs scales of its own.
+            if axes.setdefault(name := node.input[at], axis) != axis:
+                node.input[at] = draft.constant(f"{name}/axis_{axis}", draft.array(name))
+                axes[node.input[at]] = axis
+    result = draft.finished()
+    graph, inputs = result.graph, {x.name for x in model.graph.input}
+    graph.value_info.extend(model.graph.value_info)
+    # It would define an input twice that is also an output.
+    graph.ClearField("output")
+    graph.output.extend(x for x in model.graph.output if x.name not in inputs)
+    # It gives a tensor the range of a Relu that is its only reader, though it be an output too.
+    clipped = {x.input[0] for x in graph.node if x.op_type in _CLIPPING}
+    for name in (x.name for x in graph.output if x.name in clipped):
+        graph.node.append(helper.make_node("Shape", [name], [f"{name}/shape"], f"{name}/Shape"))
+    return result, axes
 
 
 def restore_constants(draft: Draft, node: Node, original: Model, first: int = 0) -> None:

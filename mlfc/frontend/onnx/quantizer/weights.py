@@ -12,24 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
-from mlfc.frontend.onnx.quantizer.editing import (
-    CONTRIBUTED,
-    Draft,
-    Node,
-    attributes_of,
-)
-from mlfc.frontend.onnx.quantizer.static import RECURRENT
+from mlfc.frontend.onnx.quantizer.editing import CONTRIBUTED, Draft, Node, attributes_of
+from mlfc.frontend.onnx.quantizer.layers import channel_axes
 from mlfc.frontend.onnx.quantizer.variants import FLOAT, Precision, Precisions
 from mlfc.frontend.onnx.reference import Model
 
-_CHANNEL_AXES = {
-    "Conv": {1: 0},
-    "ConvTranspose": {1: 1},
-    "MatMul": {1: 1},
-    "Gather": {0: 0},
-    **{name: {1: 1, 2: 1} for name in RECURRENT},
-}
-"""For each operator, the inputs that are weights, and the axis along which their scales vary."""
 _BLOCK = 32
 _BITS_WITH_SCALE = 4 + 36 / _BLOCK
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.85)
@@ -53,14 +40,17 @@ class CompressedModel:
         self.layers: dict[str, list[Precision]] = {}
         self._forms: dict[tuple[str, str], Node] = {}
         """By layer and precision, the node that gives its result."""
-        layers = [x for x in draft.nodes if _weights_of(draft, x)]
-        for node in layers:
-            size = sum(draft.array(node.input[at]).size for at in _weights_of(draft, node))
+        layers = [(x, axes) for x in draft.nodes if (axes := channel_axes(x, draft.constants))]
+        for node, axes in layers:
+            size = sum(draft.array(node.input[at]).size for at in axes)
+            is_dense = node.op_type == "MatMul" and axes == {1: 1}
             forms = {}
-            if bits == 4 and node.op_type in ("MatMul", "Gather"):
+            if bits == 4 and (is_dense or node.op_type == "Gather"):
                 forms["int4"] = _in_blocks(draft, node, dynamic), int(size * _BITS_WITH_SCALE / 8)
-            in_integers = dynamic and node.op_type == "MatMul"
-            forms["int8"] = (_integer_product if in_integers else _in_bytes)(draft, node), size
+            forms["int8"] = (
+                (_integer_product if dynamic and is_dense else _in_bytes)(draft, node),
+                size,
+            )
             forms[FLOAT] = node, 4 * size
             least = min(cost for _, cost in forms.values())
             self.layers[node.name] = [Precision(x, y - least, 0) for x, (_, y) in forms.items()]
@@ -76,18 +66,6 @@ class CompressedModel:
         if "int4" in chosen.values():
             model.ir_version = max(model.ir_version, _UINT4_IR_VERSION)
         return model
-
-
-def _weights_of(draft: Draft, node: Node) -> dict[int, int]:
-    """Its inputs that are float weights, each with the axis of its channels."""
-    axes = {} if node.domain else _CHANNEL_AXES.get(node.op_type, {})
-    stored = [draft.constants.get(node.input[at]) for at in axes]
-    if not all(x and x.data_type == TensorProto.FLOAT and all(x.dims) for x in stored):
-        return {}
-    if node.op_type in ("MatMul", "Gather"):
-        is_matrix = all(x and len(x.dims) == 2 for x in stored)
-        return axes if is_matrix and not attributes_of(node).get("axis") else {}
-    return axes
 
 
 def _split_gemm(draft: Draft, node: Node) -> None:
@@ -115,7 +93,7 @@ def _rounded_channels(weights: NDArray[Any], axis: int) -> tuple[NDArray[Any], N
 def _in_bytes(draft: Draft, node: Node) -> Node:
     """The node on int8 weights."""
     result = deepcopy(node)
-    for at, axis in _weights_of(draft, node).items():
+    for at, axis in channel_axes(node, draft.constants).items():
         name = f"{node.input[at]}/int8_{axis}"
         values, scale = _rounded_channels(draft.array(node.input[at]), axis)
         parts = [
