@@ -26,7 +26,7 @@ from mlfc.frontend.onnx.reference import Model, is_quantized, self_contained
 from mlfc.frontend.tflite.model import LiteFile
 from mlfc.quantize.calibration import Calibration
 from mlfc.quantize.evaluation import Evaluation
-from mlfc.quantize.layers import check_layers, convolutions, matching
+from mlfc.quantize.layers import check_layers, convolutions, matching, operators_of
 from mlfc.quantize.ruin import ruin
 from mlfc.quantize.samples import Data, Samples, held_out, labels_of, samples_in, warn_of_overlap
 from mlfc.quantize.search import Search
@@ -92,7 +92,7 @@ def quantize(
     _check_samples(mode, calibration, evaluation, are_needed=labels is not None or bool(max_error))
 
     simple, sources = _read(model)
-    float_bytes, skipped = simple.ByteSize(), {*convolutions(simple, skip_conv_layers)}
+    float_bytes, operators = simple.ByteSize(), operators_of(simple)
     simple = standardized(simple, plain_ports=io == "int8")
     data = Data(
         samples_in(simple, calibration, "calibration"),
@@ -100,7 +100,8 @@ def quantize(
         labels,
     )
     simple = simplified(simple, next(iter(data.calibration or data.evaluation), None))
-    skipped.update(matching(simple, skip_nodes), dense_layers(simple) if skip_dense_layers else ())
+    skipped = {*convolutions(operators, skip_conv_layers), *matching(simple, operators, skip_nodes)}
+    skipped.update(dense_layers(simple) if skip_dense_layers else ())
 
     variants: Variants
     if mode == "static":
@@ -163,6 +164,8 @@ def _check_options(mode: str, bits: int, io: str, max_error: float | None) -> No
             raise OptionError(f"{name} cannot be {value!r}; give {' or '.join(map(repr, values))}")
     if max_error is not None and not (isinstance(max_error, Real) and 0 < max_error < math.inf):
         raise OptionError(f"the error cannot be held to {max_error!r}; give a share, such as 0.02")
+    if max_error and max_error >= 1:
+        log.warning("a bound of %g allows an error of %g%%", max_error, 100 * max_error)
     if mode == "static" and bits != 8:
         raise OptionError('static quantisation has 8 bits; for 4 choose the mode "weights"')
     if mode != "static" and io == "int8":

@@ -1,7 +1,7 @@
 """The layers that a user skips, and what is said of a model that has no others."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from mlfc.errors import OptionError, UnsupportedError
 from mlfc.frontend.onnx.quantizer.layers import nodes_around_layers
@@ -13,11 +13,18 @@ from mlfc.support.wording import first_few
 log = logging.getLogger("mlfc")
 
 _NAMES_SHOWN = 5
+_FUSED = "/MatMulAddFusion"
+"""What onnxruntime adds to the name of a MatMul that it makes a Gemm."""
 
 
-def convolutions(model: Model, numbers: Iterable[int]) -> list[str]:
+def operators_of(model: Model) -> dict[str, str]:
+    """By node, in order. Users know the nodes of their file, which simplifying changes."""
+    return {x.name: x.op_type for x in model.graph.node}
+
+
+def convolutions(operators: Mapping[str, str], numbers: Iterable[int]) -> list[str]:
     """The names of those with these numbers."""
-    names = dict(enumerate(x.name for x in model.graph.node if x.op_type == "Conv"))
+    names = dict(enumerate(name for name, op in operators.items() if op == "Conv"))
     try:
         return [names[number] for number in numbers]
     except (KeyError, TypeError):
@@ -27,14 +34,24 @@ def convolutions(model: Model, numbers: Iterable[int]) -> list[str]:
         ) from None
 
 
-def matching(model: Model, patterns: Iterable[str]) -> Iterator[str]:
-    """The nodes with such an operator, name, or part of a name before a slash."""
-    nodes = model.graph.node
+def matching(model: Model, before: Mapping[str, str], patterns: Iterable[str]) -> Iterator[str]:
+    """The nodes with such an operator, now or `before`, or such a name or part before a slash."""
+    nodes = [(x.name, x.op_type) for x in model.graph.node]
+    nodes += [(x, before.get(x.removesuffix(_FUSED), op)) for x, op in nodes]
     for text in [patterns] if isinstance(patterns, str) else patterns:
-        found = [x.name for x in nodes if text == x.op_type or f"{x.name}/".startswith(f"{text}/")]
-        if not found:
+        if found := _matches(nodes, text):
+            yield from found
+        elif _matches(before.items(), text):
+            raise OptionError(
+                f"cannot skip {text!r}, which simplifying has folded or replaced; skip a layer "
+                "beside it, or a name from layer_errors"
+            )
+        else:
             raise OptionError(f"no node to skip matches {text!r}; give a name or an operator")
-        yield from found
+
+
+def _matches(nodes: Iterable[tuple[str, str]], text: str) -> list[str]:
+    return [name for name, op in nodes if text == op or f"{name}/".startswith(f"{text}/")]
 
 
 def check_layers(model: Model, variants: Variants, skipped: Collection[str]) -> None:

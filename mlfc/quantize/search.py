@@ -74,7 +74,7 @@ class Search:
             if (key := frozenset(widened.items())) not in errors:
                 errors[key] = self.measure({x: y.name for x, y in widened.items()}).worst
                 cost = sum(x.flash_bytes + x.ram_bytes for x in widened.values())
-                what = f"{len(widened)} layers widened, for {cost:,} bytes"
+                what = f"{len(widened)} of {len(self.layers)} layers widened, for {cost:,} bytes"
                 log.info("trial %d: the error is %.3g with %s", len(errors) - 1, errors[key], what)
             return errors[key]
 

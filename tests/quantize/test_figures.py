@@ -115,7 +115,7 @@ def test_a_bound_is_met(opset, options, share):
     onnx.checker.check_model(result.model, full_check=True)
 
 
-def test_only_the_layer_that_needs_it_is_widened():
+def test_only_the_layer_that_needs_it_is_widened(caplog):
     spiked = normal(16, 16, seed=1)
     healthy = normal(16, 16)
     healthy[:, 0], spiked[0] = 0, 300
@@ -125,6 +125,7 @@ def test_only_the_layer_that_needs_it_is_widened():
     result = mlfc.quantize(net.model(), calibration=normal(200, 16), max_error=0.1)
     assert result.widened == {"spiked": ("float32", 3 * 256, 3 * 16)}
     assert not mlfc.quantize(net.model(), calibration=normal(200, 16), max_error=2).widened
+    assert "allows an error of 200%" in caplog.text
 
 
 def test_a_bound_that_nothing_meets_says_what_was_reached():

@@ -62,6 +62,7 @@ def test_the_result_is_close_and_runs_in_integers(opset, caplog):
         ({"skip_conv_layers": [1], "skip_dense_layers": True}, [1, 2]),
         ({"skip_nodes": ["dense", "first"]}, [0, 2]),
         ({"skip_nodes": ["Conv"]}, [0, 1]),
+        ({"skip_nodes": ["MatMul"]}, [2]),
     ],
 )
 def test_skipping_a_layer_leaves_the_others_alone(options, in_float):
@@ -140,6 +141,7 @@ def test_every_form_of_calibration_data_gives_one_model():
         ({"calibration": "data.npz"}, "give real numbers"),
         ({"skip_conv_layers": [2]}, "the model has 2"),
         ({"skip_nodes": ["firs"]}, "matches 'firs'"),
+        ({"skip_nodes": ["BatchNormalization"]}, "folded or replaced"),
     ],
 )
 def test_mistakes(options, message):
