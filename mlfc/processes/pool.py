@@ -21,7 +21,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
 
-from mlfc.errors import OptionError
+from mlfc.errors import OptionError, UnsupportedError
 from mlfc.processes import worker
 from mlfc.support.affinity import room_for_threads
 from mlfc.target import available_cores
@@ -50,6 +50,11 @@ class PopenPoolExecutor(Executor):
     ) -> None:
         if max_workers is not None and max_workers < 1:
             raise OptionError(f"max_workers is {max_workers!r}; give a whole number from 1 up")
+        if not hasattr(os, "fork"):
+            raise UnsupportedError(
+                "the tuner's workers need fork and process groups; tune on Linux or macOS, and "
+                "give the records to a build here"
+            )
         self._timeout = math.inf if timeout is None else timeout
         self._jobs: _Jobs = queue.SimpleQueue()
         self._pending: weakref.WeakSet[Future[Any]] = weakref.WeakSet()

@@ -25,6 +25,11 @@ def link(objects: Iterable[bytes], imports: Mapping[str, int], exports: Iterable
     """
     if sys.platform == "darwin":
         return _link_mach_o(objects, imports, exports)
+    if not hasattr(mmap, "PROT_EXEC"):
+        raise ArchiveError(
+            "mlfc links an archive's code only on Linux and macOS; export a shared library, and "
+            "use that"
+        )
     # LLVM's linker would abort the process where it may not make memory executable.
     return _Library(objects, imports, exports)
 

@@ -15,6 +15,7 @@ from mlfc.runtime.aot import AotExecutor
 from mlfc.runtime.inputs import check_names, checked_inputs, ready_inputs
 from mlfc.runtime.labels import as_tensor, from_tensor
 from mlfc.runtime.plans import RunPlan
+from mlfc.support.forking import at_fork
 
 _T = TypeVar("_T")
 _SHAPE = attrgetter("shape")
@@ -60,7 +61,7 @@ def _reset_turns() -> None:
 
 
 _ALL_TURNS: weakref.WeakSet[_Turns] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_reset_turns)
+at_fork(after_in_child=_reset_turns)
 
 
 class Model:

@@ -77,7 +77,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     try:
         # Whoever opens the draft can read on after its mode changes, so it starts out private.
         with open(draft, "xb", opener=partial(os.open, mode=0o600 if existed else 0o666)) as file:
-            if existed:
+            if existed and hasattr(os, "fchown"):  # On Windows the folder decides access.
                 _copy_access(path, file.fileno())
             yield file
             file.flush()

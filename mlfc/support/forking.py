@@ -4,13 +4,19 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 _changed = threading.Condition()
 _busy: dict[object, int] = {}
 """The thread of each `fork_waits` block that is running."""
 _held = ExitStack()
+
+
+def at_fork(**handlers: Callable[[], object]) -> None:
+    """`os.register_at_fork`, on the systems that fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**handlers)
 
 
 @contextmanager
@@ -53,6 +59,6 @@ def _renew_property_locks() -> None:
             vars(member)["lock"] = threading.RLock()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 if sys.version_info < (3, 12):
-    os.register_at_fork(after_in_child=_renew_property_locks)
+    at_fork(after_in_child=_renew_property_locks)

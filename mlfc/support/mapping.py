@@ -7,7 +7,6 @@ sleeps until then puts a copy at the mapping's address, and lets the writer go o
 
 import _thread
 import ctypes
-import fcntl
 import mmap
 import os
 import queue
@@ -26,13 +25,20 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from mlfc.support.forking import at_fork
+
+try:
+    import fcntl
+except ImportError:
+    _HAS_LEASES = False
+else:
+    _HAS_LEASES = sys.platform == "linux"
+
 LARGE = 4 << 20
 """From this many bytes, weights are used where they lie. Fewer are copied."""
 
 _HUGE_PAGE = 2 << 20
 _F_SETOWN_EX, _F_OWNER_TID, _MREMAP_TO = 15, 0, 3
-_NOTICE = signal.SIGURG
-"""It goes to one thread and is ignored by default, so the program's handlers are left alone."""
 
 
 class MappedFile(mmap.mmap):
@@ -65,8 +71,8 @@ class MappedFile(mmap.mmap):
     def is_guarded(self) -> bool:
         """Whether a write to the file would have to wait for a copy, or is not allowed at all."""
         writable = os.fstat(self._file).st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH)
-        fixed = not writable or os.fstatvfs(self._file).f_flag & os.ST_RDONLY
-        return bool(self._leased or self._copied or fixed)
+        fixed = hasattr(os, "fstatvfs") and os.fstatvfs(self._file).f_flag & os.ST_RDONLY
+        return bool(self._leased or self._copied or fixed or not writable)
 
     def is_intact(self) -> bool:
         """Whether it still holds what the file held. Without a lease, a write may end that."""
@@ -81,7 +87,7 @@ class MappedFile(mmap.mmap):
 
     def release(self) -> None:
         """Give back the pages. They return when they are read again."""
-        with _lock, suppress(OSError):
+        with _lock, suppress(AttributeError, OSError):  # Windows lacks the call.
             if not self._copied:
                 self.madvise(mmap.MADV_DONTNEED)
 
@@ -95,10 +101,11 @@ class MappedFile(mmap.mmap):
 
     def _lease(self) -> None:
         self._process = os.getpid()
-        if sys.platform != "linux" or not self._is_own:
+        if not (_HAS_LEASES and self._is_own):
             return
         try:
-            fcntl.fcntl(self._file, fcntl.F_SETSIG, _NOTICE)
+            # It goes to one thread and is ignored by default, so handlers are left alone.
+            fcntl.fcntl(self._file, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(self._file, _F_SETOWN_EX, struct.pack("ii", _F_OWNER_TID, _watcher()))
             fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             self._leased = True
@@ -149,7 +156,7 @@ def private_pages(size: int, *, sparse: bool = False) -> mmap.mmap:
 
     A block is `sparse` if little of it may ever be used, and then its pages are small.
     """
-    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    block = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     if size >= _HUGE_PAGE:
         _advise_huge_pages(block, not sparse)
     return block
@@ -188,7 +195,7 @@ def _watcher() -> int:
     def watch() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         started.put(threading.get_native_id())
-        while signal.sigwait([_NOTICE]):
+        while signal.sigwait([signal.SIGURG]):
             make_way()
 
     _thread.start_new_thread(watch, ())
@@ -206,4 +213,4 @@ def _after_fork() -> None:
 
 _lock = threading.RLock()
 _mapped = weakref.WeakSet[MappedFile]()
-os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)

@@ -1,7 +1,7 @@
 """Tuning records, and the JSON Lines files that keep them."""
 
 import codecs
-import fcntl
+import errno
 import json
 import math
 import os
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlfc.errors import OptionError
+from mlfc.support.forking import fork_waits
 
 FORMAT_VERSION = 1
 """Raise it only if an old reader would misread a new record, and go on reading every older one."""
@@ -151,9 +152,9 @@ class JSONDatabase(Database):
         line = json.dumps(entry, separators=(",", ":")).encode() + b"\n"
         try:
             with self._file.open("ab+") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
-                size = os.fstat(file.fileno()).st_size
-                torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+                _lock(file.fileno())
+                file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+                torn = file.read(1) not in (b"", b"\n")
                 file.write(b"\n" + line if torn else line)
         except OSError as error:
             raise self._failure("write", error) from error
@@ -164,6 +165,18 @@ class JSONDatabase(Database):
             f"cannot {verb} the tuning records {self.path}: {error.strerror}; check the path "
             "and its access"
         )
+
+
+def _lock(descriptor: int) -> None:
+    """Until the file is closed. On a system without locks, each line is still one append."""
+    # It imports asyncio, which a build that only reads records should not wait for.
+    with fork_waits():
+        from filelock import lock_descriptor
+    try:
+        lock_descriptor(descriptor)
+    except OSError as error:
+        if error.errno != errno.ENOSYS:
+            raise
 
 
 def as_database(records: str | os.PathLike[str] | Database, *, create: bool) -> Database:
