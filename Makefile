@@ -23,7 +23,7 @@ LOWEST_TESTS := tests/test_dependencies.py tests/cli tests/quantize/test_static.
 
 .PHONY: demo chat benchmark-language test test-quick test-full test-gpu test-lowest lint zoo
 .PHONY: benchmark benchmark-general benchmark-pairs benchmark-compile benchmark-gpu benchmark-boards gpu-offline
-.PHONY: benchmark-quantize benchmark-gpu-counts benchmark-field benchmark-serving
+.PHONY: benchmark-quantize benchmark-gpu-counts benchmark-field benchmark-serving swap
 
 demo: $(VENV)/.has-mlfc
 	$(BIN)/python -m apps.digits.demo
@@ -69,6 +69,12 @@ benchmark-field: $(VENV)/.has-benchmark zoo $(ZOO_VENV)/.has-zoo
 benchmark-pairs: $(VENV)/.has-benchmark zoo
 	$(BIN)/python -m apps.benchmarks.open_networks $(ZOO)
 	$(BIN)/python -m apps.benchmarks.pairs --folder $(ZOO) $(ARGS)
+
+# The two packages bring dependencies of their own, so they are kept apart.
+swap:
+	$(PYTHON) -m venv build/swap-venv
+	build/swap-venv/bin/python -m pip install --quiet --editable . -r apps/swap/requirements.txt
+	build/swap-venv/bin/python apps/swap/check.py $(ARGS)
 
 benchmark-serving: $(VENV)/.has-benchmark zoo
 	$(BIN)/python -m apps.benchmarks.serving --folder $(ZOO) $(ARGS)

@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from mlfc.build import build
     from mlfc.frontend.onnx.custom import register_op
     from mlfc.quantize import quantize
+    from mlfc.session import InferenceSession
     from mlfc.tune import tune
 
 __all__ = [
     "ArchiveError",
     "Error",
+    "InferenceSession",
     "InputError",
     "Library",
     "Model",
@@ -34,12 +36,13 @@ __all__ = [
 ]
 
 _COMPILER = {
+    "InferenceSession": "mlfc.session",
     "build": "mlfc.build",
     "quantize": "mlfc.quantize",
     "register_op": "mlfc.frontend.onnx.custom",
     "tune": "mlfc.tune",
 }
-"""The functions that are imported on first use, so that running an archive never imports onnx."""
+"""The names that are imported on first use, so that running an archive never imports onnx."""
 _MODULES = ("backend", "tensor", "tuning")
 """The public modules that are imported on first use."""
 

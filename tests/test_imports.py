@@ -37,6 +37,7 @@ MAY_IMPORT = {
     "tuning": _BELOW_TUNING,
     "profiling": _BELOW_REPORTS,
     "reports": f"{_BELOW_REPORTS} profiling",
+    "session": "build frontend library runtime target",
     "cli": f"{_BELOW_REPORTS} profiling reports build tune quantize",
 }
 """Any but `tir` may also import `errors` and `support`."""
@@ -50,7 +51,7 @@ SUBFOLDERS = {
 """Each may import its parent's own files, and those before it."""
 PUBLIC = {
     "mlfc": "ArchiveError Error InputError Library Model ModelError OptionError UnsupportedError "
-    "build export load quantize register_op tune",
+    "InferenceSession build export load quantize register_op tune",
     "mlfc.backend": "prepare run_model supports_device",
     "mlfc.mlf": "read_archive read_params read_summaries",
     "mlfc.target": "parse_target",

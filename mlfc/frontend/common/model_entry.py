@@ -3,8 +3,9 @@
 import hashlib
 import io
 import pickle
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,18 @@ import numpy as np
 from mlfc.frontend.common.fingerprint import Fingerprint
 from mlfc.support import notes
 from mlfc.support.cache import Cache
+
+_on_miss: ContextVar[Callable[[], None]] = ContextVar("on_miss", default=lambda: None)
+
+
+@contextmanager
+def on_miss(call: Callable[[], None]) -> Iterator[None]:
+    """For a caller that wants to hear when a build of its own is about to compile."""
+    token = _on_miss.set(call)
+    try:
+        yield
+    finally:
+        _on_miss.reset(token)
 
 
 class ModelEntry:
@@ -40,6 +53,7 @@ class ModelEntry:
     @contextmanager
     def recording(self, locations: Collection[str]) -> Iterator[None]:
         """For the block that compiles the model, whose external data is at `locations`."""
+        _on_miss.get()()
         self._data = self._model.data_digests(locations)
         with notes.recording() as self._notes:
             yield
