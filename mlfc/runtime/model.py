@@ -1,6 +1,5 @@
 """A model that can be run, whichever executor runs it. Wheels ship this too."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
