@@ -10,10 +10,11 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlfc.build import build
-from mlfc.errors import Error, ModelError, OptionError, UnsupportedError
+from mlfc.errors import InputError, ModelError, OptionError, UnsupportedError
+from mlfc.frontend.common.binding import BlanketBound
 from mlfc.frontend.common.fingerprint import Fingerprint
 from mlfc.frontend.common.model_entry import on_miss
 from mlfc.frontend.common.signature import ModelSignature
@@ -31,6 +32,9 @@ _MAX_LOADED_BYTES = 2 << 30
 """Each build has its own weights. The newest two stay loaded whatever their size."""
 _MAX_VALUE_SIZE = 64
 """Axes, sizes and modes are scalars or short lists. Anything larger is data."""
+_FIRST_LIMIT, _LAST_LIMIT, _LIMIT_GROWTH = 1 << 10, 1 << 24, 4
+_EXCEEDED = "exceeds the bound"
+"""In the message of each check that holds a size to its limit."""
 
 
 class _Loaded(NamedTuple):
@@ -40,7 +44,7 @@ class _Loaded(NamedTuple):
 
 
 class Builds:
-    """Finds or makes the model that takes some feeds."""
+    """Runs a model, on a build that it finds or makes for the feeds."""
 
     def __init__(
         self, model: HeldModel, threads: int, bounds: Mapping[str, Sequence[int]] | None
@@ -56,15 +60,24 @@ class Builds:
         self._locks: dict[int, threading.RLock] = {}
         """By process, since a fork lacks the thread that may have held its parent's."""
 
-    def model_for(self, feeds: Feeds) -> Model:
-        """While one thread compiles, the others wait only if they need a new build too."""
-        if model := self._loaded_for(feeds):
-            return model
-        with self._locks.setdefault(os.getpid(), threading.RLock()):
-            return self._loaded_for(feeds) or self._load(feeds)
+    def run(self, feeds: Feeds, limit: int = 0) -> dict[str, Any]:
+        """While one thread compiles, the others wait only if they need a new build too.
 
-    def _loaded_for(self, feeds: Feeds) -> Model | None:
-        return next((x.model for x in self._loaded if x.inputs.takes(feeds)), None)
+        `limit` is the least that the build may have for the sizes which data decides.
+        """
+        if not (loaded := self._loaded_for(feeds, limit)):
+            with self._locks.setdefault(os.getpid(), threading.RLock()):
+                loaded = self._loaded_for(feeds, limit) or self._load(feeds, limit)
+        try:
+            return loaded.model.run({x.name: feeds[x.name] for x in loaded.model.inputs})
+        except InputError as error:
+            if not (0 < loaded.inputs.limit < _LAST_LIMIT and _EXCEEDED in str(error)):
+                raise
+        return self.run(feeds, loaded.inputs.limit * _LIMIT_GROWTH)
+
+    def _loaded_for(self, feeds: Feeds, limit: int) -> _Loaded | None:
+        fitting = (x for x in self._loaded if x.inputs.limit >= limit and x.inputs.takes(feeds))
+        return next(fitting, None)
 
     def _read_signature(self) -> ModelSignature:
         key = f"signature {self._digest}"
@@ -77,7 +90,7 @@ class Builds:
                 self._cache.put(key, signature)
         return signature
 
-    def _load(self, feeds: Feeds) -> Model:
+    def _load(self, feeds: Feeds, limit: int) -> _Loaded:
         key = f"builds {self._digest} {self._threads} {self._bounds!r}"
 
         def listed() -> list[Specialisation]:
@@ -86,11 +99,13 @@ class Builds:
             return _without_narrower([*self._listed, *stored])
 
         self._listed = listed()
-        if fitting := [x for x in self._listed if x.takes(feeds)]:
-            inputs = max(fitting, key=lambda x: x.breadth)
+        fitting = (x for x in self._listed if x.takes(feeds))
+        inputs = max(fitting, key=lambda x: (x.limit, x.breadth), default=None)
+        if inputs and inputs.limit >= limit:
             library = self._build(inputs, feeds)
         else:
-            inputs, library = self._widened(feeds)
+            roomier = inputs and replace(inputs, limit=limit)
+            inputs, library = self._specialised(roomier, feeds) if roomier else self._widened(feeds)
             self._listed = _without_narrower([inputs, *listed()])
             if self._cache:
                 self._cache.put(key, self._listed)
@@ -101,7 +116,7 @@ class Builds:
         while len(loaded) > 2 and sum(x.size for x in loaded) > _MAX_LOADED_BYTES:
             loaded.pop()
         self._loaded = loaded
-        return model
+        return loaded[0]
 
     def _widened(self, feeds: Feeds) -> tuple[Specialisation, Library]:
         last = next((x for x in self._listed if x.has_form_of(feeds)), None)
@@ -122,18 +137,37 @@ class Builds:
         return self._specialised(choices[-1], feeds)
 
     def _specialised(self, inputs: Specialisation, feeds: Feeds) -> tuple[Specialisation, Library]:
-        """A build that also has the values of any inputs that the compiler must know."""
+        """A build that also has whatever values or limit the compiler turns out to need."""
         while True:
             try:
                 library = self._build(inputs, feeds)
             except UnsupportedError as error:
-                if not (names := _settling_inputs(error, inputs, feeds)):
+                if not (settled := self._settled(error, inputs, feeds)):
                     raise
-                inputs = inputs.with_values(names, feeds)
+                inputs = settled
             else:
                 module = library.module
                 memory = module.workspace_bytes + sum(x.nbytes for x in module.outputs)
                 return replace(inputs, memory=memory), library
+
+    def _settled(
+        self, error: UnsupportedError, inputs: Specialisation, feeds: Feeds
+    ) -> Specialisation | None:
+        """What to try next, if anything could end the error."""
+        with fork_waits():
+            from mlfc.frontend.common.arguments import UnknownValueError
+        names: Sequence[str] = ()
+        count = 1
+        if isinstance(error, UnknownValueError):
+            names, count = error.inputs, error.tensor.size
+        # Data is new in every run, so it is never compiled in.
+        short = (inputs.ranks.get(x, 2) < 2 and feeds[x].size <= _MAX_VALUE_SIZE for x in names)
+        with_values = inputs.with_values(names, feeds) if names and all(short) else None
+        # One limit serves many values, but a whole shape of such limits takes too much memory.
+        may_bound = "bounds=" in str(error) and not (self._bounds or inputs.limit)
+        if may_bound and (with_values is None or (type(count) is int and count == 1)):
+            return replace(inputs, limit=_FIRST_LIMIT)
+        return with_values
 
     def _build(self, inputs: Specialisation, feeds: Feeds) -> Library:
         with on_miss(partial(log.warning, "mlfc is compiling %s for %s", self._model.name, inputs)):
@@ -143,18 +177,9 @@ class Builds:
                 dims=inputs.dims,
                 # A copy, since the library may keep it.
                 constants={name: feeds[name].copy() for name in inputs.values},
-                bounds=self._bounds,
+                bounds=BlanketBound(inputs.limit) if inputs.limit else self._bounds,
                 threads=self._threads,
             )
-
-
-def _settling_inputs(error: Error, inputs: Specialisation, feeds: Feeds) -> Sequence[str]:
-    """Those whose values would end the error, unless any is data, which is new in every run."""
-    with fork_waits():
-        from mlfc.frontend.common.arguments import UnknownValueError
-    names = error.inputs if isinstance(error, UnknownValueError) else ()
-    are_short = (inputs.ranks.get(x, 2) < 2 and feeds[x].size <= _MAX_VALUE_SIZE for x in names)
-    return names if all(are_short) else ()
 
 
 def _without_narrower(listed: Iterable[Specialisation]) -> list[Specialisation]:

@@ -64,9 +64,7 @@ class InferenceSession:
             raise InputError(
                 f"output_names is {names!r}; give None, or a list of some of {self._output_names}"
             )
-        feeds = checked_feeds(input_feed, self._signature.parameters)
-        model = self._builds.model_for(feeds)
-        results = model.run({x.name: feeds[x.name] for x in model.inputs})
+        results = self._builds.run(checked_feeds(input_feed, self._signature.parameters))
         return [results[name] for name in names]
 
     def get_inputs(self) -> list[NodeArg]:

@@ -40,6 +40,8 @@ class Specialisation:
     """The axes that have one of the model's names, if their sizes have always agreed."""
     pinned: frozenset[Axis] = frozenset()
     """Those on which the model could not take a range."""
+    limit: int = 0
+    """That of the sizes which data decides, if the model gives them none."""
     memory: int = field(default=0, compare=False)
     """The bytes of its workspace and outputs, once it is built."""
 
@@ -60,6 +62,7 @@ class Specialisation:
         """Whether it takes all that the other does."""
         return (
             (self.ranks, self.values) == (other.ranks, other.values)
+            and self.limit >= other.limit
             and self.tied.keys() <= other.tied.keys()
             and all(_hull(x, other.ranges[axis]) == x for axis, x in self.ranges.items())
         )
@@ -97,7 +100,8 @@ class Specialisation:
 
         shapes = [f"{name}:[{','.join(map(text, x))}]" for name, x in self.shapes.items()]
         values = [f"this value of {name!r}" for name in self.values]
-        return ", ".join(shapes + values) or "its one shape"
+        limit = [f"sizes up to {self.limit} where data decides"] * bool(self.limit)
+        return ", ".join(shapes + values + limit) or "its one shape"
 
 
 def exactly(feeds: Feeds, parameters: Mapping[str, Parameter]) -> Specialisation:

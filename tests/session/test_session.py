@@ -122,14 +122,24 @@ def test_inputs_whose_values_decide_shapes(compiled):
     assert compiled()[1:] == ["x:[2,3], this value of 'axes'"] * 2
 
 
-def test_a_size_that_data_decides_needs_bounds():
+def test_the_limit_of_a_size_that_data_decides_grows_unless_it_is_given(
+    compiled, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MLFC_CACHE", str(tmp_path))
     net = Net()
-    total = net.ReduceSum(net.input(np.int64([[2, 3]]), "x"), keepdims=0)
+    total = net.ReduceSum(net.input(i64(2, 3), "x"), keepdims=0)
     net.Range(np.int64(0), total, np.int64(1))
-    with pytest.raises(mlfc.UnsupportedError, match="bounds="):
-        mlfc.InferenceSession(net.model().SerializeToString()).run(None, net.feeds)
+    for _ in range(2):
+        session = mlfc.InferenceSession(net.model().SerializeToString())
+        for size in 2, 900, 3000, -7:
+            check(session, net.model(), {"x": i64(size, 3)})
+        assert compiled()[1:] == [
+            f"x:[2], sizes up to {n} where data decides" for n in (1024, 4096)
+        ]
     session = mlfc.InferenceSession(net.model().SerializeToString(), bounds={"t1": (9,)})
     check(session, net.model(), net.feeds)
+    with pytest.raises(mlfc.InputError, match="exceeds the bounds"):
+        session.run(None, {"x": i64(5, 5)})
 
 
 def test_the_usual_arguments_and_a_file_that_goes(model, tmp_path, caplog):

@@ -9,6 +9,13 @@ Shapes = Mapping[str, Sequence[int | range]]
 """By the name of an input, the size of each axis or the range in which it varies."""
 
 
+class BlanketBound(dict[str, Sequence[int]]):
+    """As `bounds`, it names no tensor, and gives one limit to every size that has none."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+
+
 class Binding(NamedTuple):
     """The arguments of `mlfc.build` that have these names, as they were given."""
 

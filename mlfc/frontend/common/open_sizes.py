@@ -28,8 +28,10 @@ _current: ContextVar["OpenSizes | None"] = ContextVar("open_sizes", default=None
 class OpenSizes:
     """The sizes of one import that have no bound of their own. Without `limits`, it is a trial."""
 
-    def __init__(self, limits: Mapping[Hashable, int | None] | None = None) -> None:
-        self._limits = limits
+    def __init__(
+        self, limits: Mapping[Hashable, int | None] | None = None, default: int | None = None
+    ) -> None:
+        self._limits, self._default = limits, default
         self._values: dict[Hashable, list[Expr]] = defaultdict(list)
         """By node. A loop's body may be traced several times, and only the last trace is kept."""
         self._formulas: dict[Expr, Expr] = {}
@@ -92,7 +94,8 @@ def limit_of(value: Expr, most: float, key: Hashable = None) -> int | None:
         current_builder().is_trial = True
         sizes._note_formula(value)
         return MAX_OPEN_SIZE if derived is None else derived
-    return min((n for n in (derived, sizes._limits.get(key)) if n is not None), default=None)
+    limits = (n for n in (derived, sizes._limits.get(key)) if n is not None)
+    return min(limits, default=sizes._default)
 
 
 def note_bound(shape: Sequence[int], bound: Sequence[int]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import mlfc.frontend.onnx.ops  # noqa: F401  (registers the definitions)
-from mlfc.frontend.common.binding import Binding
+from mlfc.frontend.common.binding import Binding, BlanketBound
 from mlfc.frontend.common.input_shapes import (
     blaming_shapes,
     check_names,
@@ -85,7 +85,8 @@ def _import(file: ModelFile, binding: Binding, *, for_gpu: bool, cores: Cores | 
         sizes = with_state_sizes(
             {} if dims is None else dims, graph, ports.pairs, settled, shapes_of
         )
-        first = OpenSizes(None if limits else {})
+        default = bounds.limit if isinstance(bounds, BlanketBound) else None
+        first = OpenSizes(None if limits else {}, default)
         result = imported(sizes, first)
         if limits and (solved := first.solved()):
             result = imported(sizes, OpenSizes(solved))
