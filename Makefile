@@ -24,9 +24,13 @@ LOWEST_TESTS := tests/test_dependencies.py tests/cli tests/quantize/test_static.
 .PHONY: demo chat benchmark-language test test-quick test-full test-gpu test-lowest lint zoo
 .PHONY: benchmark benchmark-general benchmark-pairs benchmark-compile benchmark-gpu benchmark-boards gpu-offline
 .PHONY: benchmark-quantize benchmark-gpu-counts benchmark-field benchmark-serving swap
+.PHONY: demo-web test-platforms benchmark-web
 
 demo: $(VENV)/.has-mlfc
 	$(BIN)/python -m apps.digits.demo
+
+demo-web: $(VENV)/.has-zig
+	$(BIN)/python -m apps.web.serve
 
 chat: $(VENV)/.has-chat $(LANGUAGE_MODEL)/tokenizer.json
 	$(BIN)/python -m apps.chat.chat $(LANGUAGE_MODEL) $(ARGS)
@@ -39,6 +43,9 @@ test-quick: $(VENV)/.has-dev
 
 test-full: $(VENV)/.has-dev
 	MLFC_TEST_FULL=1 $(PYTEST) $(ARGS)
+
+test-platforms: $(VENV)/.has-dev
+	MLFC_TEST_PLATFORMS=1 $(PYTEST) tests/shipping/platforms $(ARGS)
 
 test-gpu: $(VENV)/.has-dev
 	$(BIN)/mlfc devices
@@ -81,6 +88,10 @@ benchmark-serving: $(VENV)/.has-benchmark zoo
 
 benchmark-quantize: $(VENV)/.has-chat $(VENV)/.has-benchmark
 	$(BIN)/python -m apps.benchmarks.quantize
+
+benchmark-web: $(VENV)/.has-benchmark $(VENV)/.has-zig zoo
+	npm install --silent --ignore-scripts --prefix build/npm onnxruntime-web@1.31.1
+	$(BIN)/python -m apps.benchmarks.web --folder $(ZOO) $(ARGS)
 
 benchmark-compile: $(VENV)/.has-mlfc zoo
 	$(BIN)/python -m apps.benchmarks.compile_time --folder $(ZOO) $(ARGS)
@@ -143,7 +154,7 @@ $(VENV)/.has-mlfc: pyproject.toml | $(VENV)/.has-pip
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
-$(addprefix $(VENV)/.has-,dev chat benchmark benchmark-language): $(VENV)/.has-%: pyproject.toml | $(VENV)/.has-pip
+$(addprefix $(VENV)/.has-,dev zig chat benchmark benchmark-language): $(VENV)/.has-%: pyproject.toml | $(VENV)/.has-pip
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	@touch $@ $(VENV)/.has-mlfc
 

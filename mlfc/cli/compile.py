@@ -16,7 +16,7 @@ from mlfc.cli.ops import OpsFiles, load_ops
 from mlfc.cli.state_hint import state_hint
 from mlfc.cli.terminal import plain, working
 from mlfc.errors import OptionError
-from mlfc.shipping.shared import header_path, is_library_name
+from mlfc.shipping.shared import header_path, is_library_name, loader_path
 from mlfc.shipping.wheel import check_package
 from mlfc.target.instruction_sets import instruction_set
 from mlfc.tuning.tasks.database import record_files
@@ -142,7 +142,8 @@ def compile_model(
     files = model_files(model) if dumps.paths else [model]
     sources = *files, *records, constants, *flags.target_files(target), *load_ops(ops)
     header = header_path(output) if is_library else None
-    check_destinations([None if wheel else output, header, *dumps.paths.values()], *sources)
+    loader = loader_path(output) if is_library and "wasm32" in str(options["target"]) else None
+    check_destinations([None if wheel else output, header, loader, *dumps.paths.values()], *sources)
 
     start = time.perf_counter()
     with working("compiling"):
@@ -167,6 +168,8 @@ def compile_model(
     )
     if header:
         print(f"header: {header}")
+    if loader:
+        print(f"loader: {loader}")
     for each in (module.target, *module.fallbacks):
         print(f"kernels: {instruction_set(each)}")
     for pool in module.pools:

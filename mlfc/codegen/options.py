@@ -260,7 +260,8 @@ def _threads(target: Target, asked: int | None) -> int:
     if not threaded and asked is not None and count > 1:
         raise OptionError(
             f"the thread pool needs POSIX threads or Windows', which {target.triple} does not "
-            "have; compile for one thread, or name another operating system in -mtriple"
+            "have; compile for one thread, or name in -mtriple an operating system or "
+            "wasm32-wasi-threads"
         )
     return count if target.traits.threads and threaded else 1
 

@@ -18,20 +18,26 @@ from mlfc.target.host import host_triple
 from mlfc.target.triples import arch_of, normalize, system_of
 
 
-def link_library(triple: str, files: Mapping[str, Blob], exports: Sequence[str]) -> bytes:
-    """A shared library of the `.c` and `.o` files, in their order, that exports only `exports`."""
+def link_library(
+    triple: str, files: Mapping[str, Blob], exports: Sequence[str], name: str = "model"
+) -> bytes:
+    """A shared library of the `.c` and `.o` files, in their order, that exports only `exports`.
+
+    On macOS and Windows it records `name`, its file's stem, by which programs will look for it.
+    """
     platform, compiler = platform_of(triple), compiler_for(triple)
     with tempfile.TemporaryDirectory(prefix="mlfc-") as temporary:
         # Every path is relative, so that none of this machine's gets into the library.
-        folder, output = Path(temporary), f"model{platform.suffix}"
-        for name, data in files.items():
-            path = folder / member_path(name)
+        folder, output = Path(temporary), f"{name}{platform.suffix}"
+        for member, data in files.items():
+            path = folder / member_path(member)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
         headers = sorted({f"-I{Path(x).parent.as_posix()}" for x in files if x.endswith(".h")})
-        inputs = [name for name in files if name.endswith((".c", ".o"))]
-        arguments = [*platform.arguments, *platform.exporting(exports, folder)]
-        command = [*compiler, "-O2", *headers, *inputs, *arguments, "-o", output]
+        inputs = [x for x in files if x.endswith((".c", ".o"))]
+        arguments = [x.format(file=output) for x in platform.arguments]
+        arguments += platform.exporting(exports, folder)
+        command = [*compiler, "-O2", *headers, *inputs, *arguments, "-o", f"./{output}"]
         done = subprocess.run(command, cwd=folder, capture_output=True, check=False)
         if done.returncode:
             raise ArchiveError(
@@ -48,7 +54,7 @@ def compiler_for(triple: str) -> list[str]:
     """
     arch, _, *rest = triple.split("-")
     usual = ["cc", "gcc", "clang"] if _kind(triple) == _kind(host_triple()) else []
-    names = [*usual, "-".join([arch, *rest, "gcc"])]
+    names = [*usual, "-".join([arch.replace("armv7", "arm"), *rest, "gcc"])]
     for command in (shlex.split(os.environ.get("CC", "")), *([name] for name in names)):
         if command and (found := shutil.which(command[0])):
             command = [os.path.abspath(found), *command[1:]]

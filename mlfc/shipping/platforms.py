@@ -1,5 +1,6 @@
 """How each platform's shared libraries are named and linked."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from mlfc.target.triples import arch_of, system_of
 
 SUFFIXES = (".so", ".dylib", ".dll", ".wasm")
 """Those by which `export` knows that a shared library is wanted."""
+_OLDEST_MACOS = "11.0"
 
 
 @dataclass(frozen=True)
@@ -17,15 +19,17 @@ class Platform:
 
     suffix: str
     arguments: tuple[str, ...]
-    """They follow the files."""
+    """They follow the files. `{file}` is the library's name."""
     exporting: Callable[[Sequence[str], Path], list[str]]
     """The arguments that export only these symbols. It may write to the linker's folder."""
     zig_target: str
-    """With `{arch}`, and `{environment}` for the triple's last part."""
+    """With `{arch}`, `{environment}` for the triple's last part, and macOS's `{version}`."""
 
     def zig_triple(self, triple: str) -> str:
         arch = arch_of(triple).replace("armv7", "arm")
-        return self.zig_target.format(arch=arch, environment=triple.split("-")[-1])
+        given = re.search(r"macosx?(\d+)(\.\d+)?", triple)
+        version = given[1] + (given[2] or ".0") if given else _OLDEST_MACOS
+        return self.zig_target.format(arch=arch, environment=triple.split("-")[-1], version=version)
 
 
 def _version_script(symbols: Sequence[str], folder: Path) -> list[str]:
@@ -50,22 +54,32 @@ def _wasm_exports(symbols: Sequence[str], folder: Path) -> list[str]:
 
 # -Bsymbolic keeps a library's calls within it, where another has a module of the same name.
 _ELF = ("-shared", "-fPIC", "-pthread", "-lm", "-Wl,-Bsymbolic", "-Wl,-z,noexecstack", "-s")
-_MACH_O = ("-dynamiclib", "-Wl,-install_name,@rpath/model.dylib")
+_MACH_O = ("-dynamiclib", "-install_name", "@rpath/{file}")
 _WASM = ("-mexec-model=reactor", "-lm", "-Wl,-z,stack-size=1048576", "-s")
+# Each thread is an instance of its own, which the loader gives the memory and a stack.
+_WASM_THREADS = (
+    *_WASM,
+    "-matomics",
+    "-mbulk-memory",
+    "-Wl,--import-memory,--export-memory,--shared-memory,--max-memory=2147483648",
+    "-Wl,--export=mlfc_thread_main,--export=__stack_pointer",
+)
 
 PLATFORMS = {
     "linux": Platform(".so", _ELF, _version_script, "{arch}-linux-{environment}"),
     "freebsd": Platform(".so", _ELF, _version_script, "{arch}-freebsd"),
-    "darwin": Platform(".dylib", _MACH_O, _symbol_list, "{arch}-macos"),
+    "darwin": Platform(".dylib", _MACH_O, _symbol_list, "{arch}-macos.{version}"),
     "windows": Platform(".dll", ("-shared", "-s"), _module_definition, "{arch}-windows-gnu"),
     "wasi": Platform(".wasm", _WASM, _wasm_exports, "wasm32-wasi"),
+    "wasi-threads": Platform(".wasm", _WASM_THREADS, _wasm_exports, "wasm32-wasi"),
 }
 """By `system_of` the triple."""
 
 
 def platform_of(triple: str) -> Platform:
     """The row for a triple's system."""
-    if (system := system_of(triple)) not in PLATFORMS:
+    system = "wasi-threads" if triple.endswith("-wasi-threads") else system_of(triple)
+    if system not in PLATFORMS:
         raise UnsupportedError(
             f"mlfc links shared libraries for {', '.join(PLATFORMS)}, and not for {triple}; export "
             "an archive, and link its objects with that system's tools"

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from functools import cache
+from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,20 +37,28 @@ def header_path(library: str | os.PathLike[str]) -> Path:
     return Path(library).with_suffix(".h")
 
 
+def loader_path(library: str | os.PathLike[str]) -> Path:
+    """Where the JavaScript that loads a WebAssembly library goes."""
+    return Path(library).with_suffix(".mjs")
+
+
 def triple_of(module: Module) -> str:
     """The platform that its library is for. C source is compiled for this machine."""
     return module.linkage.triple if module.linkage else host_triple()
 
 
 def write_shared_library(module: Module, path: str | os.PathLike[str]) -> None:
-    """Writes the library, and its header beside it."""
+    """Writes the library, and beside it its header and any loader."""
     header, suffix = library_header(module), platform_of(triple_of(module)).suffix
-    if Path(path).suffix.lower() in {*SUFFIXES, ".h"} - {suffix}:
+    if Path(path).suffix.lower() in {*SUFFIXES, ".h", ".mjs"} - {suffix}:
         raise OptionError(
             f"cannot write {path}: a library for {triple_of(module)} ends in {suffix}; name it so, "
             "or compile for another system with -mtriple"
         )
-    for place, data in ((path, library_image(module)), (header_path(path), header.encode())):
+    files = {path: library_image(module, Path(path).stem), header_path(path): header.encode()}
+    if suffix == ".wasm":
+        files[loader_path(path)] = resources.files(__package__).joinpath("loader.mjs").read_bytes()
+    for place, data in files.items():
         with writing(place), replacing(place) as file:
             file.write(data)
 
@@ -65,7 +74,7 @@ def library_header(module: Module) -> str:
     return bytes(own).decode() + render("additions.h", module, pointers=[*_pointers(module)])
 
 
-def library_image(module: Module) -> bytes:
+def library_image(module: Module, name: str = "model") -> bytes:
     """The library's file. It exports just what its header declares."""
     prefix = symbol_prefix(module.name)
     declarations = re.sub(r"(?s)/\*.*?\*/", "", library_header(module))
@@ -85,7 +94,7 @@ def library_image(module: Module) -> bytes:
         count=len([*_pointers(module)]),
     )
     # The description comes before the weights, where a reader soon finds it.
-    return link_library(triple_of(module), {"library.c": source.encode(), **files}, exports)
+    return link_library(triple_of(module), {"library.c": source.encode(), **files}, exports, name)
 
 
 def _pointers(module: Module) -> Iterator[str]:

@@ -36,7 +36,8 @@ _OPTIONS = {
 _IGNORED = ("libs", "opt-level", "mfloat-abi", "mabi", "system-lib", "link-params", "jit")
 _HOSTS = ("c", "llvm")
 # Of x86-64's 16 vector registers, a WebAssembly engine keeps one for itself.
-_REGISTERS = {"x86_64": 16, "aarch64": 32, "armv7": 16, "wasm32": 15}
+# On 32-bit Arm, LLVM spills a tile that leaves none of the 16 free.
+_REGISTERS = {"x86_64": 16, "aarch64": 32, "armv7": 15, "wasm32": 15}
 # What a word in place of the kind may stand for.
 _TARGETS = {
     **{name: f"llvm -mcpu={name}" for name in CPUS},
@@ -264,7 +265,8 @@ def _machine(triple: str, name: str, features: frozenset[str]) -> Machine:
             *["pmaddubsw"]
             * (not vnni and {16: "ssse3", 32: "avx2", 64: "avx512bw"}[width] in features),
             *["sdot"] * ("dotprod" in features),
-            "pmaddwd",
+            # ARMv7 has no sum of pairs of products, and too few registers to make one.
+            "multiply" if cpu.arch == "armv7" else "pmaddwd",
         ),
         weight_price=2 if cpu.arch == "wasm32" else 0,
         matrix_products=tuple(

@@ -26,7 +26,7 @@ _SERVED = {
     "x86_64": _WIDE,
     "aarch64": _WIDE,
     "armv7": "unknown-linux-(gnu|musl)eabihf",
-    "wasm32": "unknown-wasi",
+    "wasm32": "unknown-wasi(-threads)?",
 }
 
 
@@ -64,7 +64,7 @@ def is_bare_metal(triple: str) -> bool:
 
 def has_threads(triple: str) -> bool:
     """Whether the thread pool runs there."""
-    return not is_bare_metal(triple) and system_of(triple) != "wasi"
+    return triple.endswith("-threads") if system_of(triple) == "wasi" else not is_bare_metal(triple)
 
 
 def struct_return_bytes(triple: str) -> int:
@@ -99,6 +99,7 @@ def check_platform(triple: str) -> None:
     if not re.fullmatch(_SERVED[arch], rest):
         raise OptionError(
             f"the llvm target does not serve {triple}: it serves 64-bit Linux, Android, macOS, "
-            "Windows, the BSDs and bare metal, and also armv7-linux-gnueabihf and wasm32-wasi; "
-            "name one of those, or use the target 'c' and that platform's C compiler"
+            "Windows, the BSDs and bare metal, and also armv7-linux-gnueabihf, wasm32-wasi and "
+            "wasm32-wasi-threads; name one of those, or use the target 'c' and that platform's "
+            "C compiler"
         )

@@ -61,7 +61,13 @@ class LLVMBackend:
         unfused = [] if target.machine.fma else ["no-fma"]
         # 32-bit Arm's NEON lacks much that AArch64's has, so it has keys of its own.
         features = [f"armv7-{x}" if target.arch == "armv7" else x for x in target.features]
-        keys = [*features, *unfused, "llvm", "default"]
+        keys = [
+            *features,
+            *unfused,
+            *["narrow"] * (pointer_bytes(target.triple) == 4),
+            "llvm",
+            "default",
+        ]
         threads = self._options.threads
         passes = target_passes(keys, threads=threads, alignment=ALIGNMENT, stack=_STACK_LIMIT)
         return [TransposeGathers(), PickGathers(), *passes]

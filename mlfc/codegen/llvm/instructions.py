@@ -89,7 +89,7 @@ _SHUFFLES: dict[str, Callable[[int, int], int]] = {
 
 PRIMITIVES = frozenset(
     {*_BINARY, *_INTRINSICS, *_SHUFFLES, "neg", "not", "select", "bitcast", "cast"}
-    | {"vpdpbusd", "sdot", "pmaddubsw", "pmaddubsw_pairs", "pmaddwd"}
+    | {"vpdpbusd", "sdot", "pmaddubsw", "pmaddubsw_pairs", "pmaddwd", "dot_i16x8"}
     | {"extend_half", "truncate_to_half"}
 )
 """Those that `instruction` spells."""
@@ -135,6 +135,8 @@ def instruction(name: str, dtype: DType, operand: DType, args: Sequence[Value]) 
             return _byte_products(name, dtype, args)
         case "pmaddubsw" | "pmaddubsw_pairs":
             return _clipped_products(name, dtype, args)
+        case "dot_i16x8":
+            return _wasm_dot(args)
         case "pmaddwd":
             return _pairwise_products(dtype, args)
         case "extend_half" | "truncate_to_half":
@@ -176,6 +178,17 @@ def _pairwise_products(dtype: DType, args: Sequence[Value]) -> Instruction:
   ret {words} %sums
 }}"""
     return call(words, f"dot2.{lanes}", args)._replace(declaration=definition)
+
+
+def _wasm_dot(args: Sequence[Value]) -> Instruction:
+    definition = """define internal <4 x i32> @dot.4(<4 x i32> %a, <4 x i32> %b) alwaysinline #0 {
+  %a.halves = bitcast <4 x i32> %a to <8 x i16>
+  %b.halves = bitcast <4 x i32> %b to <8 x i16>
+  %sums = call <4 x i32> @llvm.wasm.dot(<8 x i16> %a.halves, <8 x i16> %b.halves)
+  ret <4 x i32> %sums
+}
+declare <4 x i32> @llvm.wasm.dot(<8 x i16>, <8 x i16>)"""
+    return call("<4 x i32>", "dot.4", args)._replace(declaration=definition)
 
 
 def _clipped_products(name: str, dtype: DType, args: Sequence[Value]) -> Instruction:

@@ -12,7 +12,7 @@ from mlfc.codegen.llvm.thread_pool import thread_pool_ir
 from mlfc.mlf import ALIGNMENT
 from mlfc.target import Target, parse_target
 from mlfc.target.cpus import BASE_CPUS
-from mlfc.target.triples import arch_of, is_elf64
+from mlfc.target.triples import arch_of, has_threads, is_elf64
 from mlfc.tir.dtype import Array
 
 _MARKER = b"mlfc: the constants start here."
@@ -26,7 +26,8 @@ def function_attributes(target: Target) -> str:
 
 
 def _features(target: Target) -> str:
-    return ",".join(f"+{feature}" for feature in target.features)
+    shares_memory = target.arch == "wasm32" and has_threads(target.triple)
+    return ",".join(f"+{feature}" for feature in (*target.features, *["atomics"] * shares_memory))
 
 
 @cache

@@ -12,8 +12,8 @@
 ;   0 idle     -> 3 quit      the pool is being resized
 ;
 ; So the caller waits only for workers that are running, never for one that has no core yet.
-; thread_pool.py appends @spin_hint, the only part that depends on the architecture, and on
-; Windows the POSIX functions that are declared below.
+; thread_pool.py appends @spin_hint, the only part that depends on the architecture, and for
+; Windows and WebAssembly the POSIX functions that are declared below.
 
 %Pool = type {
   i32,        ; 0 process: the id of the process that the workers live in, or 0 before any start

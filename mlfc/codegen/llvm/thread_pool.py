@@ -6,12 +6,16 @@ from importlib import resources
 from mlfc.errors import UnsupportedError
 from mlfc.target.triples import arch_of, system_of
 
+# An instruction, and what it needs declared.
 _SPIN_HINTS = {
-    "x86_64": ("@llvm.x86.sse2.pause()", "@llvm.x86.sse2.pause()"),
+    "x86_64": ("call void @llvm.x86.sse2.pause()", "declare void @llvm.x86.sse2.pause()"),
     # Most Arm cores run `yield` as a no-op; `isb` delays about as long as x86's `pause`.
-    "aarch64": ("@llvm.aarch64.isb(i32)", "@llvm.aarch64.isb(i32 15)"),
-    "armv7": ("@llvm.arm.isb(i32)", "@llvm.arm.isb(i32 15)"),
+    "aarch64": ("call void @llvm.aarch64.isb(i32 15)", "declare void @llvm.aarch64.isb(i32)"),
+    "armv7": ("call void @llvm.arm.isb(i32 15)", "declare void @llvm.arm.isb(i32)"),
+    "wasm32": ("fence seq_cst", ""),
 }
+# For a system without POSIX threads, the file that defines their functions.
+_STAND_INS = {"windows": "thread_pool_windows.ll", "wasi": "thread_pool_wasm.ll"}
 
 
 def thread_pool_ir(triple: str) -> str:
@@ -21,16 +25,17 @@ def thread_pool_ir(triple: str) -> str:
             f"There is no thread pool for the architecture {arch!r}. "
             f"Choose a target for {' or '.join(_SPIN_HINTS)}."
         )
-    declaration, call = _SPIN_HINTS[arch]
-    portable = _read("thread_pool.ll")
-    if system_of(triple) == "windows":
-        portable = re.sub(r"(?m)^declare \w+ @(?!llvm\.).*\n", "", portable)
-        portable += _read("thread_pool_windows.ll")
-    return f"""{portable}
-declare void {declaration}
+    instruction, declaration = _SPIN_HINTS[arch]
+    text = _read("thread_pool.ll")
+    if file := _STAND_INS.get(system_of(triple) or ""):
+        text += _read(file)
+        defined = "|".join(re.findall(r"(?m)^define internal \w+ @(\w+)", text))
+        text = re.sub(rf"(?m)^declare \w+ @({defined})\(.*\n", "", text)
+    return f"""{text}
+{declaration}
 
 define internal void @spin_hint() alwaysinline nounwind {{
-  call void {call}
+  {instruction}
   ret void
 }}
 """

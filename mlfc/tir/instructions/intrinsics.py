@@ -86,12 +86,6 @@ def _multiply_then_add(a: Expr, b: Expr, c: Expr) -> Expr:
     return a * b + c
 
 
-@intrinsic("fma", "relaxed-simd")
-def _fuse_where_fast(a: Expr, b: Expr, c: Expr) -> Expr | None:
-    """WebAssembly's engine fuses it if its processor can. A strict one would be a library call."""
-    return op("fmuladd", a, b, c) if a.dtype.is_float else None
-
-
 @intrinsic("fma", "fused")
 def _fuse_float32(a: Expr, b: Expr, c: Expr) -> Expr | None:
     """A microcontroller may have no instructions for float64."""

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 import mlfc.tir.instructions.arm_intrinsics
 import mlfc.tir.instructions.gpu_intrinsics
+import mlfc.tir.instructions.narrow_intrinsics
 import mlfc.tir.instructions.riscv_intrinsics
 import mlfc.tir.instructions.word_intrinsics  # noqa: F401  (each registers its rules)
 from mlfc.tir.analyzer import Analyzer
-from mlfc.tir.dtype import INDEX
-from mlfc.tir.expr import Const, Expr, Op, op
+from mlfc.tir.dtype import INDEX, INT32
+from mlfc.tir.expr import Const, Expr, Op, cast, op
 from mlfc.tir.instructions.intrinsics import apply_rule
 from mlfc.tir.passes.manager import FunctionPass
 from mlfc.tir.passes.simplify import map_children_knowing
@@ -51,6 +52,10 @@ class LowerIntrinsics(FunctionPass):
         """Where nothing is negative, rounding down needs no correction."""
         match expr.name, expr.args:
             case "floordiv" | "mod" as name, (a, Const(divisor) as b) if a.dtype == INDEX:
-                if divisor > 0 and analyzer.bounds(a).low >= 0:
-                    return op(self.natural[name == "mod"], a, b)
+                if divisor > 0 and (bounds := analyzer.bounds(a)).low >= 0:
+                    raw = self.natural[name == "mod"]
+                    if "narrow" in self.keys and max(bounds.high, divisor) < 2**31:
+                        # A 32-bit processor would call a library to divide 64 bits.
+                        return cast(op(raw, cast(a, INT32), cast(b, INT32)), INDEX)
+                    return op(raw, a, b)
         return None
