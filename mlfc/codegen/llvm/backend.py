@@ -19,7 +19,7 @@ from mlfc.codegen.llvm.objects import (
     function_attributes,
     thread_pool_object,
 )
-from mlfc.codegen.llvm.printer import PRINTABLE, Body, ModulePrinter
+from mlfc.codegen.llvm.printer import PRINTABLE, FunctionBody, ModulePrinter
 from mlfc.codegen.llvm.wasm import WasmBody
 from mlfc.codegen.memory import plan_constants
 from mlfc.codegen.options import Options
@@ -43,7 +43,7 @@ THREAD_POOL = "runtime/lib/mlfc_thread_pool.o"
 _STACK_LIMIT = 4096
 """Room for any register tile, which has to be on the stack for LLVM to keep it in registers."""
 _NARROW_MEMORY = 1 << 31
-_BODIES: dict[str | None, type[Body]] = {"armv7": NarrowBody, "wasm32": WasmBody}
+_BODIES: dict[str | None, type[FunctionBody]] = {"armv7": NarrowBody, "wasm32": WasmBody}
 
 
 class LLVMBackend:
@@ -74,7 +74,7 @@ class LLVMBackend:
 
     def print(self, module: LoopModule) -> str:
         width = pointer_bytes(self._target.triple)
-        body = _BODIES.get(self._target.arch, Body)
+        body = _BODIES.get(self._target.arch, FunctionBody)
         printer = ModulePrinter(function_attributes(self._target), self._options.threads, body)
         return with_llvm_accessors(printer.print(module), width)
 

@@ -5,7 +5,7 @@ products needs only those of its operands, so that arithmetic is exact in 32 bit
 """
 
 from mlfc.codegen.llvm.instructions import Value
-from mlfc.codegen.llvm.printer import Body, ModulePrinter
+from mlfc.codegen.llvm.printer import FunctionBody, ModulePrinter
 from mlfc.tir.dtype import INDEX
 from mlfc.tir.expr import Const, Expr, terms_of
 from mlfc.tir.stmt import For, written
@@ -17,7 +17,7 @@ def _low_half(number: int) -> Value:
     return Value("i32", str((number + _LIMIT) % (2 * _LIMIT) - _LIMIT))
 
 
-class NarrowBody(Body):
+class NarrowBody(FunctionBody):
     """A function's instructions, with counters and offsets in 32 bits."""
 
     def __init__(self, module: ModulePrinter, name: str) -> None:

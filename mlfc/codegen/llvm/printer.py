@@ -72,8 +72,10 @@ class ModulePrinter:
     `body` prints each function.
     """
 
-    def __init__(self, attributes: str, threads: int, body: type[Body] | None = None) -> None:
-        self._body = body or Body
+    def __init__(
+        self, attributes: str, threads: int, body: type[FunctionBody] | None = None
+    ) -> None:
+        self._body = body or FunctionBody
         self.threads = threads
         self.globals: dict[Buffer, Value] = {}
         self._attributes = attributes
@@ -117,7 +119,7 @@ class ModulePrinter:
         self.define(function.name, signature, body.finish("ret i32 0"))
 
 
-class Body:
+class FunctionBody:
     """The instructions of one LLVM function."""
 
     def __init__(self, module: ModulePrinter, name: str) -> None:
