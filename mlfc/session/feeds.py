@@ -29,8 +29,6 @@ def checked_feeds(feeds: object, parameters: Mapping[str, Parameter]) -> dict[st
 def _checked(name: str, value: Any, parameter: Parameter) -> Any:
     dtype, declared = parameter.dtype, parameter.shape
     if dtype is None:
-        # onnxruntime also takes a list of one map.
-        value = value[0] if isinstance(value, list) and len(value) == 1 else value
         if not isinstance(value, Mapping):
             raise InputError(f"the input {name!r} is a {type(value).__name__}; give a dict")
         return value

@@ -23,6 +23,7 @@ Ranges = Mapping[Axis, range]
 BUDGET = 512 << 20
 """Bytes of workspace and outputs that a build may have, if its run needs under a quarter."""
 _HEADROOMS = (4, 2, 1)
+_MAX_SHOWN = 3
 _LEAST_SIZE = 8
 """A smaller size gets the room of this one, which costs little."""
 
@@ -99,6 +100,8 @@ class Specialisation:
             return f"{sizes[0]}:{sizes[-1]}" if len(sizes) > 1 else str(sizes[0])
 
         shapes = [f"{name}:[{','.join(map(text, x))}]" for name, x in self.shapes.items()]
+        if len(shapes) > _MAX_SHOWN + 1:
+            shapes[_MAX_SHOWN:] = [f"{len(shapes) - _MAX_SHOWN} more inputs"]
         values = [f"this value of {name!r}" for name in self.values]
         limit = [f"sizes up to {self.limit} where data decides"] * bool(self.limit)
         return ", ".join(shapes + values + limit) or "its one shape"
@@ -138,16 +141,21 @@ def widenings(last: Specialisation, feeds: Feeds) -> Iterator[Specialisation]:
     yield replace(base, ranges=widest)
 
     def modest(axis: Axis) -> range:
-        least = min(now[axis][0], kept[axis][0]) or now[axis][0]
-        top = _room(max(now[axis][0], kept[axis][-1]), 1)[-1]
-        return range(min(least, max(least // 2, 2)), min(top, widest[axis][-1]) + 1)
+        """Without 1 if it can be, since Squeeze and broadcasts treat that size apart."""
+        size = now[axis][0]
+        low = min(size, max(min(size, kept[axis][0]) // 2, 2))
+        return range(low, min(_room(max(size, kept[axis][-1]), 1).stop, widest[axis].stop))
+
+    def pinning(axes: Collection[Axis], ranges: Ranges) -> Specialisation:
+        """For the same reason, a refusal at the size 1 tells nothing of the other sizes."""
+        pinned = last.pinned.union(axis for axis in axes if now[axis][0] > 1)
+        return replace(base, ranges={**ranges, **{x: now[x] for x in axes}}, pinned=pinned)
 
     yield replace(base, ranges={**widest, **{axis: modest(axis) for axis in changed}})
     together = {axis: axes for axes in tied.values() for axis in axes}
     for axes in [*(together.get(axis, [axis]) for axis in changed), changed]:
-        pinned = {axis: now[axis] for axis in axes}
-        yield replace(base, ranges={**widest, **pinned}, pinned=last.pinned.union(axes))
-    yield replace(base, ranges=now, pinned=last.pinned.union(changed))
+        yield pinning(axes, widest)
+    yield pinning(changed, now)
 
 
 def budget(last: Specialisation, feeds: Feeds) -> float:

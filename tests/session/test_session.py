@@ -113,6 +113,15 @@ def test_an_axis_that_cannot_take_a_range_is_compiled_for_each_size(compiled):
     assert compiled()[-2:] == ["x:[1:32,6,1]", "x:[1:32,8,1]"]
 
 
+def test_a_size_of_one_that_changes_a_rank_leaves_the_others_a_range(compiled):
+    net = Net()
+    net.Squeeze(net.input(normal(2, 3), "x", ["n", 3]))
+    session = mlfc.InferenceSession(net.model().SerializeToString())
+    for size in 2, 1, 4, 5, 1, 8:
+        check(session, net.model(), {"x": normal(size, 3)})
+    assert compiled()[-1] == "x:[2:8,3]"
+
+
 def test_inputs_whose_values_decide_shapes(compiled):
     net = Net(18)
     net.ReduceSum(net.input(normal(2, 3), "x"), net.input(i64(0), "axes"), keepdims=0)
