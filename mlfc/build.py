@@ -90,7 +90,7 @@ def build(
         file = read_model(model)
         sources = file.sources
         with entry.recording(file.locations):
-            graphs = [to_kernels(file, binding, x, dump) for x in options.variants]
+            graphs = [_tuned_kernels(file, binding, x, dump, database) for x in options.variants]
             given = recorded_options(options, binding._asdict(), database and database.records())
             origin = Provenance(
                 mlfc_version(), *entry.digests(file.content), given, file.annotations
@@ -135,6 +135,20 @@ def to_kernels(
         graph = after("merge_operands", merge_operands(graph))
     kernels = fuse(graph, machine, options.goal)
     return after("fuse", order_commits(kernels, in_place=options.target.traits.overlap))
+
+
+def _tuned_kernels(
+    model: AnyModel,
+    binding: Binding,
+    options: Options,
+    dump: Dump | None,
+    database: Database | None,
+) -> FusedGraph:
+    with fork_waits():
+        from mlfc.relay_ir.decisions import deciding
+        from mlfc.tuning.tasks.decisions import recorded_decisions
+    with deciding(recorded_decisions(database, options.target, options.threads)):
+        return to_kernels(model, binding, options, dump)
 
 
 def to_module(

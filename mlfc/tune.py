@@ -5,9 +5,10 @@ import logging
 import math
 import os
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,7 +20,9 @@ from mlfc.codegen.options import Options, settle_options
 from mlfc.errors import OptionError
 from mlfc.frontend import AnyModel, Binding, read_model
 from mlfc.mlf import Module
+from mlfc.relay_ir.decisions import Asked, Decided, deciding
 from mlfc.relay_ir.graph import FusedGraph
+from mlfc.support.cache import Cache, open_cache
 from mlfc.support.files import refuse_overwriting
 from mlfc.target import Goal
 from mlfc.tuning.measuring.builder import Builder, LocalBuilder, build_kernel, portable
@@ -33,18 +36,24 @@ from mlfc.tuning.measuring.runner import (
     why_cannot_run,
 )
 from mlfc.tuning.measuring.trials import finished, outcome, reason
+from mlfc.tuning.search.decisions import DecisionSearch
 from mlfc.tuning.search.progress import live_table
 from mlfc.tuning.search.scheduler import GradientBased, TaskScheduler, TaskState, default_verdict
 from mlfc.tuning.search.strategies import GuidedSearch
 from mlfc.tuning.sketches.default import sketch_for
 from mlfc.tuning.tasks.context import SearchStrategy, SpaceGenerator, TuneContext
 from mlfc.tuning.tasks.database import Database, Record, as_database
+from mlfc.tuning.tasks.decisions import recorded_decisions
 from mlfc.tuning.tasks.records import RecordScheduler
 from mlfc.tuning.tasks.workload import Workload, extract_workloads
 
 log = logging.getLogger("mlfc")
 
 _DEFAULT_SECONDS = 300
+_DECISIONS_SHARE = 0.35
+_DUEL_SECONDS = 1.5
+_GRACE = 10
+"""The seconds by which the last of those duels may run late."""
 _FINALS_SHARE = 0.15
 _CONFIRMATION_SHARE = 0.03
 _CONFIRMATION_SECONDS = (0.3, 10.0)
@@ -82,10 +91,10 @@ class _Model:
     kernels: FusedGraph
     options: Options
 
-    def compile(self, verdicts: Sequence[Record]) -> Module:
+    def compile(self, verdicts: Sequence[Record], cache: Cache | None = None) -> Module:
         options, database = self.options, Database(replace(x, verdict=True) for x in verdicts)
         scheduler = RecordScheduler(database, options.target, options.threads)
-        return portable(to_module(self.kernels, scheduler, options))
+        return portable(to_module(self.kernels, scheduler, options, cache=cache))
 
 
 def extract_tasks(
@@ -101,14 +110,25 @@ def extract_tasks(
     state: Mapping[str, str] | None = None,
     rounding: str | None = None,
     precision: str | None = None,
+    threads: int | None = None,
+    records: str | os.PathLike[str] | Database | None = None,
 ) -> list[Workload]:
-    """Each distinct kernel of the model once, with the number of its calls."""
+    """Each distinct kernel of the model once, with the number of its calls.
+
+    The decisions in the `records` may change which those are.
+    """
     options = settle_options(
-        target, max_ram=max_ram, pools=pools, rounding=rounding, precision=precision
+        target,
+        threads=threads,
+        max_ram=max_ram,
+        pools=pools,
+        rounding=rounding,
+        precision=precision,
     )
     _check_one_target(options)
     binding = Binding(shapes, dims, constants, bounds, state)
-    return extract_workloads(to_kernels(model, binding, options))
+    with deciding(_earlier_decisions(records, options)):
+        return extract_workloads(to_kernels(model, binding, options))
 
 
 def tune(
@@ -162,21 +182,28 @@ def tune(
     file = read_model(model)
     for path in records.sources if isinstance(records, Database) else [records]:
         refuse_overwriting(path, file.sources)
-    kernels = to_kernels(file, Binding(shapes, dims, constants, bounds, state), options)
-    del file  # It holds a copy of the weights.
-    subject = _Model(kernels, options)
-    strategy = strategy or GuidedSearch()
-    # Between two calls of a kernel, a run of the model reads all the other weights.
-    cold = min(sum(x.nbytes for x in kernels.constants), _MAX_FLUSH_BYTES) if flush else 0
-    contexts = [
-        TuneContext(x, options.target, strategy, space, options.threads, x.name, seed, cold)
-        for x in extract_workloads(kernels)
-    ]
-    wanted = _select(contexts, tasks)
+    fuse = partial(to_kernels, file, Binding(shapes, dims, constants, bounds, state), options)
+    del file
+    with deciding(_earlier_decisions(records, options)) as asked:
+        subject = _Model(fuse(), options)
+    _check_tasks(tasks, len(extract_workloads(subject.kernels)))
     with ExitStack() as stack:
         runner = runner or stack.enter_context(closing(_runner_here(subject, timeout)))
         builder = builder or stack.enter_context(closing(LocalBuilder()))
         database = as_database(records, create=True)
+        if trials is None and tasks is None and space is sketch_for:
+            deadline = start + _DECISIONS_SHARE * budget
+            subject = _with_best_decisions(subject, fuse, asked, runner, database, deadline)
+        del fuse  # The file holds a copy of the weights.
+        strategy = strategy or GuidedSearch()
+        # Between two calls of a kernel, a run of the model reads all the other weights.
+        weights = sum(x.nbytes for x in subject.kernels.constants)
+        cold = min(weights, _MAX_FLUSH_BYTES) if flush else 0
+        contexts = [
+            TuneContext(x, options.target, strategy, space, options.threads, x.name, seed, cold)
+            for x in extract_workloads(subject.kernels)
+        ]
+        wanted = [x for number, x in enumerate(contexts) if tasks is None or number in tasks]
         counted = isinstance(runner, BoardRunner)
         unit = "instructions" if counted else "seconds"
         unit = "estimated cycles" if estimates_cycles(runner) else unit
@@ -223,6 +250,44 @@ def tune(
     _commit_verdicts(verdicts, states, database)
     improved = sum(not verdict.default for verdict in verdicts.values())
     return TuneResult(len(made), len(errors), len(contexts), improved, confirmation, unit)
+
+
+def _earlier_decisions(
+    records: str | os.PathLike[str] | Database | None, options: Options
+) -> Decided:
+    exists = isinstance(records, Database) or (records and os.path.exists(records))
+    database = as_database(records, create=False) if records and exists else None
+    return recorded_decisions(database, options.target, options.threads)
+
+
+def _with_best_decisions(
+    subject: _Model,
+    fuse: Callable[[], FusedGraph],
+    asked: Asked,
+    runner: Runner,
+    database: Database,
+    deadline: float,
+) -> _Model:
+    """The model with the decisions that have won by the deadline."""
+    options, seen, cache = subject.options, set[tuple[str, ...]](), open_cache()
+    before = recorded_decisions(database, options.target, options.threads)
+
+    def decided_model(decided: Decided) -> _Model:
+        with deciding(decided):
+            return subject if decided == before else _Model(fuse(), options)
+
+    def build(decided: Decided) -> Module | None:
+        model = decided_model(decided)
+        if (kernels := tuple(x.digest for x in extract_workloads(model.kernels))) in seen:
+            return None
+        seen.add(kernels)
+        return model.compile([], cache)
+
+    def compare(candidate: Module, best: Module) -> Measurement | str:
+        return _measure(_model_job(candidate, best, _DUEL_SECONDS), runner, deadline + _GRACE)
+
+    DecisionSearch(build, compare, database, options.target, options.threads).run(asked, deadline)
+    return decided_model(recorded_decisions(database, options.target, options.threads))
 
 
 def _commit_verdicts(
@@ -282,17 +347,16 @@ def _check_parts(space: SpaceGenerator, scheduler: object, **parts: object) -> N
             raise OptionError(f"{name} is {part!r}; give an instance of a class of mlfc.tuning")
 
 
-def _select(contexts: list[TuneContext], tasks: Collection[int] | None) -> list[TuneContext]:
+def _check_tasks(tasks: Collection[int] | None, count: int) -> None:
     if tasks is None:
-        return contexts
+        return
     if not isinstance(tasks, Collection):
         raise OptionError(f"tasks is {tasks!r}; give a list of numbers")
-    if unknown := [x for x in tasks if x not in range(len(contexts))]:
+    if unknown := [x for x in tasks if x not in range(count)]:
         raise OptionError(
-            f"there is no task {unknown[0]!r}; the model has {len(contexts)}, numbered from 0, "
+            f"there is no task {unknown[0]!r}; the model has {count}, numbered from 0, "
             "which `mlfc tune --tasks list` shows"
         )
-    return [context for number, context in enumerate(contexts) if number in tasks]
 
 
 def _runner_here(subject: _Model, timeout: float | None) -> LocalRunner | BoardRunner:

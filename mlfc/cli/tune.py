@@ -84,7 +84,7 @@ def tune_model(
     )
     sources = constants, *flags.target_files(target), *load_ops(ops)
     if tasks == "list":
-        return _list_tasks(model, settings)
+        return _list_tasks(model, settings | {"threads": threads, "records": output})
     if output is None:
         raise typer.BadParameter("name the file for the records", param_hint="--output")
     refuse_overwriting(output, filter(None, sources))

@@ -45,6 +45,8 @@ class RunPlan:
         try:
             frame = self._kept.pop()
         except IndexError:
+            frame = None
+        if frame is None:
             frame = self._frame(arrays)
             call(frame.places)
             return self._trimmed(frame.outputs, frame.found)

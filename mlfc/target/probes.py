@@ -75,11 +75,12 @@ def _probe(triple: str, feature: str) -> Probe | None:
     if (arch_of(triple), feature) in _ALWAYS:
         return {}
     match arch_of(triple), system_of(triple):
-        case "x86_64", _:
+        case "x86_64", system:
             leaf, subleaf, register, bit, saved = _X86[feature]
             # macOS turns AVX-512's registers on when a thread first uses them.
             lazy = _ZMM if is_apple(triple) else 0
-            return {Query("cpuid", (leaf, subleaf, register)): 1 << bit, _XCR0: saved & ~lazy}
+            probe = {Query("cpuid", (leaf, subleaf, register)): 1 << bit, _XCR0: saved & ~lazy}
+            return probe | {Query("amx"): int(feature == "amx-tile" and system == "linux")}
         case "aarch64", "linux":
             return {Query("getauxval", AARCH64[feature][:1]): 1 << AARCH64[feature][1]}
         case "aarch64", "windows":

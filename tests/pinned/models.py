@@ -47,6 +47,12 @@ def chain():
     return net.model(), net.feeds
 
 
+def dense():
+    net = Net()
+    net.Relu(net.MatMul(net.input(normal(40, 64)), normal(64, 48)))
+    return net.model(), net.feeds
+
+
 def quantized():
     net = Net()
 
@@ -130,12 +136,11 @@ BUILDS = {
     "residual-avx2": (residual, AVX2),
     "attention-fixed": (attention, {**AVX512, "dims": {"tokens": 1024}}),
     "attention-open": (attention, {**AVX2, "dims": {"tokens": range(1, 1025)}}),
-    "attention-amx": (
-        attention,
+    "dense-amx": (
+        dense,
         {
             "target": "llvm -mcpu=sapphirerapids",
             "threads": 2,
-            "dims": {"tokens": 64},
             "precision": "bfloat16",
         },
     ),

@@ -26,7 +26,7 @@ NEW_KERNELS = {"residual-avx2": 3, "pruned-avx512": 3, "loop-avx2": 2}
 NEW_KERNELS |= {"attention-fixed": 1, "attention-open": 2, "quantized-m55": 5}
 NEW_KERNELS |= {"procedures-avx2": 1}
 LATER_BUILDS = (
-    "attention-amx",
+    "dense-amx",
     "chain-avx2",
     "compressed-avx2",
     "quantized-cuda",

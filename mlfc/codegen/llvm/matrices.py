@@ -20,11 +20,6 @@ _IN_VECTORS = {
 _ROW_BYTES = Value("i64", "64")
 _CONFIGURATION = bytes([1, *[0] * 15, *[64, 0] * 8, *[0] * 16, *[16] * 8, *[0] * 8])
 """The palette, and then the bytes in a row and the rows of each tile."""
-_REQUEST_PERMISSION = Instruction(
-    "call i64 (i64, ...) @syscall(i64 158, i64 4131, i64 18)", "declare i64 @syscall(i64, ...)"
-)
-"""`arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`. Loading has checked that Linux grants it.
-A program may also call a kernel by itself, and asking again costs less than a tile's loads."""
 
 
 def matrix_definition(name: str) -> str | None:
@@ -38,7 +33,7 @@ def matrix_definition(name: str) -> str | None:
         case "tile_configure":
             text = "".join(f"\\{byte:02x}" for byte in _CONFIGURATION)
             lines = ["%place = alloca [64 x i8], align 64", f'store [64 x i8] c"{text}", {place}']
-            return _defined(name, [], [_REQUEST_PERMISSION, *lines, _x86("ldtilecfg", place)])
+            return _defined(name, [], [*lines, _x86("ldtilecfg", place)])
         case "tile_release":
             return _defined(name, [], [_x86("tilerelease")])
         case "tile_zero":

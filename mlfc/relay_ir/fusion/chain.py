@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from mlfc.relay_ir.decisions import decide
 from mlfc.relay_ir.fusion.extract import Extractor, Link, leading_axes
 from mlfc.relay_ir.graph import Graph, Node
 from mlfc.relay_ir.tensors.operations import MAX_OPERANDS
@@ -70,10 +71,12 @@ class _Finder:
         by_rows = reader.rows or self._links[node].rows
         # A chain costs small images little, so it is made if the largest need it.
         size = typical_bytes(node.stage) if by_rows else buffer.nbytes
+        pays = size > (self._machine.l2_bytes / 2 if by_rows else _MIN_IMAGE_BYTES)
         return (
-            size > (self._machine.l2_bytes / 2 if by_rows else _MIN_IMAGE_BYTES)
+            (pays or size > self._machine.l2_bytes / 2)
             and _can_be_cut(self._links[node])
             and all(x.stage in reader.stages for x in self._graph.readers_of(node))
+            and decide("chain", [node.stage, reader.stages[0]], [int(pays), int(not pays)]) == 1
         )
 
     def saving(self, chain: list[Node]) -> float:

@@ -26,6 +26,8 @@ from mlfc.tir.visit import conjuncts, substitute
 _CACHE_LINE = 64
 _MAX_PREFETCHES = 16
 _LEAST_GAIN = 1.3
+_LEAST_RUN = 16
+"""Packing shorter runs of the data would cost more than the instructions save."""
 
 
 class MatrixTiling(NamedTuple):
@@ -68,6 +70,8 @@ def layout_of(matmul: Matmul, row: MatrixProduct) -> Layout:
 def best_product(names: Iterable[str], matmul: Matmul, constants: Container[Buffer]) -> str | None:
     """The first of the instructions that takes the product, and is worth what it pads."""
     stage, data = matmul.stage, matmul.data
+    if matmul.depth[-1].extent < _LEAST_RUN:
+        return None
     rows = math.prod(typical_extents(stage)[axis] for axis in data.axes)
     for name in names:
         row = MATRIX_PRODUCTS[name]

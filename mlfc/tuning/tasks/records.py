@@ -11,6 +11,7 @@ from mlfc.tir.stage import Kernel
 from mlfc.tuning.sketches.default import SKETCH_NAMES, default_schedule, sketch_for
 from mlfc.tuning.sketches.sketch import SketchInput
 from mlfc.tuning.tasks.database import Database, JSONDatabase, Key, Record
+from mlfc.tuning.tasks.decisions import FAMILY
 from mlfc.tuning.tasks.keys import target_key
 from mlfc.tuning.tasks.workload import Workload, distance
 
@@ -89,6 +90,8 @@ class RecordScheduler:
     def _objection(self, record: Record) -> str | None:
         if record.target != target_key(self._target):
             return "for another target"
+        if record.family == FAMILY:
+            return None
         if record.key in self._stale:
             return "of a sketch or schedule that no longer exists"
         if record.kernel not in self._sources and record.key not in self._useful:

@@ -10,7 +10,8 @@ import pytest
 
 import mlfc
 from mlfc.runtime import linker
-from mlfc.target import missing_features, parse_target
+from mlfc.target import missing_features, parse_target, probes
+from mlfc.target.cpus import MATRIX_FEATURES
 from mlfc.tuning.sketches import default
 from tests.c_programs import driver
 from tests.external import tool
@@ -62,6 +63,10 @@ def on_cpu(request, tmp_path, monkeypatch):
                 pytest.skip("the emulator has only what this CPU lacks beyond AVX-512 with VNNI")
             emulator = request.getfixturevalue("emulator")
             monkeypatch.setattr(linker, "missing_features", lambda features: [])
+            probe = probes._probe
+            monkeypatch.setattr(
+                probes, "_probe", lambda x, y: {} if y in MATRIX_FEATURES else probe(x, y)
+            )
             emulator.install()
             request.addfinalizer(emulator.uninstall)
             results = run(model, feeds, **options)

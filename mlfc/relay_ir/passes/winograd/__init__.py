@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlfc.relay_ir.decisions import decide
 from mlfc.relay_ir.graph import Graph, Node, merge_origins
 from mlfc.relay_ir.passes.winograd.convolution import TAPS, Convolution, recognize
 from mlfc.relay_ir.passes.winograd.outliers import Outliers, find_outliers, importances_of
@@ -50,7 +51,7 @@ def use_winograd(graph: Graph, machine: Machine) -> Graph:
     changed: dict[Node, list[Node]] = {}
     for node in graph.nodes if machine.vector_bytes else ():
         conv = recognize(node.stage, graph)
-        size = conv and _best_size(conv, machine)
+        size = conv and decide("winograd", [conv.stage], _sides_from(_best_size(conv, machine)))
         if not conv or not size:
             continue
         if (importances := importances_of(taps := conv.taps(constants))) is None:
@@ -69,6 +70,13 @@ def use_winograd(graph: Graph, machine: Machine) -> Graph:
             changed[reader] = [Node(stage, merge_origins([node, reader]))]
     nodes = tuple(new for node in graph.nodes for new in changed.get(node, [node]))
     return replace(graph, constants=constants, nodes=nodes)
+
+
+def _sides_from(best: int | None) -> list[int]:
+    """The estimate's side of a tile, and the next on either hand. Zero is the direct method."""
+    sides = [0, *sorted(_POINTS)]
+    at = sides.index(best or 0)
+    return [sides[at], *sides[at + 1 : at + 2], *sides[:at][-1:]]
 
 
 def _absorbs(reader: Stage, result: Stage, reduced: set[Buffer]) -> bool:
