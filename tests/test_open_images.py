@@ -8,8 +8,11 @@ import pytest
 
 import mlfc
 from mlfc.relay_ir.passes import winograd
+from mlfc.relay_ir.passes.winograd import cost
 from mlfc.tir.analysis.blocks import blocks_of
+from mlfc.tir.analysis.patterns import as_contraction
 from mlfc.tir.analysis.skipping import typical_extents
+from mlfc.tir.expr import as_expr
 from mlfc.tir.stage import Reduce
 from tests.models import TARGETS, Net, assert_same, i64, kernels_of, normal, reference
 from tests.sampling import seeds
@@ -31,11 +34,12 @@ def check_sizes(net, shapes, seed, **dims):
         assert_same(loaded.run(feeds), reference(model, feeds))
 
 
-@pytest.mark.parametrize("seed", seeds(3, 60))
+@pytest.mark.parametrize("seed", seeds(2, 60))
 def test_winograd_at_every_size(monkeypatch, seed):
     choose, net = random.Random(seed), Net()
-    monkeypatch.setattr(winograd, "_best_size", lambda *_: (2, 4, 6)[seed % 3])
-    monkeypatch.setattr(winograd, "_CACHED_WEIGHTS", seed // 2 % 2)
+    monkeypatch.setattr(winograd, "best_size", lambda *_: (2, 4, 6)[seed % 3])
+    monkeypatch.setattr(cost, "_CACHED_WEIGHTS", (seed + seed // 2) % 2)
+    monkeypatch.setattr(winograd, "too_small", lambda x, *_: as_expr(x.sizes[x.window[1][0]]) < 9)
     channels, pads = choose.choice([32, 37]), [choose.randint(0, 2) for _ in range(4)]
     x = net.input(np.float32(0), "x", ["n", channels, "h", "w"])
     net.Relu(net.Conv(x, normal(17, channels, 3, 3), normal(17), pads=pads))
@@ -59,6 +63,19 @@ def test_the_edges_of_a_signal_of_every_length(seed):
     y = net.Conv(x, weights, pads=pads, strides=[stride], dilations=[dilation], group=group)
     net.ConvTranspose(net.Relu(y), normal(filters, 16, 4), strides=[2], pads=[1, 1])
     check_sizes(net, [(1, channels, n) for n in (*range(1, 40), 99, 100)], seed, t=range(1, 101))
+
+
+def test_only_a_layer_with_many_weights_is_also_built_for_small_runs(monkeypatch):
+    monkeypatch.setattr(winograd, "best_size", lambda *_: 4)
+
+    def products(channels, **dims):
+        net = Net()
+        x = net.input(np.float32(0), "x", ["n", channels, 7, 7])
+        net.Conv(x, normal(channels, channels, 3, 3), pads=[1] * 4)
+        return sum(bool(as_contraction(x)) for x in stages_of(net, **dims))
+
+    assert products(256, n=range(1, 65)) == 2
+    assert products(256, n=range(32, 65)) == products(32, n=range(1, 65)) == 1
 
 
 def test_a_size_stays_short_through_strided_layers():

@@ -7,7 +7,7 @@ from mlfc.relay_ir.fusion.extract import Extractor, Link, leading_axes
 from mlfc.relay_ir.graph import Graph, Node
 from mlfc.relay_ir.tensors.operations import MAX_OPERANDS
 from mlfc.target import Machine
-from mlfc.tir.analysis.chains import blockings, links_of, passing_cycles, typical_bytes
+from mlfc.tir.analysis.chains import ample_bytes, blockings, links_of, passing_cycles, typical_bytes
 from mlfc.tir.analysis.patterns import iteration_count, panel_width
 from mlfc.tir.expr import Buffer, Op
 from mlfc.tir.instructions.matrix import ROUNDINGS
@@ -69,8 +69,7 @@ class _Finder:
         if node is None or node in chain or buffer in self._graph.results:
             return False
         by_rows = reader.rows or self._links[node].rows
-        # A chain costs small images little, so it is made if the largest need it.
-        size = typical_bytes(node.stage) if by_rows else buffer.nbytes
+        size = typical_bytes(node.stage) if by_rows else ample_bytes(node.stage)
         pays = size > (self._machine.l2_bytes / 2 if by_rows else _MIN_IMAGE_BYTES)
         return (
             (pays or size > self._machine.l2_bytes / 2)

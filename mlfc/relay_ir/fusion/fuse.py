@@ -133,6 +133,7 @@ def _pair_epilogues(graph: Graph, groups: dict[Node, _Group]) -> dict[Node, _Gro
         if (
             isinstance(reader.stage, Map)
             and reader not in groups
+            and not blocks_of(reader.stage)
             and all(reads_in_place(reader.stage, x) for x in own)
             and len(group.inputs_with(reader)) <= MAX_OPERANDS
             and (not group.is_attention or len(reader.stage.values) == 1)

@@ -30,7 +30,6 @@ _TRIPS = 3
 _LINK_CYCLES = 200
 _MIN_TILE_ROWS = 12
 _HEADROOM = 2
-"""A block should still fit the cache in a run that is so much larger than a typical one."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +63,13 @@ def typical_bytes(stage: Stage, limits: Mapping[Axis, int] | None = None) -> int
     return _count(stage, stage.axes, limits or {}) * stage.output.dtype.bytes
 
 
+def ample_bytes(stage: Stage, limits: Mapping[Axis, int] | None = None) -> int:
+    """Likewise in a larger run, which a chain should serve too: it costs small ones little."""
+    typical, limits = typical_extents(stage), limits or {}
+    used = (min(limits.get(x, x.extent), _HEADROOM * typical[x]) for x in stage.axes)
+    return math.prod(used) * stage.output.dtype.bytes
+
+
 def passing_cycles(links: list[Kernel]) -> float:
     """What it costs the links to pass on their results, if those leave the cache."""
     return _TRIPS * sum(typical_bytes(x.stages[-1]) for x in links[:-1]) / FAR_BYTES_PER_CYCLE
@@ -72,6 +78,7 @@ def passing_cycles(links: list[Kernel]) -> float:
 def blockings(chain: Kernel, cache_bytes: int) -> Iterator[Blocking]:
     """The ways to cut the chain into blocks that about fit the cache."""
     links, axes = links_of(chain), chain.stages[-1].axes
+    passed = [link.stages[-1] for link in links[:-1]]
     for depth, axis in enumerate(axes[:-1]):
         divisors = (n for n in range(1, _MAX_DIVISOR + 1) if axis.extent % n == 0)
         least = _MIN_TILE_ROWS if depth == len(axes) - 2 else 1
@@ -81,7 +88,7 @@ def blockings(chain: Kernel, cache_bytes: int) -> Iterator[Blocking]:
             extents = _block_extents(chain, links, depth, size)
             if extents is None and size % _ALIGNED:
                 continue
-            if extents is None or _passed_bytes(links, extents, _HEADROOM) > cache_bytes:
+            if extents is None or sum(ample_bytes(x, extents) for x in passed) > cache_bytes:
                 break
             yield _blocking(links, depth, size, extents, cache_bytes)
 
@@ -89,15 +96,6 @@ def blockings(chain: Kernel, cache_bytes: int) -> Iterator[Blocking]:
 def _count(stage: Stage, axes: Iterable[Axis], limits: Mapping[Axis, int]) -> int:
     typical = typical_extents(stage, limits)
     return math.prod(typical[x] for x in axes)
-
-
-def _passed_bytes(links: list[Kernel], extents: Mapping[Axis, int], growth: int = 1) -> int:
-    """For one block, in a run whose sizes are `growth` times the typical ones."""
-    return sum(
-        math.prod(min(extents[x], growth * typical_extents(y)[x]) for x in y.axes)
-        * y.output.dtype.bytes
-        for y in (link.stages[-1] for link in links[:-1])
-    )
 
 
 def _blocking(
@@ -115,7 +113,7 @@ def _blocking(
             axes = (x for x in stage.all_axes if x in contraction.weights.vars)
             weight_bytes += _count(stage, axes, extents) * contraction.weights.dtype.bytes
     # The chain's input and result pass through the cache too.
-    footprint = _passed_bytes(links, extents) + 2 * typical_bytes(root, extents)
+    footprint = sum(typical_bytes(x.stages[-1], extents) for x in (*links, links[-1]))
     room = cache_bytes * 0.75
     cycles = passing_cycles(links) * missed(footprint, room) + count * len(links) * _LINK_CYCLES
     cycles += count * weight_bytes * missed(footprint + weight_bytes, room) / FAR_BYTES_PER_CYCLE

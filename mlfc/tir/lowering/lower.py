@@ -19,15 +19,21 @@ from mlfc.tir.analysis.region import (
     clip,
     greatest_extents,
     spans_needed,
-    whole,
     whole_spans,
 )
 from mlfc.tir.analysis.skipping import size_conditions
 from mlfc.tir.analyzer import Analyzer
-from mlfc.tir.dtype import INDEX, INT32
+from mlfc.tir.dtype import INT32
 from mlfc.tir.expr import FALSE, ONE, ZERO, Buffer, Const, Expr, Load, Op, Var, const, op
 from mlfc.tir.indexing import coefficient, offset_of
-from mlfc.tir.lowering.edges import edge_tests, least, unrolled_until, unswitched, upper_limit
+from mlfc.tir.lowering.cursor import CACHE_LINE, Cursor
+from mlfc.tir.lowering.edges import (
+    edge_tests,
+    least,
+    unrolled_until,
+    unswitched,
+    upper_limit,
+)
 from mlfc.tir.lowering.place import Body, Place
 from mlfc.tir.lowering.threads import distribute
 from mlfc.tir.procedure import Procedure
@@ -53,7 +59,6 @@ from mlfc.tir.stmt import (
 )
 from mlfc.tir.visit import conjunction, conjuncts, substitute
 
-_CACHE_LINE = 64
 _FIXED_LENGTH = (LoopKind.UNROLLED, LoopKind.VECTORIZED)
 
 
@@ -98,7 +103,7 @@ class _Piece:
 class _Lowering:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        self._cursors: dict[Prefetch, Buffer] = {}
+        self._cursors: dict[Prefetch, Cursor] = {}
 
     def nest(self, nest: Nest, spans: Spans, place: Place) -> Stmt:
         if isinstance(nest.stage, Procedure):
@@ -189,26 +194,14 @@ class _Lowering:
         return seq(*(_plain_loop(group[0], piece, at, inside) for piece, at in parts))
 
     def _prefetching(self, nest: Nest, loop: Loop, place: Place, body: Body) -> Stmt:
-        """A cursor starts at the next panel, and runs on while the current one is in use."""
         result = body(place)
         for guest in self._schedule.nests:
             for plan in guest.prefetches:
-                source, panels, inner, size, step, streams = plan
-                cursor = self._cursors.setdefault(plan, Buffer("ahead", (), INDEX))
-                if loop is panels:
-                    starts: dict[Var, Expr] = {
-                        x: place.spans.get(x, whole(0)).start for x in guest.stage.all_axes
-                    }
-                    first = Store(cursor, (), substitute(offset_of(source), starts) + size)
-                    result = Allocate(cursor, seq(first, result))
-                elif loop is inner:
-                    line = _CACHE_LINE // source.dtype.bytes
-                    requests = (
-                        prefetch(source.buffer, cursor[()] + (stream * size // streams) + n)
-                        for stream in range(streams)
-                        for n in range(0, step, line)
-                    )
-                    result = seq(*requests, Store(cursor, (), cursor[()] + step), result)
+                cursor = self._cursors.setdefault(plan, Cursor(plan))
+                if loop is plan.panels:
+                    result = cursor.around(result, nest.stage, guest.stage, place)
+                elif loop is plan.loop:
+                    result = seq(cursor.requests(), result)
         return result
 
     def _fetch_tile(self, nest: Nest, loops: Sequence[Loop], place: Place) -> Stmt:
@@ -223,7 +216,7 @@ class _Lowering:
         def request(at: Place) -> Stmt:
             return seq(*(prefetch(x.buffer, at.resolve(offset_of(x))) for x in far))
 
-        line = _CACHE_LINE // own.dtype.bytes
+        line = CACHE_LINE // own.dtype.bytes
         lines = [
             replace(x, step=max(x.step, line) if x.axis is stage.axes[-1] else x.step)
             for x in loops

@@ -40,6 +40,8 @@ class Prefetch(NamedTuple):
     step: int
     streams: int
     """The panel is walked in so many equal stretches at once, by `step` in each."""
+    rows: int = 0
+    """If not zero: where n times so many rows use a panel, only every n-th iteration asks."""
 
 
 @dataclass(eq=False)

@@ -220,6 +220,7 @@ class Schedule(StagePrimitives, KernelPrimitives):
         size: int,
         step: int,
         streams: int = 1,
+        rows: int = 0,
         /,
     ) -> None:
         """While one panel of an operand is in use, fetch the next from memory.
@@ -227,6 +228,7 @@ class Schedule(StagePrimitives, KernelPrimitives):
         `panels` is the loop of the stage's consumer in which the `read`-th load stays within `size`
         elements. Each iteration of the stage's own `loop` asks for the next `step` elements, in
         each of `streams` equal stretches, since memory serves several streams faster than one.
+        That suits so many `rows` of the consumer, if given: a run with more asks less often.
         What the kernel itself computes is taken to be in cache, and is not asked for.
         """
         nest = self[stage]
@@ -237,7 +239,8 @@ class Schedule(StagePrimitives, KernelPrimitives):
         if not self.is_inside(nest, site) or offset_of(source).buffers:
             raise ScheduleError(f"{stage} does not walk through {source.buffer.name} in {panels}")
         if source.buffer in {*self.kernel.inputs, *self._constants()}:
-            nest.prefetches += (Prefetch(source, site[1], nest.loop(loop), size, step, streams),)
+            plan = Prefetch(source, site[1], nest.loop(loop), size, step, streams, rows)
+            nest.prefetches += (plan,)
 
     @primitive
     def prefetch_tile(self, stage: str, loop: str, /) -> None:

@@ -103,18 +103,18 @@ class StreamingSketch:
             schedule.partition(name, axis.name, cuts)
         loops = [axis.name for axis in stage.axes]
         if loops and not stage.axes[-1].is_row:
-            self._pack_strided_constants(schedule, name)
+            self._pack_strided_constants(schedule, name, stage.axes[-1])
             return vectorize_copy(schedule, name, self._task.lanes(stage))
         return loops
 
-    def _pack_strided_constants(self, schedule: Schedule, name: str) -> None:
+    def _pack_strided_constants(self, schedule: Schedule, name: str, along: Axis) -> None:
         stage = schedule[name].stage
         for load in stage.loads if self._task.lanes(stage) > 1 else ():
-            axes = [axis for axis in stage.axes if axis in load.vars]
+            axes = sorted((x for x in stage.all_axes if x in load.vars), key=lambda x: x is along)
             if (
                 load.buffers <= self._task.kernel.constants
                 and load not in compressed_loads(stage)
-                and stride_along(stage, load, stage.axes[-1]) not in (0, 1, None)
+                and stride_along(stage, load, along) not in (0, 1, None)
                 and math.prod(extents(axes)) <= load.buffer.size
                 and is_always_read(stage, load)
             ):
@@ -137,6 +137,7 @@ class StreamingSketch:
                 inner = schedule[name].loops[len(loops)].name
                 schedule.reorder(name, [*(axis.name for axis in stage.over), inner])
             return loops
+        self._pack_strided_constants(schedule, name, along)
         if along.extent <= lanes:
             schedule.vectorize(name, along.name)
             return loops

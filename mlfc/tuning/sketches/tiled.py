@@ -257,6 +257,10 @@ class TiledSketch(TiledReduction):
         work = self._workload
         return tiling.block * (ceil_div(work.rows, tiling.rows) if work.outer_rows else 1)
 
+    def _block_varies(self) -> bool:
+        roles = self._roles
+        return not varying_axes(roles.stage).isdisjoint([*roles.outer_rows[-1:], roles.row])
+
     def _schedule_packing(self, schedule: Schedule, packed: str, tiling: RegisterTiling) -> None:
         columns, names = self._roles.column, [x.name for x in schedule[packed].stage.axes]
         panels, rest = divmod(columns.extent, tiling.vectors * self._lanes)
@@ -272,15 +276,19 @@ class TiledSketch(TiledReduction):
         """Spread the next panel over the tiles that use this one. Each request has a stream."""
         stage, weights = schedule[total].stage, schedule.packings[-1].output
         assert isinstance(stage, Reduce)
-        if weights.nbytes >= _MIN_PREFETCHED_WEIGHTS:
-            width = min(tiling.vectors * self._lanes, self._roles.column.extent)
-            step = ceil_div(width * steps.terms, self._tiles_in_block(tiling))
-            streams = min(_MAX_STREAMS, ceil_div(step * weights.dtype.bytes, _CACHE_LINE))
-            read = [load.buffer for load in stage.loads].index(weights)
-            size = math.prod(extents(stage.over)) * width
-            schedule.prefetch(
-                total, read, steps.loop, panels, size, ceil_div(step, streams), streams
-            )
+        if weights.nbytes < _MIN_PREFETCHED_WEIGHTS:
+            return
+        width = min(tiling.vectors * self._lanes, self._roles.column.extent)
+        line, used = _CACHE_LINE // weights.dtype.bytes, width * steps.terms
+        read = [load.buffer for load in stage.loads].index(weights)
+        walk = total, read, steps.loop, panels, math.prod(extents(stage.over)) * width
+        if self._block_varies():
+            streams = min(_MAX_STREAMS, ceil_div(used, line))
+            schedule.prefetch(*walk, line, streams, ceil_div(tiling.rows * used, streams * line))
+        else:
+            step = ceil_div(used, self._tiles_in_block(tiling))
+            streams = min(_MAX_STREAMS, ceil_div(step, line))
+            schedule.prefetch(*walk, ceil_div(step, streams), streams)
 
     def _prefetch_rows(
         self, schedule: Schedule, total: str, steps: _Steps, tiles: str, tiling: RegisterTiling

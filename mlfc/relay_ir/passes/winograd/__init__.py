@@ -2,12 +2,12 @@
 
 F(m, 3) gives an m x m tile from (m + 2)**2 products instead of 9 m**2. A convolution becomes a map
 that transforms tiles of the image, a batch of matrix products, and a map that transforms back.
-That map takes the direct result for the few tiles that `outliers` finds unfit.
+That map takes the direct result for the few tiles that `outliers` finds unfit, and for all of
+a run whose sizes are `too_small`.
 """
 
 import math
-import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -17,30 +17,21 @@ import numpy as np
 from mlfc.relay_ir.decisions import decide
 from mlfc.relay_ir.graph import Graph, Node, merge_origins
 from mlfc.relay_ir.passes.winograd.convolution import TAPS, Convolution, recognize
+from mlfc.relay_ir.passes.winograd.cost import best_size, too_small, weights_stay_cached
 from mlfc.relay_ir.passes.winograd.outliers import Outliers, find_outliers, importances_of
-from mlfc.relay_ir.tensors.dim import greatest, is_dynamic
+from mlfc.relay_ir.tensors.dim import greatest
 from mlfc.relay_ir.tensors.operations import MAX_OPERANDS
 from mlfc.target import Machine
 from mlfc.tir.analysis.blocks import by_position
 from mlfc.tir.analysis.patterns import reads_in_place
-from mlfc.tir.analysis.skipping import typical_extents
 from mlfc.tir.dtype import FLOAT32, Array
-from mlfc.tir.expr import Buffer, Expr, Var, op
-from mlfc.tir.indexing import ceil_div, ravel, round_up
+from mlfc.tir.expr import FALSE, Buffer, Expr, Var, op
+from mlfc.tir.indexing import ravel
 from mlfc.tir.stage import Axis, Map, Reduce, Stage, extents, make_map, positions
 from mlfc.tir.visit import replace_node, substitute
 
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2), 6: (0, 1, -1, 2, -2, 0.5, -0.5)}
 """Where the polynomials are evaluated, besides infinity. Larger tiles lose too much precision."""
-
-_MEMORY_BYTES_PER_CYCLE = 8
-_TRANSFORM_CYCLES = {2: 4.5, 4: 5.5, 6: 7.5}
-"""For each 64 bytes of a transformed tile, with writing it and reading it back."""
-_MIN_GAIN = 1.1
-_MAX_OPEN_SIDE = 4
-"""Where sizes vary. A larger tile wastes much of a small image, and a large one's rows spill."""
-_CACHED_WEIGHTS = 0.75
-"""The share of the second cache that weights can take, and stay there."""
 
 
 def use_winograd(graph: Graph, machine: Machine) -> Graph:
@@ -51,18 +42,24 @@ def use_winograd(graph: Graph, machine: Machine) -> Graph:
     changed: dict[Node, list[Node]] = {}
     for node in graph.nodes if machine.vector_bytes else ():
         conv = recognize(node.stage, graph)
-        size = conv and decide("winograd", [conv.stage], _sides_from(_best_size(conv, machine)))
+        size = conv and decide("winograd", [conv.stage], _sides_from(best_size(conv, machine)))
         if not conv or not size:
             continue
         if (importances := importances_of(taps := conv.taps(constants))) is None:
             continue
+        small = too_small(conv, size, machine)
+        conv = replace(conv, taken=conv.taken & ~small)
         image, products, result = _transformed(conv, size, taps, constants, machine)
         outliers = find_outliers(
             conv, size, taps, importances, machine.vector_bytes // 4, constants
         )
+        if small is not FALSE:
+            outliers = _or_direct(outliers, conv.stage, small)
         changed[node] = [node.with_stage(x) for x in (*outliers.stages, image, products)]
         reader, *others = graph.readers_of(node) or [node]
-        if others or result.output in graph.results or not _absorbs(reader.stage, result, reduced):
+        operands = {*reader.stage.inputs, *outliers.found.buffers, *outliers.value.buffers}
+        alone = not others and result.output not in graph.results and len(operands) <= MAX_OPERANDS
+        if not (alone and _absorbs(reader.stage, result, reduced)):
             copy = replace(result, values=(result.output[positions(result.axes)],))
             changed[node].append(node.with_stage(_finished(copy, result, outliers)))
         else:
@@ -79,11 +76,17 @@ def _sides_from(best: int | None) -> list[int]:
     return [sides[at], *sides[at + 1 : at + 2], *sides[:at][-1:]]
 
 
+def _or_direct(outliers: Outliers, conv: Stage, small: Expr) -> Outliers:
+    """In a small run every result comes from the convolution as it was."""
+    plain = replace(conv, outputs=(replace(conv.output),), domain=small & conv.domain)
+    value = op("select", small, plain.output[positions(conv.axes)], outliers.value)
+    return Outliers([plain, *outliers.stages], small | outliers.found, value)
+
+
 def _absorbs(reader: Stage, result: Stage, reduced: set[Buffer]) -> bool:
     """Whether the reader is an epilogue, and of no other reduction."""
     return (
         isinstance(reader, Map)
-        and len(reader.inputs) + 2 <= MAX_OPERANDS
         and reduced.intersection(reader.inputs) == {result.output}
         and all(reads_in_place(reader, x) for x in reader.loads if x.buffer is result.output)
     )
@@ -98,50 +101,6 @@ def _finished(epilogue: Stage, result: Stage, outliers: Outliers) -> Stage:
     )
     arms = ([replace_node(x, load, y) for y in (direct, usual)] for x in epilogue.values)
     return replace(epilogue, values=tuple(op("guard", found, *x) for x in arms))
-
-
-def _best_size(conv: Convolution, machine: Machine) -> int | None:
-    """Where sizes vary, the tile that does best over a small, a typical and a large run."""
-    typical = typical_extents(conv.stage)
-    varying = [x for x, n in conv.sizes.items() if is_dynamic(n)]
-    scaled = (
-        typical
-        | {x: min(math.ceil(typical[x] * work ** (1 / len(varying))), x.extent) for x in varying}
-        for work in (1 / 4, 1, 4)
-    )
-    shares = [_shares_of_direct(conv, used, machine) for used in scaled]
-    sides = [n for n in _POINTS if n <= _MAX_OPEN_SIDE or not varying]
-    means = {size: statistics.geometric_mean(x[size] for x in shares) for size in sides}
-    best = min(means, key=means.__getitem__)
-    return best if means[best] * _MIN_GAIN < 1 else None
-
-
-def _shares_of_direct(
-    conv: Convolution, used: Mapping[Axis, int], machine: Machine
-) -> dict[int, float]:
-    """By the side of a tile, the method's time over that of the direct one."""
-    lanes = machine.vector_bytes // 4
-    images, image = math.prod(used[x] for x in conv.batch), [used[x] for x, _ in conv.window]
-    channels, filters = conv.channel.extent, round_up(conv.filter.extent, lanes)
-
-    def product_cycles(rows: float, matrices: int) -> float:
-        weights = matrices * channels * filters
-        arithmetic = rows * weights / (lanes * machine.fma_per_cycle)
-        # Weights come from main memory, behind the arithmetic as far as prefetching manages.
-        longer, shorter = sorted([arithmetic, 4 * weights / _MEMORY_BYTES_PER_CYCLE], reverse=True)
-        return longer + 0.3 * shorter
-
-    def cycles(size: int) -> float:
-        tiles, matrices = images * math.prod(ceil_div(n, size) for n in image), (size + 2) ** 2
-        lines = tiles * matrices * (round_up(channels, lanes) + filters) / 16
-        narrow = max(1, 16 / lanes / 1.5)
-        # The plain weights stay, for the outliers.
-        price = 4 * matrices * channels * filters * machine.weight_price
-        return product_cycles(tiles, matrices) + lines * _TRANSFORM_CYCLES[size] * narrow + price
-
-    # A tap in the padding is skipped, which is a third of the work along each edge.
-    direct = product_cycles(images * math.prod(n - 2 / 3 for n in image), TAPS**2)
-    return {size: cycles(size) / direct for size in _POINTS}
 
 
 @cache
@@ -218,8 +177,7 @@ def _arrange_tiles(conv: Convolution, size: int, machine: Machine) -> _Tiles:
     """
     axes, counts = (*conv.batch, *conv.tiles(size)), conv.tile_counts(size)
     own = (*conv.batch, *(x // size for x, _ in conv.window))
-    weight_bytes = (size + 2) ** 2 * conv.channel.extent * conv.filter.extent * FLOAT32.bytes
-    if not is_dynamic(*counts) or weight_bytes <= machine.l2_bytes * _CACHED_WEIGHTS:
+    if not conv.varies or weights_stay_cached(conv, size, machine):
         return _Tiles(axes, conv.domain(axes, counts), positions(axes), own)
     tile = Axis("tile", math.prod(extents(axes)))
     rest, place = positions([tile])[0], list[Expr]()

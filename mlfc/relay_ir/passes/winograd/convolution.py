@@ -37,6 +37,10 @@ class Convolution:
     taken: Expr
     """Whether a run needs any of it. In a branch it may not."""
 
+    @property
+    def varies(self) -> bool:
+        return is_dynamic(*self.sizes.values())
+
     def tile_counts(self, size: int) -> list[int]:
         """The sizes of the batch, and the rows and columns of tiles that cover the result."""
         along = ((self.sizes[x] + size - 1) // size for x, _ in self.window)
