@@ -1,6 +1,7 @@
 """Estimates the cycles of a tiled reduction on a CPU, from the machine's figures."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -40,7 +41,7 @@ class _Cut(NamedTuple):
     """The work, with the depth of one part."""
     tiles: int
     """Along the rows, as with `blocks`."""
-    blocks: int
+    blocks: float
     panels: int
     sections: int
     panel_bytes: int
@@ -64,7 +65,9 @@ def estimate_cycles(
         return cycles
     tasks = work.groups * cut.blocks * (cut.sections if tiling.parts > 1 else cut.panels)
     # The threads finish up to a task apart.
-    return (cycles / tasks + _TASK_CYCLES * bool(tiling.block)) * (ceil_div(tasks, threads) + 0.25)
+    return (cycles / tasks + _TASK_CYCLES * bool(tiling.block)) * (
+        math.ceil(tasks / threads) + 0.25
+    )
 
 
 def _cut(work: MatmulShape, tiling: RegisterTiling) -> _Cut:
@@ -76,10 +79,17 @@ def _cut(work: MatmulShape, tiling: RegisterTiling) -> _Cut:
     part = work._replace(depth=ceil_div(work.depth, tiling.parts)) if tiling.parts > 1 else work
     if tiling.copies:
         part = part._replace(row_stride_bytes=part.depth * size)
-    blocks = tiles = images * ceil_div(work.rows, tiling.rows)
+    tiles = images * ceil_div(work.rows, tiling.rows)
+    blocks: float = tiles
+    share = 1 / tiles
     if tiling.block:
         *outer, units = work.outer_rows or [tiles]
         blocks = math.prod(outer) * ceil_div(units, tiling.block)
+        share = 1 / blocks
+        if work.open_blocks:
+            # The last block is half empty, on average.
+            blocks = math.prod(outer) * min(units / tiling.block + 0.5, units)
+            share = tiling.block / units / math.prod(outer)
     panels = ceil_div(work.columns, width)
     panel_bytes = part.depth * min(width, work.columns) * size * work.weighted
     return _Cut(
@@ -89,7 +99,7 @@ def _cut(work: MatmulShape, tiling: RegisterTiling) -> _Cut:
         panels=panels,
         sections=ceil_div(panels, tiling.panels or panels),
         panel_bytes=panel_bytes,
-        block_bytes=work.data_bytes / blocks / tiling.parts,
+        block_bytes=work.data_bytes * share / tiling.parts,
         weight_bytes=panel_bytes * panels * tiling.parts,
         result_bytes=images * work.rows * work.columns * size,
     )
@@ -165,9 +175,13 @@ def _image_cycles(
     work: MatmulShape, height: int, width: int, streamed: tuple[bool, bool], machine: Machine
 ) -> float:
     """The same for most sizes of block, which are tried one after another."""
+    down: Sequence[tuple[int, float]] = tile_sizes(work.rows, height)
+    if work.open_rows:
+        # On average the last tile is short, yet fetches all its weights.
+        down = [(height, work.rows / height), (1, (height - 1) / height / 2)]
     return sum(
         row_count * column_count * _tile_cycles(work, rows, columns, streamed, machine)
-        for rows, row_count in tile_sizes(work.rows, height)
+        for rows, row_count in down
         for columns, column_count in tile_sizes(work.columns, width)
     )
 

@@ -60,6 +60,11 @@ class TiledSketch(TiledReduction):
 
     def __init__(self, task: SketchInput) -> None:
         super().__init__(task)
+        roles, varying = self._roles, varying_axes(self._roles.stage)
+        blocked = roles.outer_rows[-1] if roles.outer_rows else roles.row
+        self._workload = self._workload._replace(
+            open_rows=roles.row in varying, open_blocks=blocked in varying and task.block is None
+        )
         self._threads = task.threads_for(iteration_count(self._roles.stage) / self._lanes)
 
     def candidates(self) -> Iterator[Candidate]:
@@ -89,6 +94,7 @@ class TiledSketch(TiledReduction):
         work = self._workload
         units = work.outer_rows[-1] if work.outer_rows else ceil_div(work.rows, rows)
         blocks = [units] if work.cached else _share_sizes(units)
+        blocks += [units * 3 // 2 + 1, units * 2] * work.open_blocks
         return [RegisterTiling(rows, vectors, x) for x in (blocks if work.packs else [0, *blocks])]
 
     @cached_property
@@ -155,11 +161,8 @@ class TiledSketch(TiledReduction):
             self._prefetch_rows(schedule, total, steps, tile, tiling)
         return schedule
 
-    def _rows_vary(self) -> bool:
-        return self._roles.row in varying_axes(self._roles.stage)
-
     def _stop_at_size(self, schedule: Schedule, stages: Iterable[str]) -> None:
-        if self._roles.row is not None and self._rows_vary():
+        if self._roles.row is not None and self._workload.open_rows:
             for stage in stages:
                 schedule.stop_at_size(stage, self._roles.row.name)
 
@@ -168,7 +171,7 @@ class TiledSketch(TiledReduction):
 
         Taps that share their vectors must stay unrolled.
         """
-        return self._rows_vary() and self._workload.broadcasts
+        return self._workload.open_rows and self._workload.broadcasts
 
     def _set_borders_apart(self, schedule: Schedule, root: str, tiling: RegisterTiling) -> None:
         if not self._finds_edges():
@@ -257,10 +260,6 @@ class TiledSketch(TiledReduction):
         work = self._workload
         return tiling.block * (ceil_div(work.rows, tiling.rows) if work.outer_rows else 1)
 
-    def _block_varies(self) -> bool:
-        roles = self._roles
-        return not varying_axes(roles.stage).isdisjoint([*roles.outer_rows[-1:], roles.row])
-
     def _schedule_packing(self, schedule: Schedule, packed: str, tiling: RegisterTiling) -> None:
         columns, names = self._roles.column, [x.name for x in schedule[packed].stage.axes]
         panels, rest = divmod(columns.extent, tiling.vectors * self._lanes)
@@ -282,7 +281,7 @@ class TiledSketch(TiledReduction):
         line, used = _CACHE_LINE // weights.dtype.bytes, width * steps.terms
         read = [load.buffer for load in stage.loads].index(weights)
         walk = total, read, steps.loop, panels, math.prod(extents(stage.over)) * width
-        if self._block_varies():
+        if self._workload.open_rows or self._workload.open_blocks:
             streams = min(_MAX_STREAMS, ceil_div(used, line))
             schedule.prefetch(*walk, line, streams, ceil_div(tiling.rows * used, streams * line))
         else:

@@ -35,6 +35,10 @@ class MatmulShape(NamedTuple):
     """Whether the weights are constants, of which the next panel can be fetched ahead."""
     decoding: int = 0
     """The instructions that make a loaded weight a float."""
+    open_rows: bool = False
+    """Whether `rows` is only typical, so that no tile can be expected to divide it."""
+    open_blocks: bool = False
+    """Likewise for the axis that is cut into blocks."""
 
 
 class RegisterTiling(NamedTuple):
