@@ -23,6 +23,7 @@ LOWEST_TESTS := tests/test_dependencies.py tests/cli tests/quantize/test_static.
 
 .PHONY: demo chat benchmark-language test test-quick test-full test-gpu test-lowest lint zoo
 .PHONY: benchmark benchmark-general benchmark-pairs benchmark-compile benchmark-gpu benchmark-boards gpu-offline
+.PHONY: benchmark-shipping
 .PHONY: benchmark-quantize benchmark-gpu-counts benchmark-field benchmark-serving swap
 .PHONY: demo-web test-platforms benchmark-web
 
@@ -85,6 +86,9 @@ swap:
 
 benchmark-serving: $(VENV)/.has-benchmark zoo
 	$(BIN)/python -m apps.benchmarks.serving --folder $(ZOO) $(ARGS)
+
+benchmark-shipping: $(VENV)/.has-benchmark zoo
+	$(BIN)/python -m apps.benchmarks.shipping --folder $(ZOO) $(ARGS)
 
 benchmark-quantize: $(VENV)/.has-chat $(VENV)/.has-benchmark
 	$(BIN)/python -m apps.benchmarks.quantize

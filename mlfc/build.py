@@ -102,7 +102,7 @@ def build(
             )
             del graphs
             for scheduler in schedulers:
-                scheduler.report()
+                scheduler.report(x.target for x in options.variants)
         entry.put(module)
     return Library(module, sources.union(database.sources if database else ()))
 

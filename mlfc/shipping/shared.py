@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlfc.errors import OptionError
+from mlfc.errors import OptionError, UnsupportedError
 from mlfc.mlf import Blob, Module
 from mlfc.mlf.description import write_description
 from mlfc.mlf.names import pool_taking_symbol, symbol_prefix
@@ -23,6 +23,7 @@ from mlfc.target.host import host_triple
 if TYPE_CHECKING:
     from jinja2 import Environment
 
+_MAX_CONSTANTS = (1 << 31) - (16 << 20)
 _MAX_CELL = 400
 _CODE = ("codegen/host/", "runtime/lib/", "runtime/include/")
 
@@ -76,6 +77,11 @@ def library_header(module: Module) -> str:
 
 def library_image(module: Module, name: str = "model") -> bytes:
     """The library's file. It exports just what its header declares."""
+    if module.constants_bytes > _MAX_CONSTANTS:
+        raise UnsupportedError(
+            f"the weights take {module.constants_bytes:,} bytes, and a library's code reaches only "
+            "2 GiB; export an archive, which `mlfc.load` runs, or compress the weights"
+        )
     prefix = symbol_prefix(module.name)
     declarations = re.sub(r"(?s)/\*.*?\*/", "", library_header(module))
     exports = sorted({f"{prefix}_error", *re.findall(rf"\b({prefix}_\w+)\(", declarations)})

@@ -54,9 +54,11 @@ def test_one_library_runs_on_each_older_cpu_or_says_why_not(dense, levels, tmp_p
 
     qemu = tool("qemu-x86_64"), "-cpu"
     # The last has AVX2 in CPUID, and a system that does not save its registers.
-    for launcher in ((), (*qemu, "Haswell"), (*qemu, "Nehalem"), (*qemu, "Haswell,-xsave")):
-        result = np.frombuffer(run(*launcher).stdout, np.float32).reshape(4, 48)
+    older = [run(*qemu, x).stdout for x in ("Haswell", "Nehalem", "Haswell,-xsave")]
+    for data in (run().stdout, *older):
+        result = np.frombuffer(data, np.float32).reshape(4, 48)
         assert_same({"t2": result}, reference(dense.model(), dense.feeds))
+    assert older[0] != older[1] == older[2], "only Haswell's kernels fuse a product with its sum"
     done = run(*qemu, "core2duo")
     assert done.stdout.startswith(b"-2 the model 'default' needs a CPU with")
     assert b"sse4.2" in done.stdout
@@ -149,3 +151,13 @@ def test_targets_that_cannot_share_a_module_are_refused(dense, tmp_path):
             mlfc.build(dense.model(), **options)
     with pytest.raises(mlfc.OptionError, match="one at a time"):
         mlfc.tune(dense.model(), records=tmp_path / "records.jsonl", target=LEVELS)
+
+
+@on_x86
+def test_records_of_one_target_are_no_fault_of_another(dense, tmp_path, caplog):
+    options = {"records": tmp_path / "records.jsonl", "threads": 1}
+    mlfc.tune(dense.model(), target=LEVELS[0], trials=1, **options)
+    caplog.clear()
+    library = mlfc.build(dense.model(), target=LEVELS[::2], **options)
+    assert "not applied" not in caplog.text
+    assert library.module.provenance.options["records"].startswith("sha256:")

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -109,6 +110,19 @@ def test_threads_follow_the_model_that_runs_and_end_with_the_last(dense, dense_l
         assert len(threads() - before) == count - 1
     del models
     assert threads() <= before
+
+
+def test_threads_and_forked_children_share_one_model(dense, dense_library, tmp_path):
+    model = mlfc.load(exported(dense_library, tmp_path / "model.so"), threads=2)
+    feeds = [{"x": normal(4, 40, seed=n)} for n in range(8)]
+    expected = [model.run(x)["t2"] for x in feeds]
+    with ThreadPoolExecutor(4) as pool:
+        results = [x["t2"] for x in pool.map(model.run, feeds * 20)]
+    np.testing.assert_array_equal(results, expected * 20)
+    if not (child := os.fork()):
+        is_right = np.array_equal(model.run(feeds[0])["t2"], expected[0])
+        os._exit(not (is_right and psutil.Process().num_threads() == 2))
+    assert os.waitpid(child, 0)[1] == 0
 
 
 TWO_MODELS = """

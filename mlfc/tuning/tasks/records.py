@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from mlfc.target import Target
 from mlfc.tir.lowering.lower import lower
@@ -65,8 +65,11 @@ class RecordScheduler:
             ),
         )
 
-    def report(self) -> None:
-        """Log how many kernels used a record, at level INFO, and warn once of unusable records."""
+    def report(self, others: Iterable[Target] = ()) -> None:
+        """Log how many kernels used a record, at level INFO, and warn once of unusable records.
+
+        Those for the build's `others` targets are left to their own schedulers.
+        """
         if self._database is None:
             return
         counts = Counter(self._sources.values())
@@ -79,7 +82,9 @@ class RecordScheduler:
             if (kept := counts["confirmed"])
             else "",
         )
-        reasons = Counter(map(self._objection, self._database.records()))
+        theirs = {*map(target_key, others)} - {target_key(self._target)}
+        records = (x for x in self._database.records() if x.target not in theirs)
+        reasons = Counter(map(self._objection, records))
         del reasons[None]
         if isinstance(self._database, JSONDatabase) and self._database.unreadable:
             reasons["torn, foreign or from a later mlfc"] = self._database.unreadable
