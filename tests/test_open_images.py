@@ -70,7 +70,7 @@ def test_only_a_layer_with_many_weights_is_also_built_for_small_runs(monkeypatch
 
     def products(channels, **dims):
         net = Net()
-        x = net.input(np.float32(0), "x", ["n", channels, 7, 7])
+        x = net.input(np.float32(0), "x", ["n", channels, 4, 4])
         net.Conv(x, normal(channels, channels, 3, 3), pads=[1] * 4)
         return sum(bool(as_contraction(x)) for x in stages_of(net, **dims))
 
