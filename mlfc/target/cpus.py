@@ -188,6 +188,25 @@ def cpus_of(arch: str) -> dict[str, Cpu]:
     return {name: _cpu(arch, *row) for names, row in rows.items() for name in names.split()}
 
 
+MESHED = frozenset(
+    [
+        "skylake-avx512",
+        "cascadelake",
+        "cooperlake",
+        "icelake-server",
+        "sapphirerapids",
+        "emeraldrapids",
+        "graniterapids",
+        "sierraforest",
+        "neoverse-n1",
+        "neoverse-n2",
+        "neoverse-v1",
+        "neoverse-v2",
+    ]
+)
+"""The servers whose last cache lies across a mesh, and gives one core little more than memory."""
+
+
 def plain_cpu(arch: str, features: frozenset[str]) -> str:
     """The best of the vendor-neutral CPUs that has no more than these features."""
     levels = ("x86-64-v4", "x86-64-v3", "x86-64-v2") if arch == "x86_64" else ()

@@ -258,6 +258,7 @@ def _machine(triple: str, name: str, features: frozenset[str]) -> Machine:
         fma=bool(features & {"fma", "vfp4", "relaxed-simd"}) or cpu.arch == "aarch64",
         fma_per_cycle=cpu.fma_per_cycle,
         loads_per_cycle=cpu.loads_per_cycle,
+        slow_last_cache=name in cpus.MESHED,
         l1_bytes=measured.get(1) or cpu.l1_bytes,
         l2_bytes=measured.get(2) or cpu.l2_bytes,
         dot_products=(

@@ -58,6 +58,8 @@ class Machine:
     """For a scalar target: the registers that its floats have to themselves."""
     loop_bytes: int = 1 << 30
     """About the most code that an inner loop may have."""
+    slow_last_cache: bool = False
+    """Whether what leaves the second cache comes back little faster than from memory."""
     weight_price: float = 0
     """The cycles that a run must save to justify one more byte of weights, if those are fetched."""
 

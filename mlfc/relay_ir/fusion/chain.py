@@ -15,7 +15,7 @@ from mlfc.tir.stage import Kernel, Map, Reduce
 
 _MAX_LINKS = 3
 _MIN_IMAGE_BYTES = 3 << 20
-"""Smaller results stream from the last cache fast enough, except to or from work on rows."""
+"""Smaller results stream from a fast last cache well enough, except to or from work on rows."""
 
 
 def find_chains(
@@ -50,6 +50,9 @@ class _Finder:
         self._extractor = extractor
         self._graph, self._links, self._machine = graph, links, machine
         self._producers = {x: node for node in links for x in node.stage.outputs}
+        self._least_image = _MIN_IMAGE_BYTES
+        if machine.slow_last_cache:
+            self._least_image = min(_MIN_IMAGE_BYTES, machine.l2_bytes * 3 // 4)
         self._savings: dict[Kernel, float] = {}
 
     def path_to(self, last: Node) -> list[Node]:
@@ -70,7 +73,7 @@ class _Finder:
             return False
         by_rows = reader.rows or self._links[node].rows
         size = typical_bytes(node.stage) if by_rows else ample_bytes(node.stage)
-        pays = size > (self._machine.l2_bytes / 2 if by_rows else _MIN_IMAGE_BYTES)
+        pays = size > (self._machine.l2_bytes / 2 if by_rows else self._least_image)
         return (
             (pays or size > self._machine.l2_bytes / 2)
             and _can_be_cut(self._links[node])

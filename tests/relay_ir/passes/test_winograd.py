@@ -25,7 +25,7 @@ def image(net, batch, channels, height, width):
 @pytest.mark.parametrize("seed", seeds(6, 120))
 def test_every_tile_size_at_awkward_shapes(monkeypatch, seed):
     choose, net = random.Random(seed), Net()
-    monkeypatch.setattr(winograd, "best_size", lambda *_: (2, 4, 6)[seed % 3])
+    monkeypatch.setattr(winograd, "best_size", lambda *_: (2, 4, 6, 3)[seed % 4])
     channels = choose.choice([2, 5, 16, 19])
     x = image(net, choose.choice([1, 2]), channels, choose.randint(4, 15), choose.randint(4, 15))
     pads = [choose.randint(0, 2) for _ in range(4)]
@@ -53,7 +53,7 @@ def test_where_it_applies(attributes, target, expected):
     assert transforms(net, target) == expected
 
 
-@pytest.mark.parametrize("size", [2, 4, 6])
+@pytest.mark.parametrize("size", [2, 3, 4, 6])
 def test_the_blocks_survive_fusion(monkeypatch, size):
     monkeypatch.setattr(winograd, "best_size", lambda *_: size)
     net = Net()
@@ -75,7 +75,7 @@ def assert_right_everywhere(actual, x, weights, bias=0):
 OUTLIERS = [20, 1e3, 1e6, -3.4e38, np.nan, np.inf, -np.inf]
 
 
-@pytest.mark.parametrize("size", [2, 4, 6])
+@pytest.mark.parametrize("size", [2, 3, 4, 6])
 @pytest.mark.parametrize("seed", seeds(2, 20))
 def test_an_outlier_spoils_only_the_windows_that_hold_it(monkeypatch, size, seed):
     monkeypatch.setattr(winograd, "best_size", lambda *_: size)

@@ -30,7 +30,7 @@ from mlfc.tir.indexing import ravel
 from mlfc.tir.stage import Axis, Map, Reduce, Stage, extents, make_map, positions
 from mlfc.tir.visit import replace_node, substitute
 
-_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2), 6: (0, 1, -1, 2, -2, 0.5, -0.5)}
+_POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 2, -2), 6: (0, 1, -1, 2, -2, 0.5, -0.5)}
 """Where the polynomials are evaluated, besides infinity. Larger tiles lose too much precision."""
 
 

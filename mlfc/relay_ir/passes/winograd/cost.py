@@ -15,7 +15,9 @@ from mlfc.tir.indexing import ceil_div, round_up
 from mlfc.tir.stage import Axis
 
 _MEMORY_BYTES_PER_CYCLE = 8
-_TRANSFORM_CYCLES = {2: 4.5, 4: 5.5, 6: 7.5}
+_MESH_BYTES_PER_CYCLE = 4.5
+"""The same where the last cache is slow, since the way to memory leads through it."""
+_TRANSFORM_CYCLES = {2: 4.5, 3: 5, 4: 5.5, 6: 7.5}
 """For each 64 bytes of a transformed tile, with writing it and reading it back."""
 _MIN_GAIN = 1.1
 _MAX_OPEN_SIDE = 4
@@ -32,8 +34,15 @@ def best_size(conv: Convolution, machine: Machine) -> int | None:
         most = 1 if conv.varies and not weights_stay_cached(conv, size, machine) else math.inf
         return statistics.geometric_mean(min(x[size], most) for x in shares)
 
-    best = min((n for n in _TRANSFORM_CYCLES if n <= _MAX_OPEN_SIDE or not conv.varies), key=mean)
+    sides = [n for n in _TRANSFORM_CYCLES if n <= _MAX_OPEN_SIDE or not conv.varies]
+    # A side of 3 serves where memory sets the pace. Elsewhere it would only enlarge the weights.
+    best = min((n for n in sides if n != 3 or _spares_memory(conv, machine)), key=mean)
     return best if mean(best) * _MIN_GAIN < 1 else None
+
+
+def _spares_memory(conv: Convolution, machine: Machine) -> bool:
+    """Where sizes vary, a small run takes the direct method instead (see `too_small`)."""
+    return machine.slow_last_cache and not conv.varies
 
 
 def weights_stay_cached(conv: Convolution, size: int, machine: Machine) -> bool:
@@ -69,12 +78,13 @@ def _shares_of_direct(
     lanes = machine.vector_bytes // 4
     images, image = math.prod(used[x] for x in conv.batch), [used[x] for x, _ in conv.window]
     channels, filters = conv.channel.extent, round_up(conv.filter.extent, lanes)
+    rate = _MESH_BYTES_PER_CYCLE if _spares_memory(conv, machine) else _MEMORY_BYTES_PER_CYCLE
 
     def product_cycles(rows: float, matrices: int) -> float:
         weights = matrices * channels * filters
         arithmetic = rows * weights / (lanes * machine.fma_per_cycle)
         # Weights come from main memory, behind the arithmetic as far as prefetching manages.
-        longer, shorter = sorted([arithmetic, 4 * weights / _MEMORY_BYTES_PER_CYCLE], reverse=True)
+        longer, shorter = sorted([arithmetic, 4 * weights / rate], reverse=True)
         return longer + 0.3 * shorter
 
     def cycles(size: int) -> float:
