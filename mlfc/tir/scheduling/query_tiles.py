@@ -240,12 +240,15 @@ class _Tile:
             for key in own:
                 code.fetch(it.v, it.feature, {**self._row, it.key: key})
                 code.fetch(it.k, it.depth, {**self._row, it.key: key + code.tiling.block})
-            with code.loop(it.depth.extent) as depth:
+
+            def add(depth: Expr) -> None:
                 for at, key in enumerate(own):
                     k = substitute(it.k, {**self._row, it.key: key, it.depth: depth})
                     with self._across() as lane:
                         total = products[at, lane]
                         code.store(total, op("fma", k, self._queries[depth, lane], total))
+
+            code.repeat(it.depth.extent, add)
             for at, key in enumerate(own):
                 with self._across() as lane:
                     score = score_at(products[at, lane], key, lane)
@@ -287,11 +290,15 @@ class _Tile:
         sums = code.array((count, self._width), FLOAT32, "sum")
         with code.unrolled(count) as n, self._across() as lane:
             code.store(sums[n, lane], 0)
-        with code.loop(keys) as key, code.unrolled(count) as n, self._across() as lane:
-            v = substitute(it.v, {**self._row, it.key: start + key, it.feature: first + n})
-            total = op("fma", v, self._scores[key, lane], sums[n, lane])
-            counts = self._counts(start + key, lane) if masked else TRUE
-            code.store(sums[n, lane], op("select", counts, total, sums[n, lane]))
+
+        def add(key: Expr) -> None:
+            with code.unrolled(count) as n, self._across() as lane:
+                v = substitute(it.v, {**self._row, it.key: start + key, it.feature: first + n})
+                total = op("fma", v, self._scores[key, lane], sums[n, lane])
+                counts = self._counts(start + key, lane) if masked else TRUE
+                code.store(sums[n, lane], op("select", counts, total, sums[n, lane]))
+
+        code.repeat(keys, add)
         with code.unrolled(count) as n, self._across() as lane:
             total = self._sums[first + n, lane]
             code.store(total, op("fma", total, self._scales[lane], sums[n, lane]))

@@ -38,6 +38,8 @@ class KeyTiling(NamedTuple):
     block: int
     """The keys between two updates of the peak. A multiple of `step` and of `lanes`."""
     threads: int
+    terms: int = 1
+    """Those that an iteration adds to the sums of a tile of queries."""
 
 
 class SoftmaxWriter(ThreadWriter):
@@ -87,6 +89,16 @@ class SoftmaxWriter(ThreadWriter):
         with self.loop(steps(op("max", stop - first, 0), block)) as turn:
             start = self.let(first + turn * block, "start")
             yield start, self.let(op("min", stop - start, block), "keys")
+
+    def repeat(self, count: Operand, body: Callable[[Expr], None]) -> None:
+        """A loop of `body` over the terms of a sum, which takes the tiling's `terms` at a time."""
+        count, terms = as_expr(count), self.tiling.terms
+        with self.loop(count // terms) as turn:
+            for n in range(terms):
+                body(turn * terms + n)
+        if count % terms is not ZERO:
+            with self.loop(count, start=count // terms * terms) as term:
+                body(term)
 
     def weight(self, gap: Expr) -> Expr:
         """The exponential of what is NaN or not positive. Below the normal floats it is zero."""

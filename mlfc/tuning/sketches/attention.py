@@ -8,16 +8,19 @@ from mlfc.tir.analysis.attention import Attention
 from mlfc.tir.indexing import ceil_div, round_up
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tuning.sketches.sketch import Candidate, Choices, SketchInput
+from mlfc.tuning.sketches.tiles import SPARE_REGISTERS
 
 _LATENCY = 4
 """Of a multiply-add, in cycles."""
 _BLOCK_COST = 2
 """Loading and storing the sums, in keys' worth of the second product."""
 _SPILL_COST = 0.05
+_PAIRS_GAIN = 0.005
+"""From counting once for two terms. It is more, but should not decide between tiles."""
 
 
 class AttentionSketch:
-    """Schedules for attention. It chooses the `vectors`, `step` and `block` of a `KeyTiling`."""
+    """Schedules for attention. It chooses the sizes of a `KeyTiling`."""
 
     def __init__(self, task: SketchInput, attention: Attention) -> None:
         self._task, self._attention = task, attention
@@ -29,9 +32,13 @@ class AttentionSketch:
         # Without vectors, memory is likely to be scarce.
         blocks = (48, 96, 192) if machine.vector_bytes else (16,)
         for vectors, step, block in itertools.product((4, 3, 2), (4, 6, 2), blocks):
-            if (step + 1) * vectors + 1 + (not machine.fma) <= machine.registers:
-                choices = {"vectors": vectors, "step": step, "block": block}
+            spare = machine.registers - (step + 1) * vectors - 1 - (not machine.fma)
+            choices = {"vectors": vectors, "step": step, "block": block}
+            if spare >= 0:
                 yield Candidate(self._cycles(vectors, step, block), choices)
+            if spare >= SPARE_REGISTERS and machine.vector_bytes:
+                cycles = self._cycles(vectors, step, block) * (1 - _PAIRS_GAIN)
+                yield Candidate(cycles, choices | {"terms": 2})
 
     def _cycles(self, vectors: int, step: int, block: int) -> float:
         machine, it, width = self._task.machine, self._attention, vectors * self._lanes
@@ -55,5 +62,6 @@ class AttentionSketch:
         schedule = Schedule(self._task.kernel)
         sizes = [choices[name] for name in ("vectors", "step", "block")]
         threads = self._task.threads_for(self._cycles(*sizes))
-        schedule.walk_keys([self._lanes, *sizes, threads])
+        terms = [choices["terms"]] if "terms" in choices else []
+        schedule.walk_keys([self._lanes, *sizes, threads, *terms])
         return schedule

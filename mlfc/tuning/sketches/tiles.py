@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from mlfc.target import Machine
 
+SPARE_REGISTERS = 3
+"""Those that a tile must leave if its loop is unrolled, since LLVM loads the next term early."""
 _FEW_REGISTERS = 16
 
 
@@ -81,13 +83,12 @@ def fits_registers(work: MatmulShape, rows: int, vectors: int, machine: Machine)
 def usual_steps(work: MatmulShape, tiling: RegisterTiling, machine: Machine) -> int:
     """How many terms an iteration adds on a CPU, which share its counting and its prefetching.
 
-    LLVM loads early for the next, so a large tile needs registers to spare for that. It also
-    spills where vectors of two lengths share their broadcasts.
+    LLVM would spill where vectors of two lengths share their broadcasts.
     """
     spare = machine.registers - (tiling.rows + 1) * tiling.vectors - 1
     is_small = machine.registers <= _FEW_REGISTERS and work.window == 1
     is_ragged = work.columns % work.lanes and work.columns < 2 * tiling.vectors * work.lanes
-    if tiling.rows == 1 or is_ragged or spare < (1 if is_small else 3):
+    if tiling.rows == 1 or is_ragged or spare < (1 if is_small else SPARE_REGISTERS):
         return 1
     most = 2 if is_small or work.window > 1 or tiling.vectors > 3 else 4
     return math.gcd(work.inner_terms, most)
