@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from mlfc.tir.dtype import FLOAT32, FLOAT64, INT32
-from mlfc.tir.expr import Expr, cast, const, op
+from mlfc.tir.expr import Const, Expr, Op, cast, const, op
 
 _ROUNDER = 1.5 * 2**23
 """Adding this rounds a small float to an integer, and leaves that integer in the low bits."""
@@ -63,6 +63,10 @@ def exp_within_range(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
+    # GELU divides by the root of 2 first, and a second division would double the time.
+    match x:
+        case Op("div", (y, Const(c) | Op("broadcast", (Const(c),)))) if 1e-9 < abs(c) < 1e9:
+            x = y * (1 / c)
     return _sigmoidal(x, 4.0, *_ERF)
 
 
