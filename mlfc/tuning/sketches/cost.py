@@ -30,6 +30,8 @@ _PARTS_COST = 0.03
 """The epilogue of a sum in parts has no arithmetic to hide behind."""
 _TILE_CYCLES = 25
 _TASK_CYCLES = 100
+_DRIFT = 0.04
+"""How far apart threads get over equal work."""
 _TOTAL_CYCLES = 2
 """For each vector of totals that lies in the second cache, each time that it is used."""
 
@@ -64,10 +66,10 @@ def estimate_cycles(
     if threads == 1:
         return cycles
     tasks = work.groups * cut.blocks * (cut.sections if tiling.parts > 1 else cut.panels)
-    # The threads finish up to a task apart.
-    return (cycles / tasks + _TASK_CYCLES * bool(tiling.block)) * (
-        math.ceil(tasks / threads) + 0.25
-    )
+    # The threads finish up to a task apart, but long tasks of one length end about together.
+    rounds = math.ceil(tasks / threads)
+    apart = min(0.25, _DRIFT * rounds)
+    return (cycles / tasks + _TASK_CYCLES * bool(tiling.block)) * (rounds + apart)
 
 
 def _cut(work: MatmulShape, tiling: RegisterTiling) -> _Cut:
