@@ -34,6 +34,7 @@ from mlfc.target.triples import has_threads, is_elf64, pointer_bytes
 from mlfc.tir.dtype import UINT8, Array
 from mlfc.tir.expr import Buffer, Expr, address
 from mlfc.tir.passes import target_passes
+from mlfc.tir.passes.hoist_sizes import HoistSizes
 from mlfc.tir.passes.manager import Pass
 from mlfc.tir.passes.pick import PickGathers
 from mlfc.tir.passes.transpose import TransposeGathers
@@ -70,7 +71,7 @@ class LLVMBackend:
         ]
         threads = self._options.threads
         passes = target_passes(keys, threads=threads, alignment=ALIGNMENT, stack=_STACK_LIMIT)
-        return [TransposeGathers(), PickGathers(), *passes]
+        return [TransposeGathers(), PickGathers(), HoistSizes(), *passes]
 
     def print(self, module: LoopModule) -> str:
         width = pointer_bytes(self._target.triple)

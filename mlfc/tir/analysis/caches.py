@@ -25,10 +25,14 @@ def spread_shape(stage: Stage, shape: tuple[int, ...]) -> tuple[int, ...]:
     A capacity is often a power of two. A run that uses only the start of each such row would find
     them all in the same few sets of a cache.
     """
-    varying = varying_axes(stage)
-    at = max((n for n, x in enumerate(stage.axes) if x in varying), default=0)
-    inner = math.prod(shape[at + 1 :]) * stage.output.dtype.bytes
-    if math.prod(shape[:at]) < _MIN_ROWS or not inner or shape[at] * inner % _WAY_BYTES:
+    varying, size = varying_axes(stage), stage.output.dtype.bytes
+    axes = [
+        n for n, x in enumerate(stage.axes) if x in varying and math.prod(shape[:n]) >= _MIN_ROWS
+    ]
+    if not (axes and all(shape)) or math.prod(shape[axes[0] :]) * size % _WAY_BYTES:
         return shape
-    unit = _LINE_BYTES // math.gcd(inner, _LINE_BYTES)
-    return (*shape[:at], (math.ceil(shape[at] * _SPREAD / unit) | 1) * unit, *shape[at + 1 :])
+    *outer, last = axes
+    unit = _LINE_BYTES // math.gcd(math.prod(shape[last + 1 :]) * size, _LINE_BYTES)
+    spread = [n | (at in outer) for at, n in enumerate(shape)]
+    spread[last] = (math.ceil(shape[last] * _SPREAD / unit) | 1) * unit
+    return tuple(spread)

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Mapping
+from dataclasses import replace
 
 from mlfc.relay_ir.passes.winograd.convolution import TAPS, Convolution
 from mlfc.relay_ir.tensors.dim import is_dynamic
@@ -56,6 +57,8 @@ def too_small(conv: Convolution, size: int, machine: Machine) -> Expr:
     if not conv.varies or weights_stay_cached(conv, size, machine):
         return FALSE
     axes = [*conv.batch, *(x for x, _ in conv.window)]
+    # Both kinds of weights are in the archive by now, whichever a run takes.
+    machine = replace(machine, weight_price=0)
     for used in (_scaled(conv, 2 ** (-n / 2)) for n in range(-4, 20)):
         if _shares_of_direct(conv, used, machine)[size] > _MIN_GAIN:
             pixels = math.prod(conv.sizes[x] for x in axes)
