@@ -67,6 +67,8 @@ def quantize_model(
     numbers = skip_conv_layers.replace(",", " ").split()
     if not all(re.fullmatch("[0-9]{1,9}", number) for number in numbers):
         raise typer.BadParameter("give numbers, as in 0,3", param_hint="--skip-conv-layers")
+    if mode == "static" and calibration is None:
+        raise typer.BadParameter("give samples, or another --mode", param_hint="--calibration")
     sources = [*load_ops(ops), *model_files(model), calibration, evaluation, labels]
     check_destinations([output], *sources)
     with working("quantising"):
