@@ -27,6 +27,8 @@ from mlfc.tir.visit import loads, replace_node, rewrite_loads, substitute
 
 _UNDERFLOW = -105
 """The exponential of anything lower is zero."""
+_LINE_TERMS = 16
+"""The floats of a cache line."""
 
 
 def write_query_tiles(code: SoftmaxWriter) -> None:
@@ -227,7 +229,7 @@ class _Tile:
 
     def _score(self, start: Expr, keys: Expr) -> None:
         """Store a block's scores, and bring the peaks up to date."""
-        code, it, step = self._code, self._it, self._step
+        code, step = self._code, self._step
         score_at = self._score_in_lanes(start, keys)
         peaks = code.array((self._width,), FLOAT32, "peak")
         with self._across() as lane:
@@ -237,18 +239,7 @@ class _Tile:
             products = code.array((step, self._width), FLOAT32, "products")
             with code.unrolled(step) as n, self._across() as lane:
                 code.store(products[n, lane], 0)
-            for key in own:
-                code.fetch(it.v, it.feature, {**self._row, it.key: key})
-                code.fetch(it.k, it.depth, {**self._row, it.key: key + code.tiling.block})
-
-            def add(depth: Expr) -> None:
-                for at, key in enumerate(own):
-                    k = substitute(it.k, {**self._row, it.key: key, it.depth: depth})
-                    with self._across() as lane:
-                        total = products[at, lane]
-                        code.store(total, op("fma", k, self._queries[depth, lane], total))
-
-            code.repeat(it.depth.extent, add)
+            self._multiply(own, products)
             for at, key in enumerate(own):
                 with self._across() as lane:
                     score = score_at(products[at, lane], key, lane)
@@ -260,6 +251,31 @@ class _Tile:
         with self._across() as lane:
             code.store(self._scales[lane], code.weight(self._peaks[lane] - peaks[lane]))
             code.store(self._peaks[lane], peaks[lane])
+
+    def _multiply(self, keys: list[Expr], products: Buffer) -> None:
+        """Add up the keys' products with the queries, and meanwhile fetch what comes next.
+
+        A core has room for about a dozen requests, so they are spread over the depth.
+        """
+        code, it = self._code, self._it
+        is_spread = self._lanes > 1 and it.depth.extent % _LINE_TERMS == 0
+        parts = it.depth.extent // _LINE_TERMS if is_spread else 1
+        length = it.depth.extent // parts
+        with code.loop(parts) as part:
+            for key in keys:
+                code.fetch(it.v, it.feature, {**self._row, it.key: key}, part, parts)
+                ahead = {**self._row, it.key: key + code.tiling.block}
+                code.fetch(it.k, it.depth, ahead, part, parts)
+
+            def add(term: Expr) -> None:
+                depth = part * length + term
+                for at, key in enumerate(keys):
+                    k = substitute(it.k, {**self._row, it.key: key, it.depth: depth})
+                    with self._across() as lane:
+                        total = products[at, lane]
+                        code.store(total, op("fma", k, self._queries[depth, lane], total))
+
+            code.repeat(length, add)
 
     def _weigh(self, keys: Expr) -> None:
         """Turn the scores into weights, and bring the totals up to date."""

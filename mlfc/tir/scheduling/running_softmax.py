@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mlfc.tir.analysis.attention import Attention
 from mlfc.tir.dtype import FLOAT32
 from mlfc.tir.expr import FALSE, ONE, ZERO, Const, Expr, Op, Operand, Var, as_expr, const, op
-from mlfc.tir.indexing import coefficient, offset_of
+from mlfc.tir.indexing import ceil_div, coefficient, offset_of
 from mlfc.tir.instructions.approximations import exp_within_range
 from mlfc.tir.scheduling.thread_code import ThreadWriter
 from mlfc.tir.stage import Axis
@@ -106,13 +106,16 @@ class SoftmaxWriter(ThreadWriter):
             return op("exp", gap)
         return exp_within_range(op("max", gap, -88))
 
-    def fetch(self, operand: Expr, along: Axis, place: Place) -> None:
-        """Ask for one key's or one value's elements, if they lie side by side."""
+    def fetch(
+        self, operand: Expr, along: Axis, place: Place, part: Expr = ZERO, parts: int = 1
+    ) -> None:
+        """Ask for one row's elements if they lie side by side, or for one of several `parts`."""
         load = loads(operand)[-1]
         if self.tiling.lanes > 1 and is_dense(operand, along):
             start = substitute(offset_of(load), {**place, along: ZERO})
-            for at in range(0, along.extent, _CACHE_LINE // load.dtype.bytes):
-                self.add(prefetch(load.buffer, start + at))
+            length = ceil_div(along.extent, parts)
+            for at in range(0, length, _CACHE_LINE // load.dtype.bytes):
+                self.add(prefetch(load.buffer, start + part * length + at))
 
     def end_row(self, row: Place, peak: Expr, total: Expr, sums: Callable[[Expr], Expr]) -> None:
         """Write a row's results, from the sums of its weights and of its weighted values.

@@ -134,7 +134,8 @@ def _far_bytes(work: MatmulShape, tiling: RegisterTiling, cut: _Cut, machine: Ma
     held = cut.block_bytes * crowding + 2 * cut.panel_bytes
     panels = missed(2 * cut.panel_bytes, machine.l2_bytes * 1.25)
     far = cut.weight_bytes * (cut.tiles - cut.blocks) * panels
-    far += work.data_bytes * (cut.sections - 1 + tiling.copies)
+    # A copy has no arithmetic to hide behind.
+    far += work.data_bytes * (cut.sections - 1 + 2 * tiling.copies)
     if work.broadcasts:
         far += work.data_bytes * (cut.panels - 1) * missed(held, room)
     elif tiling.block:
