@@ -43,7 +43,7 @@ _LEADERS = 5
 """How many tiles are tried in parts, and how many candidates with other `steps`."""
 _STEPS = (1, 2, 4)
 _CACHE_LINE = 64
-_FEW_ROWS = 32
+_FEW_ROWS = 64
 _LEAST_STREAMS, _MAX_STREAMS = 4, 8
 _MIN_PREFETCHED_WEIGHTS = 1 << 15
 
