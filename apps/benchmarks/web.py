@@ -14,6 +14,7 @@ from apps.benchmarks.engines import Case, read_case, relative_error
 from apps.benchmarks.report import table
 from mlfc.mlf.description import read_description
 
+MODELS = ["resnet18", "mobilenetv2", "minilm", "resnet50_int8"]
 BUILDS = {"SIMD": "", "relaxed SIMD": "-mattr=+relaxed-simd"}
 COLUMNS = ["model", "threads", "engine", "ms", "speed", "first result, ms", "MB", "error"]
 
@@ -63,7 +64,7 @@ def link(path: Path, target: Path) -> Path:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m apps.benchmarks.web", description=__doc__)
     add = parser.add_argument
-    add("models", nargs="*", default=["resnet18", "mobilenetv2", "minilm"], help="names in the zoo")
+    add("models", nargs="*", default=MODELS, help="names in the zoo")
     add("--folder", type=Path, default="build/zoo", help="holds NAME.onnx and NAME.npz")
     add("--peer", type=Path, default="build/npm/node_modules/onnxruntime-web", help="npm's package")
     add("--site", type=Path, default="build/web-benchmark", help="takes the files that are served")

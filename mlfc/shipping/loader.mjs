@@ -5,7 +5,7 @@
 //   const { y } = model.run({ x: { data: new Float32Array(6), shape: [2, 3] } });
 
 const FORMAT_VERSION = 1;
-const BESIDE = new URL(import.meta.url.replace(/\.m?js\b[^/]*$/, ".wasm"));
+const beside = () => new URL(import.meta.url.replace(/\.m?js\b[^/]*$/, ".wasm"));
 const IN_NODE = Boolean(globalThis.process?.versions?.node);
 // The name is computed, so that bundlers leave it alone.
 const builtIn = (name) => import(/* webpackIgnore: true */ /* @vite-ignore */ `node:${name}`);
@@ -25,11 +25,11 @@ export class InputError extends Error {
 }
 
 /**
- * A model with memory and a state of its own. `source` is a URL, a Response or the file's bytes, and
- * in Node it may be a path. The default is the .wasm file of this file's name. `threads` counts the
- * caller's, and applies to a build for wasm32-wasi-threads.
+ * A model with memory and a state of its own. `source` is a URL, a Response or the file's bytes,
+ * and in Node it may be a path. The default is the .wasm file of this file's name. `threads`
+ * counts the caller's, and applies to a build for wasm32-wasi-threads.
  */
-export async function load(source = BESIDE, { threads } = {}) {
+export async function load(source = beside(), { threads } = {}) {
   if (threads !== undefined && !(Number.isInteger(threads) && threads > 0)) {
     throw new RangeError(`threads is ${threads}; give a whole number from 1 up`);
   }
@@ -49,10 +49,11 @@ export async function load(source = BESIDE, { threads } = {}) {
   const named = (name) => exports[describe.replace(/describe$/, name)];
   // Only a page that is cross-origin isolated may share memory with its workers.
   if (memory && globalThis.crossOriginIsolated !== false) {
-    const cores = IN_NODE ? (await builtIn("os")).availableParallelism() : navigator.hardwareConcurrency;
+    const cores = globalThis.navigator?.hardwareConcurrency ?? (await builtIn("os")).cpus().length;
     named("set_threads")(threads ?? Math.min(description.threads, cores));
   }
-  return new Model(exports, named, description, await Promise.all(asked.map(startWorker)));
+  const workers = await Promise.all(asked.map(startWorker));
+  return new Model(exports, named, description, workers);
 }
 
 async function read(source) {
@@ -101,7 +102,8 @@ async function work({ module, memory, thread, stack }, port) {
 async function startWorker(job) {
   if (IN_NODE) {
     const text = `import("node:worker_threads").then((x) => (${work})(x.workerData, x.parentPort))`;
-    const worker = new (await builtIn("worker_threads")).Worker(text, { eval: true, workerData: job });
+    const { Worker } = await builtIn("worker_threads");
+    const worker = new Worker(text, { eval: true, workerData: job });
     await (await builtIn("events")).once(worker, "message");
     worker.unref();
     return worker;

@@ -45,6 +45,8 @@ def host_features() -> frozenset[str]:
                 present.remove("amx-tile")
         case "aarch64":
             present = {feature for feature, probe in _ARM_PROBES.items() if _arm_has(*probe)}
+        case "armv7":
+            present = set()
         case _:
             return frozenset()
     present.add(BASE_FEATURES[arch])

@@ -266,6 +266,7 @@ def _machine(triple: str, name: str, features: frozenset[str]) -> Machine:
             *["pmaddubsw"]
             * (not vnni and {16: "ssse3", 32: "avx2", 64: "avx512bw"}[width] in features),
             *["sdot"] * ("dotprod" in features),
+            *["dot_i16x8"] * ("simd128" in features),
             # ARMv7 has no sum of pairs of products, and too few registers to make one.
             "multiply" if cpu.arch == "armv7" else "pmaddwd",
         ),

@@ -4,6 +4,7 @@ import pytest
 
 import mlfc
 from mlfc.codegen.llvm.backend import THREAD_POOL
+from mlfc.target import parse_target
 from tests.models import Net, normal
 
 ELF, MACH_O = b"\x7fELF\x02\x01", b"\xcf\xfa\xed\xfe"
@@ -61,3 +62,23 @@ def test_bare_metal_and_webassembly_have_one_thread(triple):
     assert b"mlfc_parallel_for" not in module.files["codegen/host/lib/default_lib1.o"]
     with pytest.raises(mlfc.OptionError, match="needs POSIX threads"):
         build(triple, threads=2)
+
+
+@pytest.mark.parametrize(
+    ("written", "triple", "features"),
+    [
+        ("-mtriple=wasm32-wasip1", "wasm32-unknown-wasi", ("simd128",)),
+        ("-mtriple=wasm32-wasip1-threads", "wasm32-unknown-wasi-threads", ("simd128",)),
+        ("-mtriple=x86_64-w64-mingw32", "x86_64-pc-windows-gnu", ("sse2",)),
+        ("-mcpu=cortex-a9", "armv7-unknown-linux-gnueabihf", ("neon",)),
+        (
+            "-mtriple=armv7l-linux-gnueabihf -mcpu=cortex-a76",
+            "armv7-unknown-linux-gnueabihf",
+            ("neon", "vfp4"),
+        ),
+    ],
+)
+def test_other_spellings(written, triple, features):
+    target = parse_target(f"llvm {written}")
+    assert (target.triple, target.features) == (triple, features)
+    assert parse_target(str(target)) == target

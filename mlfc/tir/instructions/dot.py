@@ -161,6 +161,10 @@ INSTRUCTIONS = {
     "pmaddwd": DotInstruction(
         _NARROW, _NARROW, 2, _halves, _halves, lambda a, b: op("dot2", a, b), widens=True
     ),
+    # The same, where a load widens the weights, which then take half the room.
+    "dot_i16x8": DotInstruction(
+        _NARROW, (INT8,), 2, _halves, _two_bytes, _widen_and_multiply, widens=True
+    ),
     "vpdpbusd": DotInstruction(
         (INT8, UINT8), (INT8,), 4, partial(_bytes_as, UINT8), _bytes, partial(op, "dot4u"),
         offset_type=INT8, takes_nibbles=True,

@@ -1,8 +1,8 @@
 """Intrinsic rules for WebAssembly and for 32-bit Arm's NEON."""
 
-from mlfc.tir.dtype import FLOAT32, INT32
+from mlfc.tir.dtype import FLOAT32, INT8, INT16, INT32
 from mlfc.tir.encoding import bitcast
-from mlfc.tir.expr import Expr, op
+from mlfc.tir.expr import Expr, cast, op
 from mlfc.tir.instructions.intrinsics import intrinsic
 
 _WHOLE = 2.0**23
@@ -18,6 +18,12 @@ def _fuse_where_fast(a: Expr, b: Expr, c: Expr) -> Expr | None:
 @intrinsic("dot2", "simd128")
 def _dot_of_halves(a: Expr, b: Expr) -> Expr | None:
     return op("dot_i16x8", a, b) if a.dtype.lanes == 4 else None
+
+
+@intrinsic("both_bytes", "simd128")
+def _widen_bytes(pairs: Expr) -> Expr:
+    octets = op("bitcast", pairs, dtype=INT8.with_lanes(2 * pairs.dtype.lanes))
+    return op("bitcast", cast(octets, INT16), dtype=INT32.with_lanes(pairs.dtype.lanes))
 
 
 @intrinsic("round", "armv7-neon")

@@ -61,6 +61,13 @@ def test_threads_share_a_convolution(tmp_path, platform):
     assert_same(library.run(net.feeds), reference(net.model(), net.feeds))
 
 
+def test_objects_for_microsofts_tools_link_without_them(tmp_path):
+    """That is the default target on Windows. Attention's frame is large enough to be probed."""
+    case, target = random_case(3, "attention"), "llvm -mtriple=x86_64-pc-windows-msvc -mcpu=haswell"
+    library = Foreign(export(tmp_path, case.model, target, threads=2))
+    assert_same(library.run(case.runs[0]), reference(case.model, case.runs[0]))
+
+
 @pytest.mark.parametrize("target", [ARM, WINDOWS])
 def test_the_pool_has_real_threads(tmp_path, target):
     launcher, triple = machines.launcher(target), parse_target(target).triple
@@ -84,6 +91,13 @@ def test_subnormals(tmp_path, target):
     )
     np.testing.assert_array_equal(results[narrow], expected[narrow])
     np.testing.assert_array_equal(results[tiny], expected[tiny] if target == WASM else 0)
+
+
+def test_rounding_without_an_instruction(tmp_path):
+    net, edges = Net(), [0, 0.3, 0.5, 0.50001, 1.5, 2.5, 2**22 + 0.5, 2**23 + 1, 3e38, np.inf]
+    net.Round(net.input(values := np.float32([*edges, *np.negative(edges), np.nan])))
+    (result,) = Foreign(export(tmp_path, net.model(), ARM)).run(net.feeds).values()
+    assert result.tobytes() == np.rint(values).tobytes()
 
 
 def test_an_older_arm_core_gets_a_status(tmp_path, monkeypatch):
