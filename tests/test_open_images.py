@@ -133,3 +133,17 @@ def test_an_output_is_allocated_at_the_size_that_the_inputs_give_it():
         tracemalloc.stop()
     assert_same(actual, expected)
     assert peak < 1 << 18
+
+
+@pytest.mark.parametrize("seed", seeds(1, 6))
+def test_integer_layers_read_and_write_such_rows(seed):
+    net, rng = Net(), np.random.default_rng(seed)
+    scale, zero, exact = np.float32(1 / 16), np.uint8(128), (np.float32(1 / 64), np.int8(0))
+    x = net.QuantizeLinear(net.input(np.float32(0), "x", [1, 64, "h", "w"]), scale, zero)
+    for side, group in [(3, 1), (3, 64), (1, 1)]:
+        weights = rng.integers(-9, 10, (64, 64 // group, side, side), np.int8)
+        window = {"pads": [side // 2] * 4, "group": group}
+        x = net.QLinearConv(x, scale, zero, weights, *exact, scale, zero, **window)
+    dims = {"h": range(1, 17), "w": range(1, 65)}
+    assert (16, 73, 64) in {x.output.shape for x in stages_of(net, **dims) if x.axes}
+    check_sizes(net, [(1, 64, h, w) for h, w in [(1, 1), (16, 64), (5, 33)]], seed, **dims)

@@ -7,6 +7,7 @@ import pytest
 import mlfc
 from mlfc.boards import run_on_board
 from mlfc.relay_ir.passes.compression import decoders
+from mlfc.tir.analysis import caches
 from tests.external import tool
 from tests.models import TARGETS, assert_same, check, reference
 from tests.random_models import random_case, random_model, with_random_state
@@ -80,3 +81,12 @@ def test_integers_on_a_board(seed, board):
     model, (feeds,), _ = random_case(1000 + seed, INTEGER_KINDS[seed % 4])
     module = mlfc.build(model, target=f"c -mcpu={board}").module
     assert_same(run_on_board(module, board, feeds).outputs, reference(model, feeds), 0)
+
+
+@pytest.mark.parametrize("seed", [115 + n for n in seeds(2, 200)])
+def test_rows_that_are_stored_longer(monkeypatch, seed):
+    """Only large tensors need that, so here every one that varies gets it."""
+    monkeypatch.setattr(caches, "_WAY_BYTES", 1)
+    monkeypatch.setattr(caches, "_MIN_ROWS", 2)
+    monkeypatch.setenv("MLFC_CACHE", "off")
+    check_case(random_case(seed, "float", open_size=True), 1e-4, threads=1 + seed % 2)

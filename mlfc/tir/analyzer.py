@@ -137,7 +137,11 @@ class Analyzer:
 
     def proves_in_range(self, load: Load) -> bool:
         pairs = zip(load.indices, load.buffer.shape, strict=True)
-        return all(self.proves((index >= 0) & (index < extent)) for index, extent in pairs)
+        return all(self._proves_within(index, extent) for index, extent in pairs)
+
+    def _proves_within(self, index: Expr, extent: int) -> bool:
+        low, high = self.bounds(index)
+        return (low >= 0 and high < extent) or self.proves((index >= 0) & (index < extent))
 
     def _is_nonnegative(self, index: Expr, depth: int = _PROOF_DEPTH) -> bool:
         low, high = self.bounds(index)

@@ -13,8 +13,8 @@ from mlfc.relay_ir.graph import FusedGraph, KernelCall, Origin, Port
 from mlfc.tir.analysis.patterns import offset_in
 from mlfc.tir.dtype import DType
 from mlfc.tir.expr import Buffer
-from mlfc.tir.indexing import ravel
-from mlfc.tir.stage import Kernel, Map, extents, make_axes, make_map, positions
+from mlfc.tir.indexing import offset_of
+from mlfc.tir.stage import Kernel, Map, make_axes, make_map, positions
 
 
 def order_commits(graph: FusedGraph, *, in_place: bool) -> FusedGraph:
@@ -63,7 +63,7 @@ def in_place_args(call: KernelCall) -> set[Buffer]:
     *others, last = call.kernel.stages
     if not isinstance(last, Map) or len(last.outputs) > 1:
         return set()
-    own = ravel(positions(last.axes), extents(last.axes))
+    own = offset_of(last.output[positions(last.axes)])
     elsewhere = {x for stage in others for x in stage.inputs}
     elsewhere |= {load.buffer for load in last.loads if offset_in(last, load) is not own}
     return {

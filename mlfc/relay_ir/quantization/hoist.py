@@ -17,9 +17,9 @@ from mlfc.relay_ir.quantization.conversions import (
     uniform_parameters,
 )
 from mlfc.tir.dtype import BOOL, DType
-from mlfc.tir.expr import Buffer, Expr, Load, op
+from mlfc.tir.expr import Buffer, Expr, Load, Var, op
 from mlfc.tir.stage import Stage, make_axes, make_map, positions
-from mlfc.tir.visit import replace_node
+from mlfc.tir.visit import replace_node, substitute
 
 _MAX_PASSED = 32
 """The stages that a quantiser moves through, which bounds the depth of recursion."""
@@ -82,7 +82,11 @@ class _Hoister:
                 return source.with_stage(replace(source.stage, outputs=outputs, values=values))
             axes = make_axes(buffer.shape)
             name = quantizer.stage.output.name
-            return quantizer.with_stage(make_map(name, axes, direct(buffer[positions(axes)])))
+            stage = make_map(name, axes, direct(buffer[positions(axes)]))
+            if source and source.stage.axes:
+                at: dict[Var, Expr] = dict(zip(source.stage.axes, axes, strict=True))
+                stage = replace(stage, domain=substitute(source.stage.domain, at))
+            return quantizer.with_stage(stage)
 
         return element(operand, 0)
 

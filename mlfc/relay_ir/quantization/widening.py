@@ -30,7 +30,7 @@ def sink_widening(graph: Graph) -> Graph:
             case Map(values=(Load() as x,)) if x.buffer in narrow and is_view(stage):
                 element = narrow[x.buffer][x.indices]
                 output = narrow[stage.output] = replace(stage.output, dtype=element.dtype)
-                nodes.append(node.with_stage(Map((output,), stage.axes, (element,))))
+                nodes.append(node.with_stage(replace(stage, outputs=(output,), values=(element,))))
             case Reduce() if not narrow.keys().isdisjoint(stage.inputs):
                 node = node.with_stage(stage.map_loads(widened))
         nodes.append(node)
