@@ -7,7 +7,7 @@ lie, and the softmax never combines lanes.
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from mlfc.tir.dtype import BOOL, FLOAT32, INDEX, INT32
@@ -252,7 +252,7 @@ class _Tile:
             code.store(self._scales[lane], code.weight(self._peaks[lane] - peaks[lane]))
             code.store(self._peaks[lane], peaks[lane])
 
-    def _multiply(self, keys: list[Expr], products: Buffer) -> None:
+    def _multiply(self, keys: Sequence[Expr], products: Buffer) -> None:
         """Add up the keys' products with the queries, and meanwhile fetch what comes next.
 
         A core has room for about a dozen requests, so they are spread over the depth.
