@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import mlfc
@@ -50,6 +51,14 @@ def test_random_graphs(tmp_path, seed, platform):
 def test_state_and_failed_checks(tmp_path, name, platform):
     case, target = CASES[name](), PLATFORMS[platform][0]
     case.check(Foreign(export(tmp_path, case.model, target, state=case.state, dims=case.dims)))
+
+
+def test_the_least_powers_of_two_survive_neon(tmp_path):
+    net = Net(24)
+    x = net.input(np.float32([0, 2**-127, 1.25 * 2**-127, 2**-126, 1, 3, np.inf, np.nan]))
+    net.Cast(net.Cast(x, to=onnx.TensorProto.FLOAT8E8M0), to=onnx.TensorProto.FLOAT)
+    (powers,) = Foreign(export(tmp_path, net.model(), ARM)).run(net.feeds).values()
+    np.testing.assert_array_equal(np.log2(powers), [-127, -127, -126, -126, 0, 2, 127, np.nan])
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)

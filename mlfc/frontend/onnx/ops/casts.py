@@ -2,12 +2,14 @@
 
 import math
 
+import numpy as np
+
 from mlfc.frontend.common.arguments import one_of
 from mlfc.frontend.onnx.protos import element_type
 from mlfc.frontend.onnx.registry import onnx_op
 from mlfc.relay_ir.tensors.operations import cast, maximum, minimum, where
 from mlfc.relay_ir.tensors.tensor import Tensor, elementwise, expect, primitive
-from mlfc.tir.dtype import BOOL, FLOAT8_E8M0, FLOAT32, FLOAT64, INT32, DType
+from mlfc.tir.dtype import BOOL, FLOAT8_E8M0, FLOAT32, FLOAT64, INT32, UINT8, DType
 from mlfc.tir.expr import op
 
 
@@ -22,18 +24,35 @@ def _as_float(x: Tensor) -> Tensor:
 
 
 def _power_of_two(x: Tensor, round_mode: str, saturate: int) -> Tensor:
-    one_of(round_mode, "round_mode", "up", "down", "nearest")
-    least, greatest = FLOAT8_E8M0.limits
+    """It works on the bits, since the least power is subnormal in float32, and may be flushed."""
     x = _as_float(x)
-    inside = minimum(maximum(x, least), greatest)
-    near = cast(cast(inside, FLOAT8_E8M0), x.dtype)
-    power = where(near > inside, near * 0.5, near)
-    if round_mode != "down":
-        rises = inside > power if round_mode == "up" else inside >= power * 1.5
-        power = where(rises, power * 2, power)
-    if not saturate:
-        power = where((x >= least) & (x <= greatest), power, math.nan)
-    return cast(power, FLOAT8_E8M0)
+    integer, places = DType("int", x.dtype.bits), int(np.finfo(x.dtype.numpy).nmant)
+
+    def bits_of(number: float) -> int:
+        return int(np.array(number, x.dtype.numpy).view(integer.numpy))
+
+    least, greatest = FLOAT8_E8M0.limits
+    # What is added to a mantissa, and the first bits that round to the second power.
+    nudge, second = {
+        "up": ((1 << places) - 1, bits_of(least) + 1),
+        "nearest": (1 << places - 1, bits_of(1.5 * least)),
+        "down": (0, bits_of(2 * least)),
+    }[one_of(round_mode, "round_mode", "up", "down", "nearest")]
+    bits = _same_bits(x, integer)
+    inside = minimum(maximum(bits, bits_of(2 * least)), bits_of(greatest))
+    code = where(
+        bits < second, 0, primitive("shr", inside - bits_of(2 * least) + nudge, places) + 1
+    )
+    valid = (
+        primitive("eq", x, x)
+        if saturate
+        else (bits >= bits_of(least)) & (bits <= bits_of(greatest))
+    )
+    return _same_bits(cast(where(valid, code, 255), UINT8), FLOAT8_E8M0)
+
+
+def _same_bits(x: Tensor, dtype: DType) -> Tensor:
+    return elementwise(lambda value: op("bitcast", value, dtype=dtype), x)
 
 
 def _convert(x: Tensor, dtype: DType, saturate: int, round_mode: str, opset: int) -> Tensor:
@@ -71,4 +90,4 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
     expect(dtype.bits == x.dtype.bits, f"{x.dtype} and {dtype} differ in width")
     if BOOL in (dtype, x.dtype):
         return cast(x, dtype)
-    return elementwise(lambda value: op("bitcast", value, dtype=dtype), x)
+    return _same_bits(x, dtype)
