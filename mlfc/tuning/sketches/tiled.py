@@ -125,9 +125,13 @@ class TiledSketch(TiledReduction):
             n for n in _share_sizes(panels) if -panels % n <= panels // 10 and n >= min(panels, 2)
         ]
         # A window's taps would each get a copy.
-        can_copy = roles.window is None and is_always_read(roles.stage, roles.data)
+        copied = math.prod(x.extent for x in roles.stage.all_axes if x in roles.data.vars)
+        can_copy = copied <= roles.data.buffer.size and is_always_read(roles.stage, roles.data)
+        can_copy &= roles.window is None
         for tiling, parts, width, copies in product(blockings, counts, widths, range(1 + can_copy)):
-            yield tiling._replace(parts=parts, panels=width, copies=copies)
+            # A copy of a shorter last part would read past the end of each row.
+            if not (copies and axis.extent % parts):
+                yield tiling._replace(parts=parts, panels=width, copies=copies)
 
     def schedule(self, choices: Choices) -> Schedule:
         tiling = RegisterTiling(**choices)

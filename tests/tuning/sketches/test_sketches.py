@@ -110,6 +110,19 @@ def test_a_sum_in_parts_of_an_open_number_of_rows(seed, in_parts):
         np.testing.assert_allclose(y, np.float64(x) @ weights, atol=1e-3)
 
 
+def test_each_way_to_cut_an_uneven_sum_has_a_schedule():
+    net = Net()
+    net.MatMul(net.input(normal(16, 771)), normal(771, 64))
+    (workload,) = extract_tasks(net.model())
+    machine = replace(parse_target("llvm -mcpu=haswell").machine, l2_bytes=1 << 17)
+    sketch = sketch_for(SketchInput(workload.kernel, machine, 1))
+    choices = (x.choices for x in sketch.candidates())
+    ways = {(x["parts"], x.get("copies", 0)): x for x in choices if "parts" in x}
+    assert {(2, 0), (3, 0), (3, 1)} <= ways.keys()
+    for way in ways.values():
+        assert "split_reduction" in [x.primitive for x in sketch.schedule(way).trace]
+
+
 def test_a_long_sum_is_cut_where_its_data_outgrows_the_cache():
     def parts(depth):
         net = Net()
