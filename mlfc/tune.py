@@ -26,7 +26,7 @@ from mlfc.support.cache import Cache, open_cache
 from mlfc.support.files import refuse_overwriting
 from mlfc.target import Goal
 from mlfc.tuning.measuring.builder import Builder, LocalBuilder, build_kernel, portable
-from mlfc.tuning.measuring.measure import Job, Measurement
+from mlfc.tuning.measuring.measure import Measurement
 from mlfc.tuning.measuring.runner import (
     BoardRunner,
     LocalRunner,
@@ -35,7 +35,7 @@ from mlfc.tuning.measuring.runner import (
     estimates_cycles,
     why_cannot_run,
 )
-from mlfc.tuning.measuring.trials import finished, outcome, reason
+from mlfc.tuning.measuring.whole_model import UNCONFIRMED, confirm, model_job
 from mlfc.tuning.search.decisions import DecisionSearch
 from mlfc.tuning.search.progress import live_table
 from mlfc.tuning.search.scheduler import GradientBased, TaskScheduler, TaskState, default_verdict
@@ -51,9 +51,6 @@ log = logging.getLogger("mlfc")
 
 _DEFAULT_SECONDS = 300
 _DECISIONS_SHARE = 0.35
-_DUEL_SECONDS = 1.5
-_GRACE = 10
-"""The seconds by which the last of those duels may run late."""
 _FINALS_SHARE = 0.15
 _CONFIRMATION_SHARE = 0.03
 _CONFIRMATION_SECONDS = (0.3, 10.0)
@@ -63,7 +60,6 @@ _OVERTIME = 0.1
 _COMPILE_SHARE = 0.25
 """The most of the budget that one compile of the whole model may be expected to take."""
 _MAX_FLUSH_BYTES = 64 << 20
-_UNCONFIRMED = "each winner beat its default, but the whole model was not timed: %s"
 
 
 @dataclass(frozen=True)
@@ -238,15 +234,15 @@ def tune(
         if won and untuned:
             verdicts, tuned = _within_ram(subject, verdicts)
             runs = 0 if counted else _CONFIRMATION_RUNS * sum(x.weight for x in states)
-            job = _model_job(tuned, untuned, max(timing, runs))
-            keep, confirmation = _confirm(job, runner, start + budget * (1 + _OVERTIME))
+            job = model_job(tuned, untuned, max(timing, runs))
+            keep, confirmation = confirm(job, runner, start + budget * (1 + _OVERTIME))
             for context in (x for x in wanted if not (keep or verdicts[x].default)):
                 # A failure stops new winners, but is no evidence against the earlier ones.
                 stays = not confirmation and earlier[context] in database.valid(context.key)
                 old = earlier[context] if stays else default_verdict(context)
                 verdicts[context] = replace(old, verdict=True, time=time.time())
         elif won:
-            log.warning(_UNCONFIRMED, "the budget is too short to compile it twice")
+            log.warning(UNCONFIRMED, "the budget is too short to compile it twice")
     _commit_verdicts(verdicts, states, database)
     improved = sum(not verdict.default for verdict in verdicts.values())
     return TuneResult(len(made), len(errors), len(contexts), improved, confirmation, unit)
@@ -283,10 +279,7 @@ def _with_best_decisions(
         seen.add(kernels)
         return model.compile([], cache)
 
-    def compare(candidate: Module, best: Module) -> Measurement | str:
-        return _measure(_model_job(candidate, best, _DUEL_SECONDS), runner, deadline + _GRACE)
-
-    DecisionSearch(build, compare, database, options.target, options.threads).run(asked, deadline)
+    DecisionSearch(build, runner, database, options.target, options.threads).run(asked, deadline)
     return decided_model(recorded_decisions(database, options.target, options.threads))
 
 
@@ -384,37 +377,3 @@ def _within_ram(
         except RamLimitError:
             kept[context] = default_verdict(context)
     return kept, subject.compile(list(kept.values()))
-
-
-def _model_job(tuned: Module, untuned: Module, seconds: float) -> Job:
-    # Each kernel's answer was checked. Through a whole model, rounding errors may grow at will.
-    wide = (x.name for x in untuned.inputs if x.dtype.kind in "iu" and x.dtype.itemsize > 1)
-    return Job(tuned, untuned, dict.fromkeys(wide, 0), seconds, check=False)
-
-
-def _confirm(job: Job, runner: Runner, deadline: float) -> tuple[bool, Measurement | None]:
-    """Whether to keep the winners, and the measurement that says so if there is one."""
-    result = _measure(job, runner, deadline)
-    if isinstance(result, Measurement):
-        if result.cost > result.default_cost:
-            log.warning("the whole model was no faster with the winners, so it keeps its defaults")
-        return result.cost <= result.default_cost, result
-    control = _measure(replace(job, candidate=job.default, seconds=0), runner, deadline)
-    if isinstance(control, Measurement):
-        log.warning("the whole model failed with the winners (%s), so new ones are dropped", result)
-        return False, None
-    log.warning(_UNCONFIRMED, result)
-    return True, None
-
-
-def _measure(job: Job, runner: Runner, deadline: float) -> Measurement | str:
-    """The result, or why there is none."""
-    if time.monotonic() < deadline:
-        run = runner.run(job)
-        try:
-            for _ in finished([run], deadline):
-                result = outcome(run)
-                return result if isinstance(result, Measurement) else reason(result)
-        finally:
-            run.cancel()
-    return "the time ran out"

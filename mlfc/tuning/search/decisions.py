@@ -10,12 +10,16 @@ from mlfc.mlf import Module
 from mlfc.relay_ir.decisions import Asked, Decided, Decision
 from mlfc.target import Target
 from mlfc.tuning.measuring.measure import Measurement
+from mlfc.tuning.measuring.runner import Runner
+from mlfc.tuning.measuring.whole_model import measure_by, model_job
 from mlfc.tuning.tasks.database import Database
 from mlfc.tuning.tasks.decisions import decision_record, recorded_decisions
 
 log = logging.getLogger("mlfc")
 
 _REAL_GAIN = 0.99
+_TIMING_SECONDS = 1.5
+_GRACE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,7 @@ class DecisionSearch:
 
     build: Callable[[Decided], Module | None]
     """It gives None if the model's kernels are those of an earlier call."""
-    compare: Callable[[Module, Module], Measurement | str]
-    """It times a candidate in turn with the best so far, or says why it could not."""
+    runner: Runner
     database: Database
     target: Target
     threads: int
@@ -44,9 +47,11 @@ class DecisionSearch:
                     return
                 if not (candidate := self.build({**self._decided(), decision: option})):
                     continue
-                result = self.compare(candidate, best)
-                # A win may be luck, so then a second measurement counts.
-                result = self.compare(candidate, best) if _wins(result) else result
+                job = model_job(candidate, best, _TIMING_SECONDS)
+                result = measure_by(job, self.runner, deadline + _GRACE_SECONDS)
+                if _wins(result):
+                    # It may be luck, so a second measurement counts.
+                    result = measure_by(job, self.runner, deadline + _GRACE_SECONDS)
                 if isinstance(result, str):
                     return
                 if _wins(result):
