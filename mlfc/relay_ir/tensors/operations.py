@@ -265,7 +265,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         *batch, row, column = i
         return a.broadcast_at((*batch, row, *r)) * b.broadcast_at((*batch, *r, column))
 
-    return reduce("add", shape, [same_size(*depths)], term)
+    # Of equal sizes the left's serves, by which attention knows the keys of its softmax again.
+    depth = min(depths[0], same_size(*depths), key=lambda n: (capacity(n), is_dynamic(n)))
+    return reduce("add", shape, [depth], term)
 
 
 def as_matrices(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
