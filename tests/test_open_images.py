@@ -9,11 +9,14 @@ import pytest
 import mlfc
 from mlfc.relay_ir.passes import winograd
 from mlfc.relay_ir.passes.winograd import cost
+from mlfc.target import parse_target
 from mlfc.tir.analysis.blocks import blocks_of
 from mlfc.tir.analysis.patterns import as_contraction
 from mlfc.tir.analysis.skipping import typical_extents
 from mlfc.tir.expr import as_expr
 from mlfc.tir.stage import Reduce
+from mlfc.tuning.sketches.default import sketch_for
+from mlfc.tuning.sketches.sketch import SketchInput
 from tests.models import TARGETS, Net, assert_same, i64, kernels_of, normal, reference
 from tests.sampling import seeds
 
@@ -147,3 +150,13 @@ def test_integer_layers_read_and_write_such_rows(seed):
     dims = {"h": range(1, 17), "w": range(1, 65)}
     assert (16, 73, 64) in {x.output.shape for x in stages_of(net, **dims) if x.axes}
     check_sizes(net, [(1, 64, h, w) for h, w in [(1, 1), (16, 64), (5, 33)]], seed, **dims)
+
+
+def test_a_batch_of_one_has_work_for_every_thread():
+    net, machine = Net(), parse_target("llvm -mcpu=icelake-server").machine
+    net.MatMul(net.input(np.float32(0), "x", ["n", "s", 1536]), normal(1536, 384))
+    dims = {"n": range(1, 9), "s": range(1, 513)}
+    calls = kernels_of(net.model(), "llvm -mcpu=icelake-server", for_speed=True, dims=dims).calls
+    (kernel,) = (x.kernel for x in calls if as_contraction(x.kernel.stages[0]))
+    best = min(sketch_for(SketchInput(kernel, machine, 2)).candidates(), key=lambda x: x.cycles)
+    assert best.choices.get("panels", 1) * best.choices["vectors"] * 16 < 384

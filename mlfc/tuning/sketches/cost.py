@@ -30,6 +30,7 @@ _PARTS_COST = 0.03
 """The epilogue of a sum in parts has no arithmetic to hide behind."""
 _TILE_CYCLES = 25
 _TASK_CYCLES = 100
+_SMALLER_RUN = 4
 _DRIFT = 0.04
 """How far apart threads get over equal work."""
 _TOTAL_CYCLES = 2
@@ -65,11 +66,14 @@ def estimate_cycles(
     cycles *= work.groups
     if threads == 1:
         return cycles
-    tasks = work.groups * cut.blocks * (cut.sections if tiling.parts > 1 else cut.panels)
+    # Where sizes vary, a smaller run should have work for every thread too.
+    blocks = max(1, cut.blocks // _SMALLER_RUN) if work.open_blocks else cut.blocks
+    tasks = work.groups * blocks * (cut.sections if tiling.parts > 1 else cut.panels)
     # The threads finish up to a task apart, but long tasks of one length end about together.
     rounds = math.ceil(tasks / threads)
     apart = min(0.25, _DRIFT * rounds)
-    return (cycles / tasks + _TASK_CYCLES * bool(tiling.block)) * (rounds + apart)
+    overhead = _TASK_CYCLES * bool(tiling.block) * (cut.blocks / blocks)
+    return (cycles / tasks + overhead) * (rounds + apart)
 
 
 def _cut(work: MatmulShape, tiling: RegisterTiling) -> _Cut:
