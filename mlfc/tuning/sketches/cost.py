@@ -21,7 +21,7 @@ _FMA_LATENCY = 4
 _INSTRUCTIONS_PER_CYCLE = 4
 _L1_WAYS, _L1_WAY_BYTES = 8, 4096
 _L2_WAYS = 16
-_L2_BYTES_PER_CYCLE = 32
+_L2_BYTES_PER_CYCLE, _SCALAR_L2_BYTES_PER_CYCLE = 32, 24
 _MEMORY_BYTES_PER_CYCLE = 4
 """A model's weights are read once in a run, so they come from main memory."""
 _LOOP_COST = 0.08
@@ -187,15 +187,16 @@ def _image_cycles(
         # On average the last tile is short, yet fetches all its weights.
         down = [(height, work.rows / height), (1, (height - 1) / height / 2)]
     return sum(
-        row_count * column_count * _tile_cycles(work, rows, columns, streamed, machine)
+        row_count * column_count * tile_cycles(work, rows, columns, streamed, machine)
         for rows, row_count in down
         for columns, column_count in tile_sizes(work.columns, width)
     )
 
 
-def _tile_cycles(
+def tile_cycles(
     work: MatmulShape, rows: int, columns: int, streamed: tuple[bool, bool], machine: Machine
 ) -> float:
+    """For one tile's whole sum. `streamed` says whether its weights and its data come from L2."""
     vectors = ceil_div(columns, work.lanes)
     products = rows * vectors
     loads = data_loads(work, rows, vectors) + vectors * work.weighted
@@ -204,12 +205,12 @@ def _tile_cycles(
         products / machine.fma_per_cycle,
         loads / machine.loads_per_cycle,
         (products + loads + 2) / _INSTRUCTIONS_PER_CYCLE,
-        from_l2 / _L2_BYTES_PER_CYCLE,
+        from_l2 / (_L2_BYTES_PER_CYCLE if machine.vector_bytes else _SCALAR_L2_BYTES_PER_CYCLE),
         _FMA_LATENCY,
     )
     # The limits that do not bind still cost a little, since nothing overlaps perfectly.
     step = max(limits) + 0.1 * (sum(limits) - max(limits))
-    if work.broadcasts:
+    if work.broadcasts and machine.vector_bytes:
         # Tall tiles fall short of the peak well before their loads fill the ports.
         step += 0.4 * max(0, limits[1] - 0.4 * limits[0]) - 0.07 * limits[3]
     sets = _L1_WAY_BYTES // math.gcd(work.row_stride_bytes or 1, _L1_WAY_BYTES)

@@ -5,19 +5,13 @@ import math
 from mlfc.target import Machine
 from mlfc.tir.analysis.caches import FAR_BYTES_PER_CYCLE, missed
 from mlfc.tir.indexing import ceil_div
+from mlfc.tuning.sketches.cost import tile_cycles
 from mlfc.tuning.sketches.tiles import (
     MatmulShape,
     RegisterTiling,
     data_loads,
     tile_sizes,
 )
-
-# What C compilers make of a loop on a core that we know nothing of.
-_LATENCY = 4
-_INSTRUCTIONS_PER_CYCLE = 4
-_L1_WAYS, _L1_WAY_BYTES = 8, 4096
-_L2_BYTES_PER_CYCLE = 24
-_TILE_CYCLES = 25
 
 # What a microcontroller executes besides the products and their loads.
 _LOOP_INSTRUCTIONS = 4
@@ -47,7 +41,7 @@ def estimate_cycles(work: MatmulShape, tiling: RegisterTiling, machine: Machine)
         work.broadcasts and block_bytes + panel_bytes > machine.l1_bytes * 0.75,
     )
     cycles = images * sum(
-        m * n * _tile_cycles(work, rows, columns, streamed, machine)
+        m * n * tile_cycles(work, rows, columns, streamed, machine)
         for rows, m in tile_sizes(work.rows, tiling.rows)
         for columns, n in tile_sizes(work.columns, width)
     )
@@ -60,28 +54,6 @@ def estimate_cycles(work: MatmulShape, tiling: RegisterTiling, machine: Machine)
         result_bytes = images * work.rows * work.columns * work.element_bytes
         far_bytes += result_bytes * missed(result_bytes / blocks, room / 4) / 2
     return work.groups * (cycles + far_bytes / FAR_BYTES_PER_CYCLE)
-
-
-def _tile_cycles(
-    work: MatmulShape, rows: int, columns: int, streamed: tuple[bool, bool], machine: Machine
-) -> float:
-    vectors = ceil_div(columns, work.lanes)
-    products = rows * vectors
-    loads = data_loads(work, rows, vectors) + vectors * work.weighted
-    from_l2 = (columns * work.weighted * streamed[0] + rows * streamed[1]) * work.element_bytes
-    limits = (
-        products / machine.fma_per_cycle,
-        loads / machine.loads_per_cycle,
-        (products + loads + 2) / _INSTRUCTIONS_PER_CYCLE,
-        from_l2 / _L2_BYTES_PER_CYCLE,
-        _LATENCY,
-    )
-    # The limits that do not bind still cost a little, since nothing overlaps perfectly.
-    step = max(limits) + 0.1 * (sum(limits) - max(limits))
-    sets = _L1_WAY_BYTES // math.gcd(work.row_stride_bytes or 1, _L1_WAY_BYTES)
-    if ceil_div(rows, sets) >= _L1_WAYS:
-        step *= 1.5
-    return work.depth * step + 2 * products + _TILE_CYCLES
 
 
 def count_instructions(work: MatmulShape, tiling: RegisterTiling, machine: Machine) -> float:
