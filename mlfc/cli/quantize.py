@@ -22,6 +22,7 @@ _LAYERS_SHOWN = 5
 
 
 def quantize_model(
+    context: typer.Context,
     model: Annotated[Path, Argument(metavar="MODEL.onnx", show_default=False)],
     output: Annotated[
         Path, Option("--output", "-o", metavar="INT8.onnx", help="The model to write.")
@@ -68,7 +69,7 @@ def quantize_model(
     if not all(re.fullmatch("[0-9]{1,9}", number) for number in numbers):
         raise typer.BadParameter("give numbers, as in 0,3", param_hint="--skip-conv-layers")
     if mode == "static" and calibration is None:
-        raise typer.BadParameter("give samples, or another --mode", param_hint="--calibration")
+        context.fail("Missing option '--calibration'. Only --mode dynamic and weights need none.")
     sources = [*load_ops(ops), *model_files(model), calibration, evaluation, labels]
     check_destinations([output], *sources)
     with working("quantising"):
