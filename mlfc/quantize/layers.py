@@ -37,7 +37,7 @@ def convolutions(operators: Mapping[str, str], numbers: Iterable[int]) -> list[s
 def matching(model: Model, before: Mapping[str, str], patterns: Iterable[str]) -> Iterator[str]:
     """The nodes with such an operator, now or `before`, or such a name or part before a slash."""
     nodes = [(x.name, x.op_type) for x in model.graph.node]
-    nodes += [(x, before.get(x.removesuffix(_FUSED), op)) for x, op in nodes]
+    nodes += [(x, before.get(x.partition(_FUSED)[0], op)) for x, op in nodes]
     for text in [patterns] if isinstance(patterns, str) else patterns:
         if found := _matches(nodes, text):
             yield from found

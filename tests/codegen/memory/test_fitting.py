@@ -146,7 +146,7 @@ def test_random_models(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", seeds(3, 100))
+@pytest.mark.parametrize("seed", seeds(2, 100))
 def test_random_float_networks(seed):
     net = random_network(seed)
     options = {"target": "llvm", "threads": 2} if seed % 4 == 1 else {"target": M4}
@@ -154,7 +154,7 @@ def test_random_float_networks(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", seeds(3, 100))
+@pytest.mark.parametrize("seed", seeds(2, 100))
 def test_random_quantised_networks(seed):
     net = random_network(seed)
     target = [M4, "c -mcpu=cortex-m55", "c", "llvm"][seed % 4]

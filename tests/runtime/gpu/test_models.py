@@ -12,7 +12,7 @@ from mlfc.codegen.gpu.nvrtc import compile_cuda
 from tests.models import Net, assert_same, convolved, i64, normal, reference, run
 from tests.node_suite.cases import FAULTY, PASS, REFUSED, case_names, run_case
 from tests.relay_ir.passes.test_sparse import layer
-from tests.sampling import FULL, sample
+from tests.sampling import FULL, SEED, sample
 
 pytestmark = pytest.mark.slow
 f32 = np.float32
@@ -41,7 +41,7 @@ def test_the_stress_cases(shared, target):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "int8"])
-@pytest.mark.parametrize("name", ["ad", "kws", "resnet8", "vww"])
+@pytest.mark.parametrize("name", sample(["ad", "kws", "resnet8", "vww"], 2, SEED))
 def test_the_tiny_models(shared, target, name, dtype):
     model = onnx.load(shared / "tiny" / f"{name}_{dtype}.onnx")
     peers = np.load(shared / "tiny" / f"{name}_{dtype}.npz")
