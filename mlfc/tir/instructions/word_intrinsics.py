@@ -38,7 +38,8 @@ def _consecutive(fields: Sequence[Expr]) -> Load | None:
     return load(buffer, [op("ramp", first, 1, dtype=first.dtype.with_lanes(lanes))])
 
 
-def _pack_by_loading(*fields: Expr, widening: bool = True) -> Expr | None:
+def pack_by_loading(*fields: Expr, widening: bool = True) -> Expr | None:
+    """The words as one load, if their fields lie side by side in memory."""
     elements = _consecutive(fields)
     if elements is None:
         return None
@@ -55,8 +56,8 @@ def _dot(count: int, a: Expr, b: Expr) -> Expr:
 
 for _name in ("pack8", "pack16"):
     intrinsic(_name)(lambda *fields: _join(fields))
-    intrinsic(_name, "llvm")(_pack_by_loading)
-intrinsic("pack8", "arm-dsp")(_pack_by_loading)
+    intrinsic(_name, "llvm")(pack_by_loading)
+intrinsic("pack8", "arm-dsp")(pack_by_loading)
 intrinsic("even_bytes")(lambda x: op("pack16", _field(x, 8, 0), _field(x, 8, 2)))
 intrinsic("odd_bytes")(lambda x: op("pack16", _field(x, 8, 1), _field(x, 8, 3)))
 intrinsic("both_bytes")(lambda x: op("pack16", *(_field(cast(x, INT32), 8, n) for n in (0, 1))))
@@ -67,7 +68,7 @@ intrinsic("dot2", "llvm")(lambda a, b: op("pmaddwd", a, b) if a.dtype.lanes > 1 
 
 @intrinsic("pack16", "arm-dsp")
 def _pack_halves(low: Expr, high: Expr) -> Expr | None:
-    loaded = _pack_by_loading(low, high, widening=False)
+    loaded = pack_by_loading(low, high, widening=False)
     if loaded is not None or low.dtype.lanes > 1 or isinstance(low, Const):
         return loaded
     return None if isinstance(high, Const) else op("arm_pkhbt", low, high)

@@ -6,9 +6,10 @@ import numpy as np
 
 from mlfc.tir.dtype import BOOL, INDEX, Array
 from mlfc.tir.expr import ZERO, Const, Expr, Load, Op, const, load, op
+from mlfc.tir.instructions.word_intrinsics import pack_by_loading
 from mlfc.tir.passes.manager import FunctionPass
 from mlfc.tir.stmt import Function, all_expressions, map_exprs
-from mlfc.tir.visit import loads, rewrite_loads
+from mlfc.tir.visit import loads, replace_node, rewrite_loads, walk
 
 _MAX_VECTORS = 4
 """How many vectors the elements may be spread over."""
@@ -24,7 +25,16 @@ class PickGathers(FunctionPass):
     def run(self, function: Function) -> Function:
         if not any(map(_is_gather, loads(*all_expressions(function.body)))):
             return function
-        return replace(function, body=map_exprs(function.body, lambda x: rewrite_loads(x, _picked)))
+        return replace(function, body=map_exprs(function.body, _without_gathers))
+
+
+def _without_gathers(expr: Expr) -> Expr:
+    """The fields of words are gathers too, but together they may be one plain load."""
+    for node in list(walk(expr, reading=True)):
+        is_word = isinstance(node, Op) and node.name in ("pack8", "pack16") and node.dtype.lanes > 1
+        if is_word and (whole := pack_by_loading(*node.args)) is not None:
+            expr = replace_node(expr, node, whole)
+    return rewrite_loads(expr, _picked)
 
 
 def _is_gather(access: Load) -> bool:

@@ -174,3 +174,17 @@ def test_helium_takes_the_whole_vectors_of_any_count_of_channels(channels):
     assert (b"mul_words_" in source) == (channels >= 4)
     outputs = run_on_board(module, "cortex-m55", net.feeds).outputs
     np.testing.assert_equal(outputs, reference(net.model(), net.feeds))
+
+
+@pytest.mark.parametrize("cpu", ["haswell", "icelake-server"])
+def test_a_window_is_packed_by_whole_vectors(cpu):
+    net, texts = Net(), []
+    image = net.Transpose(net.input(np.zeros((1, 6, 6, 64), np.uint8)), perm=[0, 3, 1, 2])
+    weights = np.random.default_rng(0).integers(-64, 65, (32, 64, 3, 3), np.int8)
+    net.Transpose(net.ConvInteger(image, weights, pads=[1] * 4), perm=[0, 2, 3, 1])
+
+    def dump(kind, _, text):
+        texts.extend([text()] * (kind == "ll"))
+
+    mlfc.build(net.model(), target=f"llvm -mcpu={cpu}", threads=1, dump=dump)
+    assert texts and not any("llvm.masked" in text for text in texts)
