@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from mlfc.codegen.gpu.hiprtc import hiprtc_version
 from mlfc.codegen.gpu.nvrtc import nvrtc_version
 from mlfc.codegen.options import Options, settle_options
 from mlfc.codegen.provenance import mlfc_version, recorded_options
@@ -82,8 +83,9 @@ def build(
     binding = Binding(shapes, dims, constants, bounds, state)
     database = None if records is None else as_database(records, create=False)
     cache = None if dump else open_cache()
-    nvrtc = options.target.kind == "cuda" and nvrtc_version()
-    entry = ModelEntry(cache, model, options, binding, database and contents(database), nvrtc)
+    version = {"cuda": nvrtc_version, "rocm": hiprtc_version}.get(options.target.kind)
+    outside = version and version()
+    entry = ModelEntry(cache, model, options, binding, database and contents(database), outside)
     if hit := entry.get():
         module, sources = hit
     else:

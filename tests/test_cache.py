@@ -14,6 +14,7 @@ import pytest
 import mlfc
 from mlfc.codegen import kernels
 from mlfc.codegen.gpu import compilers
+from mlfc.codegen.gpu.hiprtc import CodeObject
 from mlfc.codegen.options import settle_options
 from mlfc.frontend.common import fingerprint
 from mlfc.frontend.common.model_entry import ModelEntry
@@ -164,12 +165,14 @@ def test_an_array_that_is_read_on_demand_is_keyed_by_its_values(tmp_path, work):
     assert work.count("import") == 2
 
 
-def test_the_version_of_nvrtc_is_part_of_the_key(monkeypatch, work):
+@pytest.mark.parametrize(("target", "name"), [("cuda", "nvrtc"), ("rocm -mcpu=gfx90a", "hiprtc")])
+def test_the_version_of_a_gpus_compiler_is_part_of_the_key(monkeypatch, work, target, name):
     model = layer().model()
     monkeypatch.setattr(compilers, "compile_cuda", lambda *_: (b"cubin", b"ptx"))
+    monkeypatch.setattr(compilers, "compile_hip", lambda *_: CodeObject(b"hsaco", ""))
     for version in [(13, 0), (13, 1)] * 2:
-        monkeypatch.setattr(sys.modules["mlfc.build"], "nvrtc_version", lambda x=version: x)
-        mlfc.build(model, target="cuda")
+        monkeypatch.setattr(sys.modules["mlfc.build"], f"{name}_version", lambda x=version: x)
+        mlfc.build(model, target=target)
     assert work.count("import") == 2
 
 

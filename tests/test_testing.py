@@ -43,6 +43,7 @@ def run(pytester, monkeypatch, tmp_path):
         subprocess.run(command, input=source, text=True, check=True)
         monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=":")
         monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
+        monkeypatch.setenv("HIP_VISIBLE_DEVICES", "-1")
         monkeypatch.delenv("OCL_ICD_FILENAMES", raising=False)
         monkeypatch.setenv("CC", "no-such-compiler")
         monkeypatch.delenv("MLFC_TEST_DEVICES", raising=False)

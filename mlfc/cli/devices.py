@@ -30,12 +30,16 @@ def list_devices(
 
 def _list_local() -> None:
     from mlfc.boards.board import BOARDS, BoardError, require_tools
-    from mlfc.runtime.gpu import cuda, opencl
+    from mlfc.runtime.gpu import cuda, opencl, rocm
     from mlfc.runtime.gpu.device import DriverError
 
     table: list[Sequence[str]] = [_HEADINGS, _cpu_row()]
     rows = []
-    for kind, find in (("cuda", cuda.devices), ("opencl", opencl.devices)):
+    for kind, find in (
+        ("cuda", cuda.devices),
+        ("rocm", rocm.devices),
+        ("opencl", opencl.devices),
+    ):
         try:
             for number, info in enumerate(find()):
                 table.append((f"{kind}:{number}", *(str(x or "-") for x in info)))

@@ -12,6 +12,7 @@ _BACKENDS: dict[str, Callable[[Options, Dump | None], Backend]] = {
     "llvm": LLVMBackend,
     "c": CBackend,
     "cuda": GPUBackend,
+    "rocm": GPUBackend,
     "opencl": GPUBackend,
 }
 

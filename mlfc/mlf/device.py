@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-DEVICE_TYPES = {"llvm": 1, "c": 1, "cuda": 2, "opencl": 4}
+DEVICE_TYPES = {"llvm": 1, "c": 1, "cuda": 2, "opencl": 4, "rocm": 10}
 """DLPack's number for the device of each kind of target."""
 
 STATUS_BYTES = 4
@@ -53,7 +53,7 @@ class DeviceCode:
     """The part of a module's description that a GPU's driver needs."""
 
     kind: str
-    """`cuda` or `opencl`."""
+    """That of the target, such as `cuda`."""
     images: tuple[str, ...]
     """Members that each hold every kernel. The first that the driver accepts is used."""
     kernels: tuple[DeviceKernel, ...]

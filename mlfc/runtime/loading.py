@@ -10,8 +10,8 @@ from mlfc.mlf.names import pool_taking_symbol
 from mlfc.runtime.aot import AotExecutor, pointer_count
 from mlfc.runtime.calls import pointer_function
 from mlfc.runtime.code import load_code
-from mlfc.runtime.gpu.calls import CudaCalls
-from mlfc.runtime.gpu.executor import CudaExecutor, gpu_executor
+from mlfc.runtime.gpu.calls import DeviceCalls
+from mlfc.runtime.gpu.executor import StreamExecutor, gpu_executor
 from mlfc.runtime.graph import GraphExecutor
 from mlfc.runtime.model import Executor, Model
 from mlfc.runtime.shared import load_library
@@ -44,8 +44,8 @@ def load(
         return load_library(source, threads)
     count, module = thread_count(threads), read_module(source, name)
     executor = executor_for(module, count)
-    cuda = CudaCalls(module, executor) if isinstance(executor, CudaExecutor) else None
-    return Model(module, executor, cuda)
+    calls = DeviceCalls(module, executor) if isinstance(executor, StreamExecutor) else None
+    return Model(module, executor, calls)
 
 
 def read_module(source: str | os.PathLike[str] | Library, name: str | None) -> Module:

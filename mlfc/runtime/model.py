@@ -70,11 +70,13 @@ class Model:
     are None unless it is quantised. `provenance` says what the model was made from.
     """
 
-    def __init__(self, module: Module, executor: Executor, cuda: StreamCalls | None = None) -> None:
+    def __init__(
+        self, module: Module, executor: Executor, calls: StreamCalls | None = None
+    ) -> None:
         self.inputs, self.outputs = module.inputs, module.outputs
         self.provenance = module.provenance
         self._module, self._executor = module, executor
-        self._cuda = cuda
+        self._calls = calls
         self._turns = _Turns() if module.states or module.device else None
         self._plans: dict[tuple[tuple[int, ...], ...], RunPlan] = {}
         self._labelled = [x for x in self.outputs if x.labels or x.keys]
@@ -90,8 +92,8 @@ class Model:
         """The outputs by name, in new arrays or in those that `outputs` gives.
 
         Calls from several threads run side by side, unless the model has a state or is on a GPU.
-        On CUDA an input may be a device array, and those of `outputs` must be. With a `stream`,
-        the run is put on that and not waited for: see `synchronize`.
+        On CUDA and ROCm an input may be a device array, and those of `outputs` must be. With a
+        `stream`, the run is put on that and not waited for: see `synchronize`.
         Strings and maps come and go as in onnxruntime.
         """
         if self._looked_up:
@@ -111,10 +113,12 @@ class Model:
         stream: object = None,
     ) -> dict[str, Any]:
         """Like `run`, with what C has: positions for strings, and rows of values for maps."""
-        if self._cuda:
-            return self._in_turn(self._cuda.run, inputs, outputs, stream)
+        if self._calls:
+            return self._in_turn(self._calls.run, inputs, outputs, stream)
         if stream is not None:
-            raise InputError("only a CUDA model runs on the caller's stream; leave stream= out")
+            raise InputError(
+                "only a CUDA or ROCm model runs on the caller's stream; leave stream= out"
+            )
         # A small model takes less time to run than its inputs take to check in full.
         arrays = ready_inputs(inputs, self.inputs)
         if not (arrays and (plan := self._plans.get(tuple(map(_SHAPE, arrays))))):
@@ -134,7 +138,7 @@ class Model:
 
         After such a run, returns the sizes that the last run set, by their names in `dims`.
         """
-        return self._in_turn(self._cuda.synchronize) if self._cuda else {}
+        return self._in_turn(self._calls.synchronize) if self._calls else {}
 
     def _plan(self, arrays: Sequence[NDArray[Any]]) -> RunPlan:
         shapes = tuple(map(_SHAPE, arrays))

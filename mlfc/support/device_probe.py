@@ -6,7 +6,9 @@ signal handlers to a process, and a broken driver can crash it.
 
 import ctypes
 import ctypes.util
+import runpy
 import sys
+from pathlib import Path
 
 _CL_DEVICE_TYPE_ALL = ctypes.c_uint64(0xFFFFFFFF)
 
@@ -20,6 +22,20 @@ def _cuda() -> str | None:
     if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return f"the NVIDIA driver does not start (CUDA error {status})"
     return None if count.value else "the NVIDIA driver finds no device"
+
+
+def _rocm() -> str | None:
+    paths = runpy.run_path(str(Path(__file__).with_name("rocm_paths.py")))
+    for path in paths["rocm_libraries"]("amdhip64"):
+        try:
+            runtime = ctypes.CDLL(path)
+        except OSError:
+            continue
+        count = ctypes.c_int()
+        if status := runtime.hipGetDeviceCount(ctypes.byref(count)):
+            return f"the HIP runtime finds no device (HIP error {status})"
+        return None if count.value else "the HIP runtime finds no device"
+    return "the HIP runtime (libamdhip64.so) is not installed"
 
 
 def _opencl() -> str | None:
@@ -40,4 +56,4 @@ def _opencl() -> str | None:
 
 
 if __name__ == "__main__":
-    sys.exit({"cuda": _cuda, "opencl": _opencl}[sys.argv[1]]())
+    sys.exit({"cuda": _cuda, "rocm": _rocm, "opencl": _opencl}[sys.argv[1]]())

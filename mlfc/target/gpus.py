@@ -1,4 +1,4 @@
-"""The limits of the GPUs that `cuda` and `opencl` kernels are scheduled for."""
+"""The limits of the GPUs that kernels are scheduled for."""
 
 import re
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mlfc.errors import OptionError
+from mlfc.target.amd_gpus import amd_gpu
 from mlfc.target.cpus import KIB
 from mlfc.target.target import Gpu, Machine
 
@@ -61,13 +62,18 @@ def arch_runs_on(arch: str | None, device: str | None) -> bool:
 
 def gpu_machine(kind: str, options: Mapping[str, str]) -> Machine:
     """The `Machine` of a GPU target: the limits in its options, or else those of its kind."""
-    usual = _cuda(cuda_arch(options.get("arch"))) if kind == "cuda" else _OPENCL
+    known = {
+        "cuda": lambda: _cuda(cuda_arch(options.get("arch"))),
+        "rocm": lambda: amd_gpu(options["mcpu"]),
+    }
+    usual = known[kind]() if kind in known else _OPENCL
     given = usual.max_threads, usual.shared_bytes, usual.warp_size
     threads, shared, warp = (int(options.get(*pair)) for pair in zip(LIMITS, given, strict=True))
-    if kind == "cuda":
-        threads, shared = min(threads, usual.max_threads), min(shared, usual.unit_shared_bytes)
+    if kind in known:
+        most = usual.unit_shared_bytes if kind == "cuda" else usual.shared_bytes
+        threads, shared = min(threads, usual.max_threads), min(shared, most)
     gpu = replace(usual, max_threads=threads, shared_bytes=shared, warp_size=warp)
-    registers, halves = 255 if kind == "cuda" else 128, ("float16", "bfloat16")
+    registers, halves = 255 if kind in known else 128, ("float16", "bfloat16")
     return Machine(0, registers, True, 1, 1, 64 * KIB, 4096 * KIB, gpu=gpu, narrow_floats=halves)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from mlfc.errors import OptionError
-from mlfc.target import cpus, gpus, host
+from mlfc.target import amd_gpus, cpus, gpus, host
 from mlfc.target.cpus import BASE_CPUS, BASE_FEATURES, CPUS, FEATURES, UNUSED_FEATURES
 from mlfc.target.microcontrollers import CORES, scalar_machine
 from mlfc.target.parts import core_of
@@ -30,6 +30,7 @@ _OPTIONS = {
         *_LABELS,
     ),
     "cuda": ("arch", *gpus.LIMITS, *_LABELS),
+    "rocm": ("mcpu", *gpus.LIMITS, *_LABELS),
     "opencl": (*gpus.LIMITS, *_LABELS),
 }
 # TVM's options that would change nothing in what mlfc writes.
@@ -63,6 +64,8 @@ def parse_target(text: str | Target) -> Target:
         return _llvm_target(options)
     if kind == "cuda":
         options["arch"] = gpus.cuda_arch(options.get("arch"))
+    if kind == "rocm":
+        amd_gpus.check_options(options)
     if kind != "c":
         options.setdefault("keys", f"{kind},gpu")
         return Target(kind, _canonical(options), (), gpus.gpu_machine(kind, options))
@@ -96,7 +99,7 @@ def _chosen(entries: list[Written]) -> Written:
         hint = _suggest(kind, _TARGETS, _TARGETS.__getitem__)
         raise OptionError(
             f"mlfc has no target kind {kind!r}; {hint}use 'llvm' for object code on x86-64, "
-            "Arm and WebAssembly, 'c' for C source, or 'cuda' or 'opencl' for a GPU"
+            "Arm and WebAssembly, 'c' for C source, or 'cuda', 'rocm' or 'opencl' for a GPU"
         )
     for other, _ in others:
         if other not in (*_OPTIONS, "cmsis-nn"):
@@ -110,7 +113,7 @@ def _chosen(entries: list[Written]) -> Written:
     if rest or first in _HOSTS or kind not in _HOSTS:
         raise OptionError(
             f"cannot compile for {', '.join(x for x, _ in entries)} together; give one target, or "
-            "one of cmsis-nn, cuda and opencl followed by the host, c or llvm"
+            "one of cmsis-nn, cuda, rocm and opencl followed by the host, c or llvm"
         )
     if first == "cmsis-nn":
         log.warning("mlfc generates its own kernels for the core, and calls no CMSIS-NN")

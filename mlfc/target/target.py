@@ -106,6 +106,7 @@ _TRAITS = {
     "llvm": Traits(threads=True, overlap=True),
     "c": Traits(alignment=16, scarce_ram=True, overlap=True, bare_tensors=True),
     "cuda": Traits(),
+    "rocm": Traits(),
     "opencl": Traits(),
 }
 

@@ -1,9 +1,10 @@
 """The device compiler of each kind of GPU: from kernels to the files of an archive."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from mlfc.codegen.gpu.hiprtc import compile_hip
 from mlfc.codegen.gpu.nvrtc import compile_cuda
 from mlfc.codegen.gpu.source import device_source, kernel_source
 from mlfc.codegen.options import Options
@@ -67,7 +68,20 @@ class CudaCompiler(_SourceCompiler):
         return DeviceFiles({member: source.encode(), **images}, tuple(images))
 
 
-COMPILERS: dict[str, type[CudaCompiler | OpenCLCompiler]] = {
+class RocmCompiler(_SourceCompiler):
+    """hiprtc compiles the source to a code object, which serves one processor."""
+
+    def link(self, kernels: Collection[KernelCode]) -> DeviceFiles:
+        member, image = f"codegen/rocm/src/{self._options.name}_kernels.hip", f"{self._stem}.hsaco"
+        source, mcpu = self._source(member, kernels), self._options.target.option("mcpu") or ""
+        if self._dump:
+            self._dump("asm", image, lambda: compile_hip(source, mcpu, with_assembly=True).assembly)
+        files = {member: source.encode(), image: compile_hip(source, mcpu).image}
+        return DeviceFiles(files, (image,))
+
+
+COMPILERS: dict[str, Callable[[Options, Dump | None], DeviceCompiler]] = {
     "cuda": CudaCompiler,
+    "rocm": RocmCompiler,
     "opencl": OpenCLCompiler,
 }

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from mlfc.codegen.gpu import ptx
+from mlfc.codegen.gpu import amdgcn, ptx
 from mlfc.codegen.gpu.rounding import NARROW_FUNCTIONS, ROUNDED_FUNCTIONS
 from mlfc.tir.instructions.gpu_intrinsics import OPENCL_FUNCTIONS
 from mlfc.tir.stmt import LoopKind
@@ -57,6 +57,14 @@ _LIMITS = """\
 #define PTRDIFF_MIN (-PTRDIFF_MAX - 1)
 """
 
+_COPY = """\
+template <int bytes> struct alignas(bytes) Vector { uint32_t words[bytes / 4]; };
+template <> struct alignas(2) Vector<2> { uint16_t half; };
+template <int lanes, typename T> static __device__ inline void copy(T* to, const T* from) {
+  *(Vector<lanes * sizeof(T)>*)to = *(const Vector<lanes * sizeof(T)>*)from;
+}
+"""
+
 _CUDA = Dialect(
     prelude=f"""\
 #ifdef __CUDACC_RTC__
@@ -74,12 +82,7 @@ _CUDA = Dialect(
 #define THREADS(count)
 #endif
 
-template <int bytes> struct alignas(bytes) Vector {{ uint32_t words[bytes / 4]; }};
-template <> struct alignas(2) Vector<2> {{ uint16_t half; }};
-template <int lanes, typename T> static __device__ inline void copy(T* to, const T* from) {{
-  *(Vector<lanes * sizeof(T)>*)to = *(const Vector<lanes * sizeof(T)>*)from;
-}}
-
+{_COPY}
 #ifdef __CUDACC__
 extern __shared__ uint8_t shared_memory[] __attribute__((aligned(128)));
 #endif
@@ -102,6 +105,34 @@ extern __shared__ uint8_t shared_memory[] __attribute__((aligned(128)));
         *("class", "copy", "delete", "new", "private", "public", "template", "this"),
         *("shared_memory", "Vector"),
     ),
+)
+
+# hiprtc has no standard headers, and which of their names it defines depends on its release.
+_HIP_TYPES = "#define ptrdiff_t __PTRDIFF_TYPE__\n" + "".join(
+    f"#define {sign}int{bits}_t mlfc_{sign}int{bits}\n"
+    f"typedef __{sign.upper()}INT{bits}_TYPE__ {sign}int{bits}_t;\n"
+    for sign in ("", "u")
+    for bits in (8, 16, 32, 64)
+)
+
+_HIP = replace(
+    _CUDA,
+    prelude=f"""\
+#pragma clang fp contract(off)
+#ifdef __HIPCC_RTC__
+{_HIP_TYPES}{_LIMITS}#define INFINITY __builtin_inff()
+#else
+#include <hip/hip_runtime.h>
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#endif
+
+{_COPY}""",
+    kernel='extern "C" __global__ void __launch_bounds__({threads}) {name}',
+    functions=amdgcn.FUNCTIONS,
+    definitions="{}",
+    static_shared_bytes=math.inf,
 )
 
 # OpenCL's `char` is signed, and its functions have no overloads for `signed char`.
@@ -141,4 +172,4 @@ _OPENCL = Dialect(
     ),
 )
 
-DIALECTS = {"cuda": _CUDA, "opencl": _OPENCL}
+DIALECTS = {"cuda": _CUDA, "rocm": _HIP, "opencl": _OPENCL}

@@ -113,7 +113,9 @@ def host_files(
     return {
         f"codegen/host/src/{options.file_stem}0.c": text.encode(),
         **dict.fromkeys(starts.values(), first),
-        **_runtime("include", ["mlfc_gpu.h"]),
+        **_runtime(
+            "include", ["mlfc_gpu.h", *["mlfc_streams.h"] * (code.kind in ("cuda", "rocm"))]
+        ),
         **_runtime("src", sources),
     }
 

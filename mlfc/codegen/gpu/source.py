@@ -1,18 +1,18 @@
-"""Prints kernels as CUDA or OpenCL C, through the C printer.
+"""Prints kernels as CUDA, HIP or OpenCL C, through the C printer.
 
 A kernel is exactly one launch, of `launch.grid` blocks of `launch.block` threads, in one dimension.
 It declares its own shared memory, unless that is so much that the launch must ask for it.
 
 It takes its buffers in the order of `Function.params`: what it reads, what it writes, and then its
-`scratch`, if any. In CUDA each is a plain pointer. In OpenCL each is two arguments, a
+`scratch`, if any. In CUDA and HIP each is a plain pointer. In OpenCL each is two arguments, a
 `__global char*` and a `ulong` offset in bytes, since buffers live in a few large allocations.
 Every buffer must start on a multiple of `mlf.device.BUFFER_ALIGNMENT` bytes.
 
 A kernel that `can_fail` takes `STATUS` after them. A thread that fails stores a non-zero value in
 it, and nothing else writes it.
 
-Results need IEEE division and square roots. CUDA has them unless fast math is asked for. OpenCL
-source brings its own, in `rounding.py`, for the devices that lack them.
+Results need IEEE division and square roots. CUDA and HIP have them unless fast math is asked for.
+OpenCL source brings its own, in `rounding.py`, for the devices that lack them.
 """
 
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""Checks the arrays and the streams that a caller on a CUDA device hands over."""
+"""Checks the arrays and the streams that a caller on a CUDA or ROCm device hands over."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ import numpy as np
 from mlfc.errors import InputError
 from mlfc.mlf import TensorInfo
 from mlfc.mlf.device import BUFFER_ALIGNMENT
-from mlfc.runtime.gpu.cuda_api import LEGACY_STREAM
+from mlfc.runtime.gpu.driver_api import LEGACY_STREAM
 from mlfc.runtime.inputs import fits, shape_text
 
 _MAX_REMEMBERED = 64

@@ -1,4 +1,4 @@
-"""Takes what a caller gives a CUDA model, in host or device memory, to its executor and back."""
+"""Takes what a caller gives a CUDA or ROCm model, on the host or the device, to its executor."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,15 +8,15 @@ import numpy as np
 from mlfc.errors import InputError
 from mlfc.mlf import Module, TensorInfo
 from mlfc.runtime.gpu.arrays import ArrayReader, DeviceArray, DeviceView, stream_handle
-from mlfc.runtime.gpu.executor import CudaExecutor
+from mlfc.runtime.gpu.executor import StreamExecutor
 from mlfc.runtime.inputs import check_names, checked_input
 from mlfc.runtime.sizes import input_sizes, trimmed
 
 
-class CudaCalls:
-    """`Model.run_tensors` and `Model.synchronize` for a CUDA module."""
+class DeviceCalls:
+    """`Model.run_tensors` and `Model.synchronize` for a CUDA or ROCm module."""
 
-    def __init__(self, module: Module, executor: CudaExecutor) -> None:
+    def __init__(self, module: Module, executor: StreamExecutor) -> None:
         self._module, self._executor = module, executor
         self._inputs = [(x.name, x, ArrayReader(x, "input").read) for x in module.inputs]
         self._outputs = [(x.name, x, ArrayReader(x, "output").read) for x in module.outputs]

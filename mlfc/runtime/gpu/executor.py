@@ -13,12 +13,11 @@ import numpy as np
 from mlfc.errors import ArchiveError, InputError, UnsupportedError
 from mlfc.mlf import Module
 from mlfc.mlf.device import DeviceCode, Plan
-from mlfc.runtime.gpu import cuda
+from mlfc.runtime.gpu import cuda, rocm
 from mlfc.runtime.gpu.arrays import DeviceArray
 from mlfc.runtime.gpu.contexts import Contexts
-from mlfc.runtime.gpu.cuda import CudaSession
-from mlfc.runtime.gpu.cuda_api import CudaDriver
 from mlfc.runtime.gpu.device import DriverError, Session, refuse_fork
+from mlfc.runtime.gpu.driver_api import Driver
 from mlfc.runtime.gpu.opencl import OpenCLSession
 from mlfc.runtime.gpu.plans import (
     Weights,
@@ -29,10 +28,15 @@ from mlfc.runtime.gpu.plans import (
     stretches,
 )
 from mlfc.runtime.gpu.ports import Route, ports_of, route
+from mlfc.runtime.gpu.streams import AnySession, StreamSession
 from mlfc.runtime.graph import member
 
 _S = TypeVar("_S", bound=Session)
 _MAX_ROUTES = 64
+_WITH_STREAMS: dict[str, tuple[Callable[[], Driver], type[AnySession]]] = {
+    "cuda": (cuda.driver, cuda.CudaSession),
+    "rocm": (rocm.driver, rocm.HipSession),
+}
 
 
 class GpuExecutor:
@@ -64,7 +68,7 @@ class GpuExecutor:
                     return statuses[word]
             has_waited = bool(self._stretches and statuses)
             for copy in way.copies:
-                assert isinstance(session, CudaSession)
+                assert isinstance(session, StreamSession)
                 session.copy(*copy)
                 has_waited = False
             for port in way.reads:
@@ -123,18 +127,22 @@ class _OpenCLExecutor(GpuExecutor):
         return work(self._session, *args)
 
 
-class CudaExecutor(GpuExecutor):
-    """It is loaded in each context that it runs in. A place may also be a `DeviceArray`."""
+class StreamExecutor(GpuExecutor):
+    """For CUDA and HIP. It is loaded in each context that it runs in.
+
+    A place may also be a `DeviceArray`.
+    """
 
     def __init__(self, module: Module, code: DeviceCode, plan: Plan, weights: Weights) -> None:
         super().__init__(module, code, plan)
         images = [bytes(member(module, name)) for name in code.images]
         # Another context takes them later, when the archive's file may have been written over.
         weights = {offset: data.copy() for offset, data in weights.items()}
-        driver, words = cuda.driver(), status_words(code, plan)
+        open_driver, kind = _WITH_STREAMS[code.kind]
+        driver, words = open_driver(), status_words(code, plan)
 
-        def make(context: int) -> CudaSession:
-            session = CudaSession(driver, context, images, code.kernels, plan.size, words)
+        def make(context: int) -> AnySession:
+            session = kind(driver, context, images, code.kernels, plan.size, words)
             return _filled(session, weights)
 
         self._contexts = Contexts(driver, make)
@@ -147,7 +155,7 @@ class CudaExecutor(GpuExecutor):
         self._contexts.call(lambda _: None)
 
     def _on_own_stream(self, work: Callable[..., int], *args: object) -> int:
-        def on_own_stream(session: CudaSession) -> int:
+        def on_own_stream(session: AnySession) -> int:
             session.follow(())
             return work(session, *args)
 
@@ -164,7 +172,7 @@ class CudaExecutor(GpuExecutor):
         for word in (word for word in failed if word is not None):
             raise self._enqueued.failure(word)
 
-    def _reset(self, session: CudaSession) -> int | None:
+    def _reset(self, session: AnySession) -> int | None:
         with self._enqueued.driver.within(session.context):
             word = session.settle()
             session.follow(())
@@ -174,7 +182,7 @@ class CudaExecutor(GpuExecutor):
     def _route_of(self, places: Sequence[Any]) -> Route:
         return self._route(tuple([x if type(x) is DeviceArray else None for x in places]))
 
-    def _run_in_context(self, session: CudaSession, places: Sequence[Any]) -> int:
+    def _run_in_context(self, session: AnySession, places: Sequence[Any]) -> int:
         way = self._route_of(places)
         session.check_reachable(way.arrays)
         if self._enqueued.sessions:
@@ -192,7 +200,7 @@ class CudaExecutor(GpuExecutor):
             )
         self._contexts.call(self._enqueue, places, stream)
 
-    def _enqueue(self, session: CudaSession, places: Sequence[Any], stream: int) -> None:
+    def _enqueue(self, session: AnySession, places: Sequence[Any], stream: int) -> None:
         way = self._route_of(places)
         session.check_reachable(way.arrays)
         streams = [stream]
@@ -229,23 +237,23 @@ class CudaExecutor(GpuExecutor):
 class _Enqueued:
     """The sessions that have had runs on a caller's stream, and the meaning of each status word."""
 
-    def __init__(self, driver: CudaDriver, faults: Sequence[str]) -> None:
+    def __init__(self, driver: Driver, faults: Sequence[str]) -> None:
         self.driver, self._faults = driver, faults
-        self.sessions: list[CudaSession] = []
+        self.sessions: list[AnySession] = []
         """The latest is last."""
 
-    def add(self, session: CudaSession) -> None:
+    def add(self, session: AnySession) -> None:
         if not self.sessions or self.sessions[-1] is not session:
             self.sessions = [*(x for x in self.sessions if x is not session), session]
 
-    def settle(self, session: CudaSession) -> None:
+    def settle(self, session: AnySession) -> None:
         if (word := session.settle()) is not None:
             raise self.failure(word)
 
     def failure(self, word: int) -> InputError:
         return InputError(f"an earlier run on a stream failed: {self._faults[word]}")
 
-    def settle_all(self) -> CudaSession | None:
+    def settle_all(self) -> AnySession | None:
         """Returns the latest session."""
         self.sessions = [x for x in self.sessions if x.is_alive()]
         for session in self.sessions:
@@ -264,10 +272,10 @@ class _Enqueued:
 
 def gpu_executor(module: Module, code: DeviceCode) -> GpuExecutor:
     """A GPU module, loaded on a device of its kind."""
-    if code.kind not in ("cuda", "opencl"):
+    kinds = {"opencl": _OpenCLExecutor, **dict.fromkeys(_WITH_STREAMS, StreamExecutor)}
+    if code.kind not in kinds:
         raise ArchiveError(f"{module.name!r} is for the device {code.kind!r}; upgrade mlfc")
-    kind = CudaExecutor if code.kind == "cuda" else _OpenCLExecutor
-    return kind(module, code, *read_plan(module, code))
+    return kinds[code.kind](module, code, *read_plan(module, code))
 
 
 def _filled(session: _S, weights: Weights) -> _S:

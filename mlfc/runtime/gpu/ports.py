@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from mlfc.mlf import Module
 from mlfc.mlf.device import Plan
 from mlfc.runtime.gpu.arrays import DeviceArray, check_apart
-from mlfc.runtime.gpu.cuda_api import LEGACY_STREAM
+from mlfc.runtime.gpu.driver_api import LEGACY_STREAM
 
 SIZE_BYTES = 8
 """Of each size that varies."""

@@ -1,4 +1,4 @@
-"""Intrinsic rules for CUDA and OpenCL C. None names a fast approximation."""
+"""Intrinsic rules for CUDA, HIP and OpenCL C. None names a fast approximation."""
 
 from functools import partial
 
@@ -30,7 +30,9 @@ intrinsic("div", "opencl")(
     lambda a, b: call("rounded_div", FLOAT32, a, b) if a.dtype == FLOAT32 else None
 )
 
-intrinsic("fma", "cuda")(partial(_of_floats, "fmaf", "fma"))
+# The rest of their library has C's names, which the default rules give.
+for _kind in ("cuda", "rocm"):
+    intrinsic("fma", _kind)(partial(_of_floats, "fmaf", "fma"))
 # Unlike `*`, these are never fused with an addition, whatever options the compiler is given.
 intrinsic("mul", "cuda")(partial(_of_floats, "__fmul_rn", "__dmul_rn"))
 

@@ -11,7 +11,7 @@ from mlfc.boards.cycles import can_estimate
 from mlfc.errors import Error
 from mlfc.processes.pool import PopenPoolExecutor
 from mlfc.runtime.compiler import find_compiler
-from mlfc.runtime.gpu import cuda, opencl
+from mlfc.runtime.gpu import cuda, opencl, rocm
 from mlfc.runtime.gpu.device import DriverError
 from mlfc.target import Target, missing_features, parse_target, runs_here
 from mlfc.target.gpus import arch_runs_on
@@ -124,6 +124,9 @@ def why_cannot_run(target: Target) -> str | None:
         if target.kind == "cuda":
             own = cuda.devices()[0].target
             if not arch_runs_on(target.option("arch"), parse_target(own).option("arch")):
+                return f"{cannot}; its own target is '{own}'"
+        elif target.kind == "rocm":
+            if (own := rocm.devices()[0].target) != f"rocm -mcpu={target.option('mcpu')}":
                 return f"{cannot}; its own target is '{own}'"
         elif target.kind == "opencl":
             opencl.devices()

@@ -1,13 +1,13 @@
-"""The C host of a CUDA archive, loaded into this process and called as a `Model` is."""
+"""The C host of a CUDA or ROCm archive, loaded into this process and called as a `Model` is."""
 
 import ctypes
 
 import numpy as np
 
 from mlfc.errors import ArchiveError, InputError
-from mlfc.runtime.gpu import cuda
 from mlfc.runtime.sizes import input_sizes, trimmed
 from tests.c_programs import link, unpack
+from tests.runtime.gpu.double import driver_in_use
 
 # The host must open the same driver as Python has.
 _SHIM = """
@@ -25,7 +25,7 @@ class CHost:
     def __init__(self, library, folder):
         self.module = library.module
         unpack(folder, library)
-        (folder / "shim.c").write_text(_SHIM % cuda.LIBRARY)
+        (folder / "shim.c").write_text(_SHIM % driver_in_use().library._name)
         flags = "-shared", "-fPIC", "-Wl,--wrap=dlopen,--no-as-needed", "-ldl"
         self.code = ctypes.CDLL(link(folder, "shim.c", *flags))
         self.code.tvmgen_default_error.restype = ctypes.c_char_p

@@ -1,14 +1,20 @@
-"""Gives each test a GPU target that can run here: on a device, or on the CUDA driver's double."""
+"""Gives each test a GPU target that can run here: on a device, or on a driver's double."""
 
+import functools
+import zlib
 from importlib.util import find_spec
 
 import pytest
 
 from mlfc.codegen.gpu import compilers
+from mlfc.codegen.gpu.hiprtc import compile_hip
 from mlfc.codegen.gpu.nvrtc import compile_cuda
-from mlfc.runtime.gpu import cuda
+from mlfc.runtime.gpu import cuda, rocm
 from tests.external import unavailable
+from tests.hip_kernels import require_hiprtc
+from tests.runtime.gpu import double as doubles
 from tests.runtime.gpu.double import Double
+from tests.sampling import SEED, sample
 
 
 @pytest.fixture(scope="session")
@@ -41,22 +47,83 @@ def sm_90_double(double, monkeypatch):
     return double
 
 
+@pytest.fixture(scope="session")
+def built_hip_double(tmp_path_factory):
+    require_hiprtc()
+    return Double(tmp_path_factory.mktemp("hip"), "fake_hip.cpp", "libamdhip64.so.7")
+
+
+_compile_hip = functools.lru_cache(16)(compile_hip)
+
+
+@pytest.fixture
+def hip_double(built_hip_double, monkeypatch):
+    """Like `double`, for the HIP runtime."""
+
+    def compile_for_both(source, mcpu):
+        code = _compile_hip(source, mcpu)
+        host_source = source.replace("#include <hip/hip_runtime.h>", "")
+        built_hip_double.add(host_source, code.image, "-DFAKE_HIP")
+        return code
+
+    monkeypatch.setattr(compilers, "compile_hip", compile_for_both)
+    monkeypatch.setattr(rocm, "rocm_libraries", lambda _: [str(built_hip_double.path)])
+    monkeypatch.setattr(doubles, "platform", rocm)
+    monkeypatch.setenv("FAKE_CUDA_KERNELS", str(built_hip_double.folder))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(built_hip_double.folder), prepend=":")
+    return built_hip_double
+
+
+def _rocm_target(request):
+    """Tests are shared between wavefronts of 64 and of 32."""
+    monkeypatch = request.getfixturevalue("monkeypatch")
+    if request.param == "hip":
+        request.getfixturevalue("hip_double")
+        monkeypatch.setenv(
+            "FAKE_HIP_ARCH", ("90a", "1100")[zlib.crc32(request.node.name.encode()) % 2]
+        )
+    monkeypatch.setattr(doubles, "platform", rocm)
+    return rocm.devices()[0].target
+
+
+def pytest_collection_modifyitems(items):
+    """Of the tests that other targets share with HIP's double, each file gives a sample."""
+    files = {}
+    for item in items:
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        if "hip" in (params.get("target"), params.get("stream_target")):
+            files.setdefault(item.path.name, []).append(item)
+    kept = (sample(x, _HIP_SAMPLES.get(name, 0), SEED) for name, x in files.items())
+    dropped = set().union(*files.values()).difference(*kept)
+    items[:] = [x for x in items if x not in dropped]
+
+
 def _target(request):
+    if request.param in ("hip", "rocm"):
+        return _rocm_target(request)
     if request.param == "double":
         request.getfixturevalue("double")
         return "cuda -arch=sm_75"
     return cuda.devices()[0].target if request.param == "cuda" else "opencl"
 
 
-_CUDA = ["double", pytest.param("cuda", marks=pytest.mark.requires_gpu("cuda"))]
+CUDA = ["double", pytest.param("cuda", marks=pytest.mark.requires_gpu("cuda"))]
+_ROCM = ["hip", pytest.param("rocm", marks=pytest.mark.requires_gpu("rocm"))]
+_HIP_SAMPLES = {"test_host.py": 4, "test_streams.py": 8, "test_random_graphs.py": 2}
 _OPENCL = pytest.param("opencl", marks=pytest.mark.requires_gpu("opencl"))
 
 
-@pytest.fixture(params=[*_CUDA, _OPENCL])
+@pytest.fixture(params=[*CUDA, *_ROCM, _OPENCL])
 def target(request):
     return _target(request)
 
 
-@pytest.fixture(params=_CUDA)
+@pytest.fixture(params=CUDA)
 def cuda_target(request):
+    return _target(request)
+
+
+@pytest.fixture(params=[*CUDA, *_ROCM])
+def stream_target(request):
+    """One that takes device arrays and streams."""
     return _target(request)

@@ -1,4 +1,4 @@
-"""Builds the double of the CUDA driver, and the kernels that it runs."""
+"""Builds the doubles of the CUDA driver and the HIP runtime, and the kernels that they run."""
 
 import ctypes
 import re
@@ -12,12 +12,20 @@ from mlfc.runtime.gpu import cuda
 from tests.external import tool
 
 HERE = Path(__file__).parent
+platform = cuda
+"""`cuda` or `rocm`, as the test's target says."""
+
+
+def driver_in_use():
+    return platform.driver()
 
 
 class Double:
-    def __init__(self, folder):
-        self.folder, self.path = folder, folder / "libcuda.so.1"
-        self._compile("-O1", HERE / "fake_cuda.cpp", "-o", self.path, "-ldl")
+    def __init__(self, folder, source="fake_cuda.cpp", name="libcuda.so.1"):
+        self.folder, self.path = folder, folder / name
+        # Both doubles have the same symbols, and each must keep to its own.
+        flags = "-O1", "-Wl,-Bsymbolic", "-fno-gnu-unique"
+        self._compile(*flags, HERE / source, "-o", self.path, "-ldl")
         self._library = ctypes.CDLL(self.path)
         self._library.fake_context.restype = ctypes.c_void_p
 
@@ -26,15 +34,22 @@ class Double:
         command = [tool("g++"), "-std=c++17", "-shared", "-fPIC", *arguments]
         subprocess.run(command, check=True, **options)
 
-    def add(self, source, ptx):
-        """Lets the double answer that PTX with the kernels of its source."""
-        library = self.folder / f"{zlib.adler32(ptx)}-{len(ptx)}.so"
+    def add(self, source, image, *flags):
+        """Lets the double answer that PTX or code object with the kernels of its source."""
+        library = self.folder / f"{zlib.adler32(image)}-{len(image)}.so"
         if library.exists():
             return
-        names = re.findall(r"(?m)^\.visible \.entry (\w+)", ptx.decode())
+        names = re.findall(r'(?m)^extern "C" __global__ void \S+ (\w+)', source)
         text = source + "".join(f"\nFAKE_EXPORT({name})" for name in names)
         # A GPU faults on a vector that is not aligned, and so must this.
-        flags = ["-O1", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-fsanitize=alignment"]
+        flags = [
+            *flags,
+            "-O1",
+            "-w",
+            "-ffp-contract=off",
+            "-fno-strict-aliasing",
+            "-fsanitize=alignment",
+        ]
         flags += ["-fsanitize-undefined-trap-on-error", "-include", HERE / "kernel_prelude.h"]
         self._compile(*flags, "-xc++", "-", "-o", library, input=text.encode())
 
@@ -52,7 +67,7 @@ class CudaArray:
     """A copy of an array in the current context, made through whichever driver is in use."""
 
     def __init__(self, array, **fields):
-        self._like, driver = np.ascontiguousarray(array), cuda.driver()
+        self._like, driver = np.ascontiguousarray(array), driver_in_use()
         self.shape = array.shape
         self.address = driver.handle("cuMemAlloc_v2", array.nbytes)
         driver("cuMemcpyHtoDAsync_v2", self.address, self._like.ctypes.data, array.nbytes, None)
@@ -66,7 +81,7 @@ class CudaArray:
         }
 
     def get(self):
-        array, driver = np.empty_like(self._like), cuda.driver()
+        array, driver = np.empty_like(self._like), driver_in_use()
         driver("cuMemcpyDtoHAsync_v2", array.ctypes.data, self.address, array.nbytes, None)
         driver("cuStreamSynchronize", None)
         return array

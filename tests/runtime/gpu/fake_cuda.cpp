@@ -11,6 +11,7 @@
 // prototype.
 #undef _FORTIFY_SOURCE  // It forbids a jump to another stack.
 #include <dlfcn.h>
+#include <elf.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -132,9 +133,12 @@ struct Allocation {
   CUcontext context;
   int device;
   bool on_host;
+  static inline unsigned last_id;
+  unsigned id = ++last_id;
 };
 
-std::mutex lock;
+std::recursive_mutex lock;
+int depth;  // An entry point of fake_hip.cpp calls those here, which then count for nothing.
 std::map<std::string, long> calls;
 std::map<CUdeviceptr, Allocation> allocations;
 thread_local std::vector<CUcontext> contexts;
@@ -170,7 +174,7 @@ int execute(Launch launch) {
 
 int enter(const char* name) {
   ++calls[name];
-  const char* fault = strcmp(name, "cuGraphLaunch") ? nullptr : getenv("FAKE_CUDA_FAULT");
+  const char* fault = strstr(name, "GraphLaunch") ? getenv("FAKE_CUDA_FAULT") : nullptr;
   if (FILE* file = fault ? fopen(fault, "r") : nullptr) {
     if (fscanf(file, "%d", &sticky) == 1) remove(fault);
     fclose(file);
@@ -302,14 +306,26 @@ int release(CUdeviceptr address) {
   return !allocations.erase(address);
 }
 
+// The library is named for the image's Adler-32 and its size.
+int load_kernels(CUmodule* module, const void* image, size_t size) {
+  uint32_t a = 1, b = 0;
+  for (size_t i = 0; i < size; ++i) b = (b + (a = (a + ((const uint8_t*)image)[i]) % 65521)) % 65521;
+  std::string name = std::to_string(b << 16 | a) + "-" + std::to_string(size);
+  void* library = dlopen((getenv("FAKE_CUDA_KERNELS") + ("/" + name) + ".so").c_str(), RTLD_NOW);
+  trace();
+  return library ? give(module, new CUmod_st{library, current(), {}}) : INVALID_VALUE;
+}
+
 }  // namespace
 
-#define ENTRY(name, parameters, ...)                       \
-  extern "C" CUresult name parameters {                    \
-    std::lock_guard<std::mutex> guard(lock);               \
-    if (int status = enter(entered = #name)) return (CUresult)status; \
-    return (CUresult)[&]()->int __VA_ARGS__();             \
+#define DEFINE_ENTRY(Result, enter, name, parameters, ...) \
+  extern "C" Result name parameters {                      \
+    std::lock_guard<std::recursive_mutex> guard(lock);     \
+    int status = depth++ ? OK : enter(entered = #name);    \
+    if (!status) status = [&]() -> int __VA_ARGS__();      \
+    return --depth, (Result)status;                        \
   }
+#define ENTRY(name, parameters, ...) DEFINE_ENTRY(CUresult, enter, name, parameters, __VA_ARGS__)
 #define REQUIRE(condition, status) \
   if (!(condition)) return status
 #define TRY(call) \
@@ -376,12 +392,7 @@ ENTRY(cuCtxPopCurrent_v2, (CUcontext * context), {
 ENTRY(cuModuleLoadData, (CUmodule * module, const void* image), {
   REQUIRE(current(), INVALID_CONTEXT);
   REQUIRE(strncmp((const char*)image, "\177ELF", 4), NO_BINARY);
-  uint32_t a = 1, b = 0;  // Adler-32.
-  for (auto* at = (const uint8_t*)image; *at; ++at) b = (b + (a = (a + *at) % 65521)) % 65521;
-  std::string name = std::to_string(b << 16 | a) + "-" + std::to_string(strlen((const char*)image));
-  void* library = dlopen((getenv("FAKE_CUDA_KERNELS") + ("/" + name) + ".so").c_str(), RTLD_NOW);
-  trace();
-  return library ? give(module, new CUmod_st{library, current(), {}}) : INVALID_VALUE;
+  return load_kernels(module, image, strlen((const char*)image));
 })
 ENTRY(cuModuleGetFunction, (CUfunction * function, CUmodule module, const char* name), {
   auto thread = (size_t(*)(void**))dlsym(module->library, (std::string("fake_") + name).c_str());

@@ -13,6 +13,19 @@ static void fake_together(const T& own, Use use) {
   fake_state.meet();
 }
 
+template <typename T>
+static T __shfl_xor(T value, int mask, int width) {
+  if (width != 32 || mask >= width) __builtin_trap();
+  fake_together(value, [&](const T* all) { value = all[fake_lane() ^ mask]; });
+  return value;
+}
+
+// HIP's source has no assembly but for an empty line, and so defines the rest itself.
+#ifdef FAKE_HIP
+static void fake_start() {}
+#else
+#define exchange(value, mask) __shfl_xor(value, mask, 32)
+
 static float min_or_nan(float a, float b) { return isunordered(a, b) ? NAN : fminf(a, b); }
 static float max_or_nan(float a, float b) { return isunordered(a, b) ? NAN : fmaxf(a, b); }
 
@@ -118,12 +131,7 @@ static void await_copies() {
   }
 }
 
-template <typename T>
-static T exchange(T value, int mask) {
-  fake_together(value, [&](const T* all) { value = all[fake_lane() ^ mask]; });
-  return value;
-}
-
 // The double runs one launch at a time.
 template <typename... T>
 static void await_launch(T*...) {}
+#endif

@@ -1,4 +1,4 @@
-// What CUDA source needs in order to compile as C++ for the driver's double.
+// What CUDA or HIP source needs in order to compile as C++ for the driver's double.
 #include <math.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -20,6 +20,7 @@ struct {
 
 #define __global__
 #define __device__
+#define __launch_bounds__(threads)
 #define __shared__ static
 #define __syncthreads() fake_state.barrier()
 #define blockIdx fake_state.block

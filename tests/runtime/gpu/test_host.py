@@ -23,7 +23,7 @@ from mlfc.runtime.gpu import cuda, opencl
 from mlfc.tuning.measuring.gpu_measure import OnDevice
 from tests.c_programs import SANITIZED, Driver, link, unpack
 from tests.models import Net, assert_same, i64, normal, reference
-from tests.runtime.gpu.double import CudaArray
+from tests.runtime.gpu.double import CudaArray, driver_in_use
 
 EXECUTORS = pytest.mark.parametrize("executor", ["aot", "graph"])
 
@@ -80,11 +80,12 @@ def test_the_metadata_names_the_device(target, executor, tmp_path):
     entry = json.loads((tmp_path / "metadata.json").read_text())["modules"]["default"]
     assert entry["mlfc"]["format_version"] == 2
     (main,) = entry["memory"]["functions"]["main"]
-    assert main["device"] == (4 if target == "opencl" else 2)
+    assert main["device"] == {"cuda": 2, "opencl": 4, "rocm": 10}[kind := target.split()[0]]
     assert main["workspace_size_bytes"] >= 20 * 40 * 4
     assert main["constants_size_bytes"] >= 36 * 40 * 4
+    members = {"cuda": {".cu", ".ptx", ".cubin"}, "opencl": {".cl"}, "rocm": {".hip", ".hsaco"}}
     suffixes = {path.suffix for path in tmp_path.glob("codegen/**/*")}
-    assert suffixes >= ({".cl"} if target == "opencl" else {".cu", ".ptx", ".cubin"})
+    assert suffixes >= members[kind]
 
 
 def test_a_result_never_takes_the_place_of_an_argument():
@@ -188,14 +189,14 @@ def test_a_kernel_starts_early_where_the_driver_allows(double, version, monkeypa
 
 
 @pytest.fixture
-def context(cuda_target):
-    with cuda.driver().within(cuda.driver().primary_context):
+def context(stream_target):
+    with driver_in_use().within(driver_in_use().primary_context):
         yield
 
 
 @EXECUTORS
-def test_device_arrays_are_read_and_filled(cuda_target, context, executor):
-    model = mlfc.load(mlfc.build(MODEL, target=cuda_target, executor=executor))
+def test_device_arrays_are_read_and_filled(stream_target, context, executor):
+    model = mlfc.load(mlfc.build(MODEL, target=stream_target, executor=executor))
     for seed in range(2):
         feeds = {**FEEDS, "x": normal(20, 36, seed=seed)}
         given, result = {**feeds, "x": CudaArray(feeds["x"])}, CudaArray(0 * EXPECTED[OUTPUT])
@@ -241,14 +242,16 @@ def test_memory_from_a_pool_must_be_on_the_current_device(double):
 
 
 @EXECUTORS
-def test_every_output_is_filled_whatever_its_origin(cuda_target, context, executor):
+def test_every_output_is_filled_whatever_its_origin(stream_target, context, executor):
     """An input, a constant, a value that is given twice, one that is read again, and bfloat16."""
     net = Net()
     x = net.input(normal(4, 8), "x")
     y = net.Softmax(x)
     outputs = net.Identity(x), net.Identity(normal(5)), y, net.Identity(y), net.Softmax(y, axis=0)
     half = net.Cast(y, to=TensorProto.BFLOAT16)
-    model = mlfc.load(mlfc.build(net.model(*outputs, half), target=cuda_target, executor=executor))
+    model = mlfc.load(
+        mlfc.build(net.model(*outputs, half), target=stream_target, executor=executor)
+    )
     arrays = {info.name: CudaArray(np.zeros(info.shape, info.dtype)) for info in model.outputs}
     model.run({"x": (given := CudaArray(net.feeds["x"]))}, outputs=arrays)
     assert_same({x: arrays[x].get() for x in outputs}, reference(net.model(*outputs), net.feeds))
@@ -257,10 +260,10 @@ def test_every_output_is_filled_whatever_its_origin(cuda_target, context, execut
     np.testing.assert_array_equal(given.get(), net.feeds["x"])
 
 
-def test_unfit_device_arrays_are_refused(cuda_target, context):
+def test_unfit_device_arrays_are_refused(stream_target, context):
     net = Net()
     y = net.Relu(net.input(value := normal(4, 4), "x"))
-    model, x = mlfc.load(mlfc.build(net.model(), target=cuda_target)), CudaArray(value)
+    model, x = mlfc.load(mlfc.build(net.model(), target=stream_target)), CudaArray(value)
 
     class Tracked:
         @property
@@ -274,7 +277,7 @@ def test_unfit_device_arrays_are_refused(cuda_target, context):
         "row-major": CudaArray(value, strides=(4, 16)),
         "read-only": CudaArray(value, data=(x.address, True)),
         "aligned": CudaArray(value, data=(x.address + 4, False)),
-        "not in CUDA memory": CudaArray(value, data=(64, False)),
+        "not in (CUDA|ROCm) memory": CudaArray(value, data=(64, False)),
         "overlaps": x,
         "no __cuda_array_interface__": value,
     }.items():
@@ -336,7 +339,7 @@ def test_the_command_lists_devices(double):
     assert "cuInit failed" in text
 
 
-def test_the_pycuda_example(cuda_target, context, monkeypatch, capsys):
+def test_the_pycuda_example(cuda_target, monkeypatch, capsys):
     """PyCUDA needs the whole toolkit in order to install, so its two functions are stood in for."""
     arrays = SimpleNamespace(to_gpu=CudaArray, empty=lambda *like: CudaArray(np.empty(*like)))
     device = SimpleNamespace(
@@ -344,6 +347,7 @@ def test_the_pycuda_example(cuda_target, context, monkeypatch, capsys):
     )
     package = SimpleNamespace(gpuarray=arrays, autoinit=SimpleNamespace(device=device))
     monkeypatch.setitem(sys.modules, "pycuda", package)
-    runpy.run_module("apps.pycuda_digits.demo", run_name="__main__")
+    with cuda.driver().within(cuda.driver().primary_context):
+        runpy.run_module("apps.pycuda_digits.demo", run_name="__main__")
     correct, total = map(int, re.findall(r"\d+", capsys.readouterr().out))
     assert correct > 0.9 * total

@@ -68,9 +68,9 @@ def test_a_c_program_finds_what_its_last_run_left(target, executor, tmp_path):
     assert_same(program.run(case.frames[0]), second)
 
 
-def test_the_c_host_keeps_and_resets_the_state(cuda_target, tmp_path):
+def test_the_c_host_keeps_and_resets_the_state(stream_target, tmp_path):
     case = CASES["checked"]()
-    host = CHost(case.build(target=cuda_target), tmp_path)
+    host = CHost(case.build(target=stream_target), tmp_path)
     for restart in (host.reset, host.release, host.reset):
         case.check(host)
         restart()

@@ -4,7 +4,7 @@ import gc
 import subprocess
 import sys
 from contextlib import contextmanager
-from ctypes import CDLL, byref, c_void_p
+from ctypes import byref, c_void_p
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -15,9 +15,11 @@ import pytest
 import mlfc
 from mlfc.errors import ArchiveError, InputError, UnsupportedError
 from mlfc.runtime.gpu import cuda
+from mlfc.runtime.gpu.hip_api import HipDriver
 from tests.models import Net, assert_same, i64, normal, reference
 from tests.runtime.gpu.c_host import CHost
-from tests.runtime.gpu.double import CudaArray
+from tests.runtime.gpu.conftest import CUDA
+from tests.runtime.gpu.double import CudaArray, driver_in_use
 from tests.runtime.gpu.test_host import c_program, with_every_kernel
 from tests.stateful import CASES
 
@@ -44,9 +46,9 @@ DIMS = {"n": range(401)}
 
 
 @pytest.fixture
-def driver(cuda_target):
-    with cuda.driver().within(cuda.driver().primary_context):
-        yield cuda.driver()
+def driver(stream_target):
+    with driver_in_use().within(driver_in_use().primary_context):
+        yield driver_in_use()
 
 
 @pytest.fixture
@@ -55,9 +57,9 @@ def stream(driver):
 
 
 @pytest.fixture(params=["python", "c"])
-def load(request, cuda_target, driver, tmp_path):
+def load(request, stream_target, driver, tmp_path):
     host = mlfc.load if request.param == "python" else partial(CHost, folder=tmp_path)
-    return lambda model, **options: host(mlfc.build(model, target=cuda_target, **options))
+    return lambda model, **options: host(mlfc.build(model, target=stream_target, **options))
 
 
 def on_device(arrays, **fields):
@@ -80,15 +82,19 @@ def largest(model):
 @contextmanager
 def captured(stream):
     """Gives a list, which gets the executable graph."""
-    library, graph, made = CDLL(cuda.LIBRARY), c_void_p(), []
+    driver, graph, made = driver_in_use(), c_void_p(), []
+    names = "cuStreamBeginCapture_v2", "cuStreamEndCapture"
+    if isinstance(driver, HipDriver):
+        names = "hipStreamBeginCapture", "hipStreamEndCapture"
+    begin, end = (driver.library[x] for x in names)
     gc.collect()  # A capture does not survive the freeing of another test's model.
-    assert not library.cuStreamBeginCapture_v2(c_void_p(stream), 0)
+    assert not begin(c_void_p(stream), 0)
     try:
         yield made
     finally:
-        status = library.cuStreamEndCapture(c_void_p(stream), byref(graph))
+        status = end(c_void_p(stream), byref(graph))
     assert not status
-    made.append(cuda.driver().handle("cuGraphInstantiateWithFlags", graph, 0))
+    made.append(driver.handle("cuGraphInstantiateWithFlags", graph, 0))
 
 
 @contextmanager
@@ -128,8 +134,8 @@ def test_c_returns_the_status_of_the_first_failed_check(target, executor, tmp_pa
         assert ("GatherElements" in fault) == is_last
 
 
-def test_c_recovers_from_a_failed_check_and_leaves_the_outputs(cuda_target, tmp_path):
-    refusals(model := CHost(mlfc.build(MODEL, target=cuda_target), tmp_path))
+def test_c_recovers_from_a_failed_check_and_leaves_the_outputs(stream_target, tmp_path):
+    refusals(model := CHost(mlfc.build(MODEL, target=stream_target), tmp_path))
     output = np.full_like(EXPECTED[OUTPUT], 7)
     with pytest.raises(InputError):
         model.run(FEEDS | BAD_AT, {OUTPUT: output})
@@ -161,15 +167,15 @@ def test_a_run_on_device_arrays_is_one_launch_and_one_wait(double, monkeypatch, 
         assert double.calls("cuCtxPushCurrent_v2") == pushes
 
 
-def test_an_array_that_changes_is_checked_again(cuda_target, driver):
-    model = mlfc.load(mlfc.build(MODEL, target=cuda_target))
+def test_an_array_that_changes_is_checked_again(stream_target, driver):
+    model = mlfc.load(mlfc.build(MODEL, target=stream_target))
     assert_same(model.run(feeds := on_device(FEEDS)), EXPECTED)
     feeds["x"].__cuda_array_interface__["strides"] = [4, 24]
     with pytest.raises(InputError, match="row-major"):
         model.run(feeds)
 
 
-def test_a_pytorch_tensor_is_described_once_until_it_changes(cuda_target, driver, monkeypatch):
+def test_a_pytorch_tensor_is_described_once_until_it_changes(stream_target, driver, monkeypatch):
     class Tensor:
         is_cuda, requires_grad, contiguous, described = True, False, True, 0
 
@@ -192,7 +198,7 @@ def test_a_pytorch_tensor_is_described_once_until_it_changes(cuda_target, driver
             return self.array.__cuda_array_interface__ | own
 
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor))
-    model, x = mlfc.load(mlfc.build(MODEL, target=cuda_target)), Tensor(FEEDS["x"])
+    model, x = mlfc.load(mlfc.build(MODEL, target=stream_target)), Tensor(FEEDS["x"])
     for _ in range(3):
         assert_same(model.run(FEEDS | {"x": x}), EXPECTED)
     assert x.described == 1
@@ -241,8 +247,8 @@ def test_an_interrupted_run_leaves_no_failure_behind(double, monkeypatch):
 
 
 @pytest.mark.parametrize("waits", [True, False])
-def test_a_run_follows_the_streams_of_its_arrays(cuda_target, driver, stream, waits):
-    model, feeds = mlfc.load(mlfc.build(MODEL, target=cuda_target)), {}
+def test_a_run_follows_the_streams_of_its_arrays(stream_target, driver, stream, waits):
+    model, feeds = mlfc.load(mlfc.build(MODEL, target=stream_target)), {}
     for name, array in FEEDS.items():
         producer = driver.handle("cuStreamCreate", 1)
         feeds[name] = CudaArray(np.zeros_like(array), stream=producer)
@@ -286,8 +292,8 @@ def test_a_failure_on_a_stream_is_reported_once_by_the_next_call(load, driver, s
         assert_same(fetched(outputs), EXPECTED)
 
 
-def test_a_failure_that_nobody_asked_for_is_told_at_the_end(cuda_target, stream, tmp_path):
-    library = mlfc.build(MODEL, target=cuda_target)
+def test_a_failure_that_nobody_asked_for_is_told_at_the_end(stream_target, stream, tmp_path):
+    library = mlfc.build(MODEL, target=stream_target)
     models, inputs = [mlfc.load(library), CHost(library, tmp_path)], on_device(FEEDS | BAD_AT)
     for number in range(2):
         models[number].run(inputs, outputs=room_for(EXPECTED), stream=stream)
@@ -297,6 +303,7 @@ def test_a_failure_that_nobody_asked_for_is_told_at_the_end(cuda_target, stream,
         models.clear()
 
 
+@pytest.mark.parametrize("stream_target", CUDA, indirect=True)
 def test_a_run_joins_the_callers_graph(load, driver, stream):
     model, inputs, outputs = load(MODEL), room_for(FEEDS), room_for(EXPECTED)
     model.run(FEEDS)
@@ -316,8 +323,8 @@ def test_a_run_joins_the_callers_graph(load, driver, stream):
     assert_same(fetched(outputs), EXPECTED)
 
 
-def test_the_forms_of_a_stream(cuda_target, driver, stream):
-    model, inputs = mlfc.load(mlfc.build(MODEL, target=cuda_target)), on_device(FEEDS)
+def test_the_forms_of_a_stream(stream_target, driver, stream):
+    model, inputs = mlfc.load(mlfc.build(MODEL, target=stream_target)), on_device(FEEDS)
     forms = {"cuda_stream": stream}, {"ptr": stream}, {"__cuda_stream__": lambda: (0, stream)}
     for form in np.uint64(stream), *(SimpleNamespace(**x) for x in forms):
         outputs = model.run(inputs, outputs=room_for(EXPECTED), stream=form)
@@ -330,14 +337,14 @@ def test_the_forms_of_a_stream(cuda_target, driver, stream):
         model.run(inputs | {"x": FEEDS["x"]}, outputs=outputs, stream=stream)
     with pytest.raises(InputError, match="outputs= lacks"):
         model.run(inputs, stream=stream)
-    with pytest.raises(InputError, match="only a CUDA model"):
+    with pytest.raises(InputError, match="only a CUDA or ROCm model"):
         mlfc.load(mlfc.build(MODEL)).run(FEEDS, stream=stream)
 
 
-def test_c_refuses_unfit_device_pointers(cuda_target, stream, tmp_path):
-    model, inputs = CHost(mlfc.build(MODEL, target=cuda_target), tmp_path), on_device(FEEDS)
+def test_c_refuses_unfit_device_pointers(stream_target, stream, tmp_path):
+    model, inputs = CHost(mlfc.build(MODEL, target=stream_target), tmp_path), on_device(FEEDS)
     for message, output in {
-        "is not CUDA memory": np.zeros(64, np.float32),
+        "is not (CUDA|ROCm) memory": np.zeros(64, np.float32),
         "is not aligned": SimpleNamespace(address=CudaArray(normal(64)).address + 4),
         "overlaps": inputs["x"],
     }.items():
@@ -370,8 +377,8 @@ def test_sizes_on_a_stream(load, stream):
         assert_same(starts, expected)
 
 
-def test_device_arrays_of_sizes_that_vary(cuda_target, driver):
-    model = mlfc.load(mlfc.build(SIZED, target=cuda_target, dims=DIMS))
+def test_device_arrays_of_sizes_that_vary(stream_target, driver):
+    model = mlfc.load(mlfc.build(SIZED, target=stream_target, dims=DIMS))
     rows, places = expected = reference(SIZED, SIZED_FEEDS)
     inputs, outputs = on_device(SIZED_FEEDS), largest(model)
     assert_same(model.run(inputs), expected)
@@ -393,8 +400,8 @@ def test_device_arrays_of_sizes_that_vary(cuda_target, driver):
     assert [x.shape for x in model.run(empty).values()] == [(0, 8), (2, 0)]
 
 
-def test_c_refuses_a_size_out_of_range(cuda_target, stream, tmp_path):
-    model = CHost(mlfc.build(SIZED, target=cuda_target, dims=DIMS), tmp_path)
+def test_c_refuses_a_size_out_of_range(stream_target, stream, tmp_path):
+    model = CHost(mlfc.build(SIZED, target=stream_target, dims=DIMS), tmp_path)
     for size in -1, 401:
         with pytest.raises(InputError):
             model.run(SIZED_FEEDS, sizes={"n": size})
@@ -432,23 +439,26 @@ def test_both_hosts_make_the_same_calls(double, model, feeds, options, monkeypat
 
 
 _RESET = """
-import ctypes, gc, sys
+import gc, sys
 from pathlib import Path
 import mlfc
-from mlfc.runtime.gpu import cuda
+from mlfc.runtime.gpu import cuda, rocm
 from tests.models import assert_same
+from tests.runtime.gpu import double
 from tests.runtime.gpu.c_host import CHost
 from tests.runtime.gpu.double import CudaArray
 from tests.runtime.gpu.test_streams import EXPECTED, FEEDS, MODEL
 
-library, driver = mlfc.build(MODEL, target=sys.argv[1]), cuda.driver()
+double.platform = rocm if sys.argv[1].startswith("rocm") else cuda
+library, driver = mlfc.build(MODEL, target=sys.argv[1]), double.driver_in_use()
+reset = "hipDeviceReset" if double.platform is rocm else "cuDevicePrimaryCtxReset_v2"
 models, dropped = [mlfc.load(library), CHost(library, Path(sys.argv[2]))], mlfc.load(library)
 for is_current in False, True:
-    if is_current:
+    if is_current and double.platform is cuda:
         driver("cuCtxPushCurrent_v2", driver.primary_context)
     for model in models:
         assert_same(model.run(FEEDS), EXPECTED)
-        assert not ctypes.CDLL(cuda.LIBRARY).cuDevicePrimaryCtxReset_v2(0)
+        assert not driver.library[reset](0)
         assert_same(model.run(FEEDS), EXPECTED)
 # New memory may have the addresses that a model had before.
 array = CudaArray(FEEDS["x"])
@@ -458,10 +468,10 @@ assert (array.get() == FEEDS["x"]).all()
 """
 
 
-def test_a_model_outlives_a_reset_of_the_device(cuda_target, tmp_path):
+def test_a_model_outlives_a_reset_of_the_device(stream_target, tmp_path):
     """In a process of its own, since the reset takes every other test's memory too."""
-    mlfc.build(MODEL, target=cuda_target)  # The double gets its kernels.
-    subprocess.run([sys.executable, "-c", _RESET, cuda_target, tmp_path], check=True)
+    mlfc.build(MODEL, target=stream_target)  # The double gets its kernels.
+    subprocess.run([sys.executable, "-c", _RESET, stream_target, tmp_path], check=True)
 
 
 def test_a_reset_follows_the_runs_on_a_stream_and_reports_their_failure(load, stream):

@@ -25,7 +25,7 @@ int32_t mlfc_gpu_run(mlfc_gpu_model* model, void* const* inputs, void* const* ou
 int32_t mlfc_gpu_run_with_sizes(mlfc_gpu_model* model, void* const* inputs, void* const* outputs,
                                 int64_t* sizes);
 
-/* On CUDA alone: puts a run on `stream`, a CUstream or a cudaStream_t, and does not wait. The buffers
+/* On CUDA: puts a run on `stream`, a CUstream or a cudaStream_t, and does not wait. The buffers
  * are in device memory, aligned to 16 bytes. `sizes` is NULL if none vary. If an earlier such run is
  * found to have failed a check, this and mlfc_gpu_run start nothing, and return its status. */
 int32_t mlfc_cuda_enqueue(mlfc_gpu_model* model, void* const* inputs, void* const* outputs,
@@ -34,6 +34,11 @@ int32_t mlfc_cuda_enqueue(mlfc_gpu_model* model, void* const* inputs, void* cons
 /* Waits for those runs. Returns 0, the status of a check that one of them failed, or -1. Unless
  * `sizes` is NULL, it gets those that the last run set. */
 int32_t mlfc_cuda_synchronize(mlfc_gpu_model* model, int64_t* sizes);
+
+/* The same two on ROCm, where `stream` is a hipStream_t that is not being captured. */
+int32_t mlfc_rocm_enqueue(mlfc_gpu_model* model, void* const* inputs, void* const* outputs,
+                          const int64_t* sizes, void* stream);
+int32_t mlfc_rocm_synchronize(mlfc_gpu_model* model, int64_t* sizes);
 
 /* Gives the model's state its first value, after any runs on a stream. Returns 0, -1, or the status
  * of a check that one of those failed. */
@@ -107,7 +112,7 @@ typedef struct {
   void (*close)(mlfc_gpu_model* model);
 } mlfc_gpu_driver;
 
-extern const mlfc_gpu_driver mlfc_cuda_driver, mlfc_opencl_driver;
+extern const mlfc_gpu_driver mlfc_cuda_driver, mlfc_rocm_driver, mlfc_opencl_driver;
 
 struct mlfc_gpu_model {
   const mlfc_gpu_driver* driver;
