@@ -13,7 +13,7 @@ from mlfc.codegen.gpu.source import (
     kernel_source,
 )
 from mlfc.mlf.device import BUFFER_ALIGNMENT, DeviceKernel, Launch
-from mlfc.runtime.gpu import cuda
+from mlfc.runtime.gpu import cuda, rocm
 from mlfc.target import parse_target
 from mlfc.testing import device_enabled
 from mlfc.tir.indexing import round_up
@@ -91,11 +91,18 @@ def run_on_opencl(functions, arrays, target="opencl"):
 
 
 def run_on_cuda(cases, target):
-    """The outputs of each pair of a schedule and its inputs. All compile together."""
+    """The outputs of each pair of a schedule and its inputs, on CUDA or HIP, compiled together."""
     given = [lower(schedule, f"kernel{n}") for n, (schedule, _) in enumerate(cases)]
     functions, source = for_device(given, target)
-    images = compilers.compile_cuda(source, parse_target(target).option("arch"))
-    driver = cuda.driver()
+    if mcpu := parse_target(target).option("mcpu"):
+        images, driver, kind = (
+            compilers.compile_hip(source, mcpu)[:1],
+            rocm.driver(),
+            rocm.HipSession,
+        )
+    else:
+        images = compilers.compile_cuda(source, parse_target(target).option("arch"))
+        driver, kind = cuda.driver(), cuda.CudaSession
     shared = [dynamic_shared_bytes(x, parse_target(target)) for x in functions]
     kernels = [
         DeviceKernel(x.name, x.name, x.launch.grid, x.launch.block, 0, size)
@@ -105,7 +112,7 @@ def run_on_cuda(cases, target):
     room = [np.cumsum([0, *(round_up(x.nbytes, 16) for x in params)]).tolist() for params in lists]
     results, size = [], max(starts[-1] for starts in room)
     with driver.within(context := driver.primary_context):
-        session = cuda.CudaSession(driver, context, images, kernels, size)
+        session = kind(driver, context, images, kernels, size)
         for n, (schedule, arrays) in enumerate(cases):
             arrays, offsets = (
                 with_packings(schedule, arrays),

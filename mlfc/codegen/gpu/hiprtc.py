@@ -36,13 +36,18 @@ class CodeObject(NamedTuple):
     assembly: str
 
 
+def find_library() -> str:
+    """The file of the first hiprtc that loads. Raises `UnsupportedError` if none does."""
+    return _find(*rocm_libraries("hiprtc"))
+
+
 def hiprtc_version() -> str | None:
     """What tells the library that is found from any other, or None if there is none.
 
     `hiprtcVersion` gives 9.0 in every release, but the file's name has the true one.
     """
     try:
-        path = Path(_find(*rocm_libraries("hiprtc")))
+        path = Path(find_library())
         status = path.stat()
     except (UnsupportedError, OSError):
         return None
@@ -51,7 +56,7 @@ def hiprtc_version() -> str | None:
 
 def compile_hip(source: str, mcpu: str, *, with_assembly: bool = False) -> CodeObject:
     """The source, compiled for the processor `mcpu`."""
-    library = _find(*rocm_libraries("hiprtc"))
+    library = find_library()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "kernels.hip").write_text(source)

@@ -34,8 +34,8 @@ class CudaSession(StreamSession[CudaDriver, CudaKernels]):
     def _find_kernels(self, module: int, kernels: Sequence[DeviceKernel]) -> CudaKernels:
         return CudaKernels(self._driver, module, kernels)
 
-    def _reaches(self, address: int) -> bool:
-        owner = self._driver.handle("cuPointerGetAttribute", _POINTER_CONTEXT, address)
+    def _reaches(self, address: int) -> bool | None:
+        owner = self._driver.pointer_attribute(_POINTER_CONTEXT, address)
         # A pool's memory belongs to a device, and to no context.
         return owner == self.context if owner else self._is_on_device(address)
 

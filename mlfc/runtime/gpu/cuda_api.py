@@ -7,7 +7,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 from mlfc.errors import OptionError
 from mlfc.runtime.gpu.device import DriverError
-from mlfc.runtime.gpu.driver_api import OUT_OF_MEMORY, SHARED, Driver, Signatures
+from mlfc.runtime.gpu.driver_api import NO_SUCH_THING, OUT_OF_MEMORY, SHARED, Driver, Signatures
 from mlfc.target import parse_target
 
 MAX_SHARED_BYTES = 97
@@ -43,7 +43,6 @@ _REMEDIES = {
     **dict.fromkeys((900, 906), "load the model before a capture, and in one give run its stream="),
     **dict.fromkeys(_STICKY, "CUDA cannot recover from this; restart the process"),
 }
-_NO_CONTEXT = 1, 201, 709
 _CAPABILITY = 75, 76
 _ATTRIBUTES = {
     "max_threads": 1,
@@ -91,7 +90,7 @@ class CudaDriver(Driver):
 
     def context_id(self, context: int | None = None) -> int | None:
         status = self._entries["cuCtxGetId"](context, byref(result := c_uint64()))
-        if status and status not in _NO_CONTEXT:
+        if status and status not in NO_SUCH_THING:
             raise self._error("cuCtxGetId", status)
         return None if status else result.value
 

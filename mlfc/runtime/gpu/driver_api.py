@@ -55,6 +55,8 @@ SHARED: Mapping[str, tuple[str, tuple[type, ...]]] = {
 
 POINTER_DEVICE = 9
 """The attribute of a pointer that gives its device's ordinal."""
+NO_SUCH_THING = 1, 201, 709
+"""What is said of an address or a context that does not exist, or no longer does."""
 OUT_OF_MEMORY = {2: "free some of the GPU's memory, or compile for a smaller batch"}
 """The remedy, by its status."""
 
@@ -104,6 +106,13 @@ class Driver(ABC):
     def number(self, name: str, *args: object) -> int:
         self(name, byref(result := c_int()), *args)
         return result.value
+
+    def pointer_attribute(self, key: int, address: int) -> int | None:
+        """None if no device has the address."""
+        status = self._entries["cuPointerGetAttribute"](byref(result := c_uint64()), key, address)
+        if status and status not in NO_SUCH_THING:
+            raise self._error("cuPointerGetAttribute", status)
+        return None if status else result.value
 
     def devices(self) -> list[DeviceInfo]:
         """Every device that it finds, in its order."""

@@ -30,7 +30,6 @@ _ATTRIBUTES = {
     "compute_units": 63,
 }
 POINTER_BUFFER_ID = 7
-INVALID_VALUE = 1
 WRONG_IMAGE = 200, 209, 303
 """What one release or another says of a code object for another processor."""
 _REMEDIES = {
@@ -110,11 +109,7 @@ class HipDriver(Driver):
 
     def _buffer_id(self, address: int) -> int | None:
         """No later allocation has the same, even at the same address."""
-        query = self._entries["cuPointerGetAttribute"]
-        status = query(byref(result := c_uint64()), POINTER_BUFFER_ID, address)
-        if status and status != INVALID_VALUE:
-            raise self._error("cuPointerGetAttribute", status)
-        return None if status else result.value
+        return self.pointer_attribute(POINTER_BUFFER_ID, address)
 
     @property
     def primary_context(self) -> int:

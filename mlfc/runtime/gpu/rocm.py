@@ -63,7 +63,7 @@ class HipSession(StreamSession[HipDriver, Kernels]):
     def _find_kernels(self, module: int, kernels: Sequence[DeviceKernel]) -> Kernels:
         return _HipKernels(self._driver, module, kernels)
 
-    def _reaches(self, address: int) -> bool:
+    def _reaches(self, address: int) -> bool | None:
         return self._is_on_device(address)
 
     def _record(self, event: int, stream: int, external: bool) -> None:

@@ -63,8 +63,8 @@ class StreamSession(ABC, Generic[_D, _K]):
     def _find_kernels(self, module: int, kernels: Sequence[DeviceKernel]) -> _K: ...
 
     @abstractmethod
-    def _reaches(self, address: int) -> bool:
-        """Whether memory is the context's. Raises `DriverError` if it is no device's."""
+    def _reaches(self, address: int) -> bool | None:
+        """Whether memory is the context's, or None if it is no device's."""
 
     @abstractmethod
     def _record(self, event: int, stream: int, external: bool) -> None: ...
@@ -103,18 +103,16 @@ class StreamSession(ABC, Generic[_D, _K]):
         """
         platform, context = self.words_for
         for array in arrays:
-            try:
-                reaches = self._reaches(array.address)
-            except DriverError:
-                message = f"{array.label} is not in {platform} memory; pass a live array"
-                raise InputError(message) from None
+            if (reaches := self._reaches(array.address)) is None:
+                raise InputError(f"{array.label} is not in {platform} memory; pass a live array")
             if not reaches:
                 raise InputError(
                     f"{array.label} belongs to another {platform} {context}; make that one current"
                 )
 
-    def _is_on_device(self, address: int) -> bool:
-        ordinal = self._driver.number("cuPointerGetAttribute", POINTER_DEVICE, address)
+    def _is_on_device(self, address: int) -> bool | None:
+        if (ordinal := self._driver.pointer_attribute(POINTER_DEVICE, address)) is None:
+            return None
         return self._driver.number("cuDeviceGet", ordinal) == self.device
 
     def follow(self, streams: Sequence[int]) -> None:

@@ -169,7 +169,7 @@ int execute(Launch launch) {
   auto& [thread, state, context, name, max_shared] = launch.function;
   bool agreed =
       threads::run(thread, *state, launch.args.data(), launch.grid, launch.block, launch.shared);
-  return agreed ? OK : LAUNCH_FAILED;
+  return agreed ? (int)OK : LAUNCH_FAILED;
 }
 
 int enter(const char* name) {

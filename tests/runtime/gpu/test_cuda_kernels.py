@@ -1,4 +1,4 @@
-"""CUDA kernels compute what is defined, and suit the toolkit's own assembler and header."""
+"""CUDA and HIP kernels compute what is defined. CUDA's suit its own assembler and header."""
 
 import subprocess
 from pathlib import Path
@@ -17,18 +17,18 @@ from tests.tuning.sketches.test_gpu_sketches import KERNELS, assert_close, sampl
 pytestmark = pytest.mark.slow
 
 
-def test_primitives(cuda_target):
+def test_primitives(stream_target):
     cases = list(map(all_primitives, SOME_TYPES))
-    results = run_on_cuda([case[:2] for case in cases], cuda_target)
+    results = run_on_cuda([case[:2] for case in cases], stream_target)
     for outputs, (_, _, expected) in zip(results, cases, strict=True):
         for result, (name, wanted) in zip(outputs, expected, strict=True):
             assert_same(name, result, wanted)
 
 
-def test_candidates_of_every_sketch(cuda_target):
-    tasks = [task for build in KERNELS.values() for task in tasks_of(build, cuda_target)]
+def test_candidates_of_every_sketch(stream_target):
+    tasks = [task for build in KERNELS.values() for task in tasks_of(build, stream_target)]
     drawn = [(x, *rest) for task, *rest in tasks for x in sample(task, 6 if FULL else 1)]
-    results = run_on_cuda([case[:2] for case in drawn], cuda_target)
+    results = run_on_cuda([case[:2] for case in drawn], stream_target)
     for outputs, (_, _, expected) in zip(results, drawn, strict=True):
         assert_close(outputs, expected)
 

@@ -64,8 +64,8 @@ def test_the_tiny_models(shared, target, name, dtype):
 
 
 @pytest.mark.parametrize("name", sample(case_names(), 16))
-def test_a_node_case_on_cuda(cuda_target, name):
-    outcome = run_case(name, cuda_target)
+def test_a_node_case(stream_target, name):
+    outcome = run_case(name, stream_target)
     if outcome.status == REFUSED:
         assert run_case(name, "llvm").status == REFUSED, outcome.detail
     else:
