@@ -5,8 +5,8 @@ import os
 _SUFFIXES = (".7", ".6"), ("",)
 """A name with no version may be of any release, even a distribution's old one, so it comes last."""
 INSTALL = (
-    "install ROCm 6 or later, or conda-forge's hip-runtime-amd, and set ROCM_PATH to its folder "
-    "if that is not /opt/rocm"
+    "install ROCm 6 or later, or conda-forge's hip-runtime-amd 6.3, and set ROCM_PATH to its "
+    "folder if that is not /opt/rocm"
 )
 """The remedy where a library is missing."""
 

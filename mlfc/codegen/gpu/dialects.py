@@ -128,6 +128,7 @@ _HIP = replace(
 #include <stdint.h>
 #endif
 
+{amdgcn.OPAQUE}
 {_COPY}""",
     kernel='extern "C" __global__ void __launch_bounds__({threads}) {name}',
     functions=amdgcn.FUNCTIONS,

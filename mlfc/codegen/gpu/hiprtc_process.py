@@ -29,15 +29,15 @@ def _loaded(stem: str) -> str | None:
 
 
 def _find(*candidates: str) -> dict[str, Any]:
-    reason = "libhiprtc.so is not found"
     for candidate in candidates:
         try:
             ctypes.CDLL(candidate)
         except OSError as error:
-            reason = str(error) if os.path.isabs(candidate) else reason
+            if os.path.isabs(candidate):
+                return {"error": str(error)}
         else:
             return {"path": _loaded("libhiprtc") or candidate}
-    return {"error": reason}
+    return {"error": "libhiprtc.so is not found"}
 
 
 def _processors() -> list[str]:

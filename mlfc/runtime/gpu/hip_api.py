@@ -8,7 +8,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_char, c_char_p, c_int, c_uint64, c_void_p
 
 from mlfc.runtime.gpu.device import DriverError, refuse_fork
@@ -54,14 +54,19 @@ class Properties(ctypes.Structure):
 
 def _open(candidates: Sequence[str]) -> ctypes.CDLL:
     """One that the process already has, such as PyTorch's, alone knows its arrays and streams."""
-    reason = "libamdhip64.so is not found"
-    for mode in os.RTLD_NOLOAD, os.RTLD_LOCAL:
-        for candidate in candidates:
-            try:
-                return ctypes.CDLL(candidate, mode)
-            except OSError as error:
-                reason = str(error) if os.path.isabs(candidate) and not mode else reason
-    raise DriverError(f"the HIP runtime is not installed ({reason}); {INSTALL}")
+    for candidate in candidates:
+        with suppress(OSError):
+            return ctypes.CDLL(candidate, os.RTLD_NOLOAD)
+    for candidate in candidates:
+        try:
+            return ctypes.CDLL(candidate)
+        except OSError as error:
+            if os.path.isabs(candidate):
+                raise DriverError(
+                    f"the HIP runtime does not load ({error}); put {os.path.dirname(candidate)} "
+                    "in LD_LIBRARY_PATH, or install it again"
+                ) from None
+    raise DriverError(f"the HIP runtime is not installed (libamdhip64.so is not found); {INSTALL}")
 
 
 class HipDriver(Driver):

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from mlfc.tir.dtype import FLOAT32
-from mlfc.tir.expr import Expr, call
+from mlfc.tir.dtype import FLOAT32, INT32
+from mlfc.tir.expr import Expr, Load, Op, call
 from mlfc.tir.instructions.intrinsics import intrinsic
 from mlfc.tir.primitives import LIBRARY_FUNCTIONS
 
@@ -35,6 +35,15 @@ for _kind in ("cuda", "rocm"):
     intrinsic("fma", _kind)(partial(_of_floats, "fmaf", "fma"))
 # Unlike `*`, these are never fused with an addition, whatever options the compiler is given.
 intrinsic("mul", "cuda")(partial(_of_floats, "__fmul_rn", "__dmul_rn"))
+
+
+@intrinsic("add", "rocm")
+def _accumulate(total: Expr, term: Expr) -> Expr | None:
+    """LLVM would regroup a tile's sums of integers, and spill the products that then wait."""
+    match total, term:
+        case Load(), Op("mul", (a, b)) if total.dtype == INT32:
+            return call("multiply_add", INT32, a, b, total)
+    return None
 
 
 def _in_float32(name: str, *args: Expr) -> Expr | None:

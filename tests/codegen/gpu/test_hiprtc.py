@@ -15,13 +15,14 @@ from mlfc.target import parse_target
 from mlfc.tir.dtype import FLOAT16, FLOAT32, FLOAT64
 from mlfc.tir.expr import cast, op
 from mlfc.tir.lowering.lower import lower
-from mlfc.tuning.sketches.default import default_schedule
+from mlfc.tir.scheduling.block_tiles import BlockTiling
+from mlfc.tuning.sketches.default import default_schedule, sketch_for
 from tests.codegen.gpu.test_gpu_source import elementwise
 from tests.gpu_kernels import for_device
 from tests.hip_kernels import beyond_registers, kernels_in, require_hiprtc
 from tests.models import Net, normal
 from tests.sampling import SEED, sample
-from tests.tuning.sketches.test_gpu_sketches import LAYERS, large
+from tests.tuning.sketches.test_gpu_sketches import LAYERS, large, octets
 
 SOURCE = 'extern "C" __global__ void twice(float* x) { x[threadIdx.x] *= 2; }'
 WAVEFRONTS = {"gfx90a": 64, "gfx1100": 32}
@@ -149,6 +150,17 @@ def test_default_tiles_stay_in_registers(compiler, mcpu):
         (x.launch.block, WAVEFRONTS[mcpu]) for x in compiled
     ]
     assert parse_target(target).machine.gpu.warp_size == WAVEFRONTS[mcpu]
+
+
+def test_a_tile_of_integers_stays_in_registers(compiler):
+    def product(net):
+        data = net.input(octets(128, 384, dtype=np.uint8))
+        net.MatMulInteger(data, octets(384, 1536))
+
+    (task,) = large(product, target := "rocm -mcpu=gfx1100")
+    schedule = sketch_for(task).schedule(BlockTiling(8, 8, 4, 8, 4, 32)._asdict())
+    source = for_device([lower(schedule, "kernel")], target)[1]
+    assert beyond_registers(compile_hip(source, "gfx1100").image) == {}
 
 
 def test_a_spill_would_be_noticed(compiler):

@@ -42,14 +42,14 @@ EXPECTED = reference(MODEL, FEEDS)
 OUT_OF_RANGE = {**FEEDS, "rows": i64(3, 1 << 40)}
 
 
-def c_program(folder, target, executor="aot", compiler="gcc", model=MODEL, **options):
+def c_program(folder, target, executor="aot", compiler="gcc", model=MODEL, flags=(), **options):
     library = mlfc.build(model, target=target, executor=executor, **options)
     module = library.module
     unpack(folder, library)
     sizes = ", ".join(str(x.nbytes) for x in (*module.inputs, *module.outputs))
     (folder / "sizes.h").write_text(f"#define SIZES {sizes}\n#define INPUTS {len(module.inputs)}\n")
     # The address sanitizer cannot follow the double's fibers.
-    flags = [f"-D{executor.upper()}", "-pedantic", "-Wl,--no-as-needed", "-ldl"]
+    flags = [*flags, f"-D{executor.upper()}", "-pedantic", "-Wl,--no-as-needed", "-ldl"]
     flags += ["-fsanitize=undefined", SANITIZED[1]] if compiler == "gcc" else []
     main = Path(__file__).with_name("main.c")
     return Driver(module, link(folder, main, *flags, compiler=compiler))

@@ -17,12 +17,10 @@ import mlfc
 from mlfc.errors import ArchiveError, InputError, UnsupportedError
 from mlfc.runtime.gpu import hip_api, rocm
 from mlfc.tuning import Database, LocalRunner
-from tests.c_programs import Driver, link
 from tests.hip_kernels import beyond_registers
 from tests.models import assert_same, reference
 from tests.runtime.gpu import test_models
 from tests.runtime.gpu.c_host import CHost
-from tests.runtime.gpu.double import HERE
 from tests.runtime.gpu.test_host import EXPECTED, FEEDS, MODEL, c_program
 from tests.runtime.gpu.test_streams import captured, fetched, on_device, room_for, traced
 from tests.runtime.gpu.test_tuning import NET, job_for
@@ -158,14 +156,18 @@ def test_both_hosts_make_the_same_calls_and_refuse_a_capture(hip_double, monkeyp
 
 
 def test_both_hosts_find_the_runtime_or_say_that_it_is_missing(hip_double, monkeypatch, tmp_path):
-    library, program = mlfc.build(MODEL, target=TARGET), c_program(tmp_path, TARGET)
-    monkeypatch.setattr(rocm, "rocm_libraries", lambda _: ["libnone.so"])
-    with pytest.raises(ArchiveError, match=r"the HIP runtime is not installed .*ROCM_PATH"):
-        mlfc.load(library)
+    library = mlfc.build(MODEL, target=TARGET)
+    for found, message in {
+        "libnone.so": "is not installed .*ROCM_PATH",
+        __file__: "does not load .*ELF header.*LD_LIBRARY_PATH",
+        "libm.so.6": "lacks hipInit; install ROCm 6",
+    }.items():
+        monkeypatch.setattr(rocm, "rocm_libraries", lambda _, x=found: [x])
+        with pytest.raises(ArchiveError, match=f"the HIP runtime {message}"):
+            mlfc.load(library)
     # So that no runtime of this machine comes first, the program sees only the folder.
     (tmp_path / "only.c").write_text(_ONLY_IN % tmp_path)
-    flags = "-DAOT", "only.c", "-Wl,--wrap=dlopen,--no-as-needed", "-ldl"
-    program = Driver(library.module, link(tmp_path, HERE / "main.c", *flags))
+    program = c_program(tmp_path, TARGET, flags=["only.c", "-Wl,--wrap=dlopen"])
     for variable in "ROCM_PATH", "CONDA_PREFIX":
         assert b"cannot load the HIP runtime" in program.start(FEEDS).stderr
         (tmp_path / variable / "lib").mkdir(parents=True)
