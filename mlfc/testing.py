@@ -15,7 +15,7 @@ from mlfc.errors import OptionError
 __all__ = ["device_enabled", "enabled_devices", "requires_gpu", "uses_gpu"]
 
 _VARIABLE = "MLFC_TEST_DEVICES"
-_GPUS = ("cuda", "opencl", "rocm")
+_GPUS = ("cuda", "opencl", "rocm", "vulkan")
 _DEVICES = ("llvm", "c", *_GPUS)
 _PROBE_SECONDS = 60
 

@@ -1,5 +1,6 @@
 """Fixtures and settings common to the whole suite."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,7 @@ pytest_plugins = ["pytester"]
 verify.every_step = True
 # Tests replace parts of the compiler, which no key would notice. Those of the cache turn it on.
 os.environ["MLFC_CACHE"] = "off"
+os.environ["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"
 
 # Derandomised, so that a failure is the commit's fault; no deadlines, since examples compile code.
 hypothesis.settings.register_profile(
@@ -34,3 +36,13 @@ def shared():
     if not folder.is_dir():
         unavailable("the reference data in ../shared is not there")
     return folder
+
+
+@pytest.fixture
+def validated(capfd):
+    """Fails the test if Vulkan's validation layer, which prints its findings, has any."""
+    if not any(Path("/usr/share/vulkan").glob("*/VkLayer_khronos_validation.json")):
+        unavailable("Vulkan's validation layer is not installed")
+    yield
+    gc.collect(1)
+    assert "Validation" not in (printed := capfd.readouterr().out), printed

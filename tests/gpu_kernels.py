@@ -6,8 +6,8 @@ import importlib
 import numpy as np
 
 from mlfc.codegen.gpu import compilers
+from mlfc.codegen.gpu.passes import device_passes
 from mlfc.codegen.gpu.source import (
-    device_passes,
     device_source,
     dynamic_shared_bytes,
     kernel_source,

@@ -30,7 +30,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```|(?<=\n\n)((?: {4}[^\n]*\n)+)", re.MULTILINE | re.DOTALL)
 C_FILE = re.compile(r"/\* (\S+\.c) \*/")
 ELSEWHERE = re.compile(
-    r"--cluster|--probe|cuda|opencl|rocm|mlfc devices|tokenizers|torch|@onnx_op|@pytest"
+    r"--cluster|--probe|cuda|opencl|rocm|vulkan|mlfc devices|tokenizers|torch|@onnx_op|@pytest"
 )
 """What needs a device, the network or another program around it. Only its syntax is checked."""
 

@@ -42,7 +42,7 @@ MAY_IMPORT = {
 }
 """Any but `tir` may also import `errors` and `support`."""
 SUBFOLDERS = {
-    "tir": "analysis instructions scheduling lowering passes",
+    "tir": "analysis instructions routines scheduling lowering passes",
     "relay_ir": "tensors passes quantization fusion",
     "frontend": "common onnx tflite",
     "codegen": "memory executors c llvm gpu",

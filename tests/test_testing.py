@@ -31,7 +31,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses LD_LIBRARY
 
 @pytest.fixture
 def run(pytester, monkeypatch, tmp_path):
-    """Runs SUITE on a machine with no C compiler, no OpenCL, and the given CUDA driver."""
+    """Runs SUITE with no C compiler, no OpenCL or Vulkan, and the given CUDA driver."""
 
     def run(*options, devices=None, gpus=0, init="return 0;"):
         source = (
@@ -43,6 +43,7 @@ def run(pytester, monkeypatch, tmp_path):
         subprocess.run(command, input=source, text=True, check=True)
         monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=":")
         monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
+        monkeypatch.setenv("VK_ICD_FILENAMES", str(tmp_path / "none.json"))
         monkeypatch.setenv("HIP_VISIBLE_DEVICES", "-1")
         monkeypatch.delenv("OCL_ICD_FILENAMES", raising=False)
         monkeypatch.setenv("CC", "no-such-compiler")

@@ -2,7 +2,7 @@
 
 Weights are seeded, so it needs no network. On CUDA, inputs and outputs stay on the device, and each
 run is waited for. Each case is prepared in a process of its own, and all those are idle while one
-is timed. With an OpenCL target mlfc's time includes the copies, and PyTorch only checks results.
+is timed. On other targets mlfc's time includes the copies, and PyTorch only checks results.
 """
 
 import argparse

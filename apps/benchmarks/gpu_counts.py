@@ -13,7 +13,8 @@ import numpy as np
 from cuda.bindings import nvrtc
 
 from mlfc.build import to_kernels
-from mlfc.codegen.gpu.source import device_passes, device_source, kernel_source
+from mlfc.codegen.gpu.passes import device_passes
+from mlfc.codegen.gpu.source import device_source, kernel_source
 from mlfc.codegen.options import settle_options
 from mlfc.frontend import Binding
 from mlfc.tir.analysis.patterns import as_contraction, iteration_count

@@ -32,6 +32,7 @@ def _list_local() -> None:
     from mlfc.boards.board import BOARDS, BoardError, require_tools
     from mlfc.runtime.gpu import cuda, opencl, rocm
     from mlfc.runtime.gpu.device import DriverError
+    from mlfc.runtime.gpu.vulkan import devices as vulkan
 
     table: list[Sequence[str]] = [_HEADINGS, _cpu_row()]
     rows = []
@@ -39,6 +40,7 @@ def _list_local() -> None:
         ("cuda", cuda.devices),
         ("rocm", rocm.devices),
         ("opencl", opencl.devices),
+        ("vulkan", vulkan.devices),
     ):
         try:
             for number, info in enumerate(find()):

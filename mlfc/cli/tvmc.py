@@ -131,7 +131,7 @@ def _implied(flag: str, value: str) -> dict[str, Any]:
 def _has_run_function(settings: Settings) -> bool:
     """Whether it has one whose form can be chosen, which a GPU's cannot."""
     kinds = {kind for x in _targets(settings) for kind, _ in split_targets(x)}
-    return settings.executor == "aot" and kinds.isdisjoint({"cuda", "rocm", "opencl"})
+    return settings.executor == "aot" and kinds.isdisjoint({"cuda", "rocm", "opencl", "vulkan"})
 
 
 def _refusal(flag: str, value: str) -> str | None:

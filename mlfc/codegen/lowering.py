@@ -16,6 +16,7 @@ from mlfc.target import Goal
 from mlfc.tir.dtype import Array
 from mlfc.tir.expr import Buffer
 from mlfc.tir.lowering.lower import arguments_of
+from mlfc.tir.passes.check_loops import LOOPS_CUT, checks_loops
 from mlfc.tir.scheduling.schedule import Schedule
 from mlfc.tir.stage import Kernel, Stage
 from mlfc.tir.text import Names
@@ -58,9 +59,9 @@ def lower_kernels(
         bound = constants.bind(call, schedule.packings)
         args = tuple(constants.use(bound[x]) for x in arguments_of(schedule))
         scratch = function.scratch and replace(function.scratch)
-        if call.fault:
-            faults[len(faults) + 1] = call.fault
-        status = len(faults) if call.fault else 0
+        if causes := [x for x in (call.fault, checks_loops(function) and LOOPS_CUT) if x]:
+            faults[len(faults) + 1] = ", or else ".join(causes)
+        status = len(faults) if causes else 0
         calls.append(ProgramCall(function, args, call.results, scratch, call.origins, status, call))
     return Program(
         graph.inputs,

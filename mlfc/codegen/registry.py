@@ -14,6 +14,7 @@ _BACKENDS: dict[str, Callable[[Options, Dump | None], Backend]] = {
     "cuda": GPUBackend,
     "rocm": GPUBackend,
     "opencl": GPUBackend,
+    "vulkan": GPUBackend,
 }
 
 

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 
-DEVICE_TYPES = {"llvm": 1, "c": 1, "cuda": 2, "opencl": 4, "rocm": 10}
+from mlfc.mlf.shaders import Shader
+
+DEVICE_TYPES = {"llvm": 1, "c": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "rocm": 10}
 """DLPack's number for the device of each kind of target."""
 
 STATUS_BYTES = 4
@@ -64,6 +66,8 @@ class DeviceCode:
     are safe after a failure. Otherwise they share one, and the host must wait for it each time."""
     state: int | None = field(default=None, metadata={"optional": True})
     """Where the module's state starts in the block, if it has one."""
+    shaders: tuple[Shader, ...] = field(default=(), metadata={"optional": True})
+    """Only on Vulkan, where each image is one kernel: that of each image."""
 
 
 def constants_member(name: str) -> str:

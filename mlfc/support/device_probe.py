@@ -55,5 +55,18 @@ def _opencl() -> str | None:
     return "no OpenCL platform has a device"
 
 
+def _vulkan() -> str | None:
+    try:
+        loader = ctypes.CDLL("libvulkan.so.1")
+    except OSError:
+        return "the Vulkan loader (libvulkan.so.1) is not installed"
+    # A VkInstanceCreateInfo that has only its type.
+    request, instance, count = (ctypes.c_uint32 * 16)(1), ctypes.c_void_p(), ctypes.c_uint32()
+    if status := loader.vkCreateInstance(request, None, ctypes.byref(instance)):
+        return f"no Vulkan driver starts (Vulkan error {status})"
+    loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), None)
+    return None if count.value else "no Vulkan driver has a device"
+
+
 if __name__ == "__main__":
-    sys.exit({"cuda": _cuda, "rocm": _rocm, "opencl": _opencl}[sys.argv[1]]())
+    sys.exit({"cuda": _cuda, "rocm": _rocm, "opencl": _opencl, "vulkan": _vulkan}[sys.argv[1]]())

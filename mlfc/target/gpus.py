@@ -15,7 +15,8 @@ LIMITS = ("max_num_threads", "max_shared_memory_per_block", "thread_warp_size")
 
 _OLDEST_ARCH = 75
 """NVRTC 13 compiles for nothing older. Its PTX also runs on every later device."""
-_OPENCL = Gpu(256, 32 * KIB, 32, 40)
+_PORTABLE = {"opencl": Gpu(256, 32 * KIB, 32, 40), "vulkan": Gpu(128, 16 * KIB, 32, 40)}
+"""For the kinds that name no processor. Vulkan's limits are the least that a device may have."""
 
 
 class _Architecture(NamedTuple):
@@ -66,7 +67,7 @@ def gpu_machine(kind: str, options: Mapping[str, str]) -> Machine:
         "cuda": lambda: _cuda(cuda_arch(options.get("arch"))),
         "rocm": lambda: amd_gpu(options["mcpu"]),
     }
-    usual = known[kind]() if kind in known else _OPENCL
+    usual = known[kind]() if kind in known else _PORTABLE[kind]
     given = usual.max_threads, usual.shared_bytes, usual.warp_size
     threads, shared, warp = (int(options.get(*pair)) for pair in zip(LIMITS, given, strict=True))
     if kind in known:

@@ -5,7 +5,7 @@ from mlfc.target.microcontrollers import scalar_machine
 from mlfc.target.parse import parse_target
 from mlfc.target.syntax import split_targets
 
-_GPUS = {"cuda": "CUDA", "rocm": "HIP", "opencl": "OpenCL"}
+_GPUS = {"cuda": "CUDA", "rocm": "HIP", "opencl": "OpenCL", "vulkan": "SPIR-V"}
 _VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2", "avx": "AVX", "sse2": "SSE", "neon": "NEON"}
 _VECTORS |= {"relaxed-simd": "relaxed SIMD", "simd128": "WebAssembly SIMD"}
 _DOT_PRODUCTS = {

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from mlfc.errors import OptionError
-from mlfc.target import amd_gpus, cpus, gpus, host
+from mlfc.target import amd_gpus, cpus, gpus, host, vulkan
 from mlfc.target.cpus import BASE_CPUS, BASE_FEATURES, CPUS, FEATURES, UNUSED_FEATURES
 from mlfc.target.microcontrollers import CORES, scalar_machine
 from mlfc.target.parts import core_of
@@ -32,6 +32,7 @@ _OPTIONS = {
     "cuda": ("arch", *gpus.LIMITS, *_LABELS),
     "rocm": ("mcpu", *gpus.LIMITS, *_LABELS),
     "opencl": (*gpus.LIMITS, *_LABELS),
+    "vulkan": (*gpus.LIMITS, *vulkan.LIMITS, *vulkan.FEATURES, *_LABELS),
 }
 # TVM's options that would change nothing in what mlfc writes.
 _IGNORED = ("libs", "opt-level", "mfloat-abi", "mabi", "system-lib", "link-params", "jit")
@@ -55,7 +56,7 @@ def parse_target(text: str | Target) -> Target:
         raise OptionError(f"the target is {text!r}; give a string such as 'llvm' or 'c'")
     kind, options = _chosen(split_targets(text))
     for key in list(options):
-        if key in _IGNORED:
+        if key in _IGNORED or (kind == "vulkan" and key in vulkan.UNUSED_OPTIONS):
             log.warning("the target option -%s has no effect in mlfc", key)
             del options[key]
         else:
@@ -66,6 +67,8 @@ def parse_target(text: str | Target) -> Target:
         options["arch"] = gpus.cuda_arch(options.get("arch"))
     if kind == "rocm":
         amd_gpus.check_options(options)
+    if kind == "vulkan":
+        vulkan.vulkan_limits(options)
     if kind != "c":
         options.setdefault("keys", f"{kind},gpu")
         return Target(kind, _canonical(options), (), gpus.gpu_machine(kind, options))
@@ -99,7 +102,8 @@ def _chosen(entries: list[Written]) -> Written:
         hint = _suggest(kind, _TARGETS, _TARGETS.__getitem__)
         raise OptionError(
             f"mlfc has no target kind {kind!r}; {hint}use 'llvm' for object code on x86-64, "
-            "Arm and WebAssembly, 'c' for C source, or 'cuda', 'rocm' or 'opencl' for a GPU"
+            "Arm and WebAssembly, 'c' for C source, or 'cuda', 'rocm', 'opencl' or 'vulkan' for "
+            "a GPU"
         )
     for other, _ in others:
         if other not in (*_OPTIONS, "cmsis-nn"):
@@ -113,7 +117,7 @@ def _chosen(entries: list[Written]) -> Written:
     if rest or first in _HOSTS or kind not in _HOSTS:
         raise OptionError(
             f"cannot compile for {', '.join(x for x, _ in entries)} together; give one target, or "
-            "one of cmsis-nn, cuda, rocm and opencl followed by the host, c or llvm"
+            "one of cmsis-nn, cuda, rocm, opencl and vulkan followed by the host, c or llvm"
         )
     if first == "cmsis-nn":
         log.warning("mlfc generates its own kernels for the core, and calls no CMSIS-NN")
@@ -149,8 +153,8 @@ def _check_option(kind: str, key: str, value: str) -> None:
             f"the target option -{key} is {value!r}; give it a value made of letters, digits "
             "and the signs . , + - _ : / ="
         )
-    number = int(value) if re.fullmatch(r"[0-9]{1,9}", value) else 0
-    if key in ("num-cores", "loop-bytes", *gpus.LIMITS) and not number:
+    number = int(value) if re.fullmatch(r"[0-9]{1,10}", value) else 0
+    if key in ("num-cores", "loop-bytes", *gpus.LIMITS, *vulkan.LIMITS) and not number:
         raise OptionError(f"-{key} is {value!r}; give a whole number from 1 up")
     if key.endswith("alignment") and number.bit_count() != 1:
         raise OptionError(f"-{key} is {value!r}; give a power of two, such as 16")

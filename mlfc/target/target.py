@@ -108,6 +108,7 @@ _TRAITS = {
     "cuda": Traits(),
     "rocm": Traits(),
     "opencl": Traits(),
+    "vulkan": Traits(),
 }
 
 

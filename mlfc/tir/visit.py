@@ -117,3 +117,17 @@ def conjunction(conditions: list[Expr]) -> Expr:
     for condition in conditions:
         result &= condition
     return result
+
+
+def rewriter(rule: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+    """A function that replaces each node by what `rule` gives for it, after its operands."""
+    done: dict[Expr, Expr] = {}
+
+    def rewritten(root: Expr) -> Expr:
+        for node in walk(root):
+            if node not in done:
+                args = tuple(done[arg] for arg in node.args)
+                done[node] = rule(node if args == node.args else node.with_args(args))
+        return done[root]
+
+    return rewritten

@@ -15,7 +15,7 @@ from tests.node_suite.faulty import FAULTS
 HERE = Path(__file__).parent
 PAGE = HERE.parents[1] / "docs" / "operators.md"
 ON_PAGE = ("llvm", "c")
-TARGETS = (*ON_PAGE, "opencl")
+TARGETS = (*ON_PAGE, "opencl", "vulkan")
 SPECIALISED = "specialised"
 
 

@@ -11,8 +11,8 @@ from tests.node_suite.expected import TARGETS, recorded, verdict
 from tests.sampling import SEED, sample
 
 EXPECTED = {target: recorded(target) for target in TARGETS}
-QUICK = {"llvm": 120, "c": 20, "opencl": 30}
-MARKS = {"opencl": [pytest.mark.uses_gpu, pytest.mark.slow]}
+QUICK = {"llvm": 120, "c": 20, "opencl": 30, "vulkan": 40}
+MARKS = dict.fromkeys(("opencl", "vulkan"), (pytest.mark.uses_gpu, pytest.mark.slow))
 
 
 @pytest.mark.parametrize(
@@ -23,9 +23,11 @@ MARKS = {"opencl": [pytest.mark.uses_gpu, pytest.mark.slow]}
         for name in sample(case_names(), QUICK[target], SEED)
     ],
 )
-def test_a_node_case(target, name):
+def test_a_node_case(target, name, request):
     if not device_enabled(target):
         pytest.skip(f"{target} is not enabled")
+    if target == "vulkan":
+        request.getfixturevalue("validated")
     outcome = run_case(name, target)
     found, expected = verdict(name, outcome), EXPECTED[target].get(name)
     assert found not in (WRONG, CRASH), outcome.detail

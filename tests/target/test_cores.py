@@ -48,7 +48,7 @@ def test_a_list_means_one_target(text, same):
         ("cmsis-nn -cpu=cortex-m4, c", "no option -cpu"),
         ("cmsis-nn -mcpu=cortex-m4, llvm", "use 'c -mcpu=cortex-m4'"),
         ("ethos-u -accelerator_config=ethos-u55-256,cmsis-nn,c", "no code for 'ethos-u'"),
-        ("vulkan, llvm", "no code for 'vulkan'"),
+        ("metal, llvm", "no code for 'metal'"),
         ("llvm, opencl", "followed by the host"),
         ("cuda, opencl, llvm", "followed by the host"),
     ],

@@ -118,7 +118,7 @@ def test_what_has_no_effect_gets_a_note(text, plain, note, caplog):
     [
         ("", "use 'llvm'"),
         (None, "give a string"),
-        ("vulkan", "no target kind 'vulkan'"),
+        ("metal", "no target kind 'metal'"),
         ("llvm haswell", "cannot read 'haswell'"),
         ("llvm -cpu=haswell", "-mcpu"),
         ("llvm -mcpu=haswel", "write 'haswell'"),

@@ -1,13 +1,12 @@
-"""Turns a program into the files of a `cuda` or `opencl` archive."""
+"""Turns a program into the files of an archive for a GPU."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mlfc.codegen.c.instructions import PRIMITIVES
 from mlfc.codegen.executors.graph import make_graph, with_graph
-from mlfc.codegen.gpu.compilers import COMPILERS, DeviceCompiler
+from mlfc.codegen.gpu.compilers import COMPILERS
 from mlfc.codegen.gpu.host import device_kernel, host_files, plan_block
-from mlfc.codegen.gpu.source import NATURAL_DIVISIONS, device_passes
+from mlfc.codegen.gpu.passes import device_passes
 from mlfc.codegen.options import Options
 from mlfc.codegen.program import KernelCode, Program
 from mlfc.codegen.protocol import Code, Dump, Executable, kernel_infos
@@ -34,14 +33,11 @@ class RefusePackedCalls(FunctionPass):
 class GPUBackend:
     """The `Backend` of every GPU. Its host code is a table of launches, not a CPU's executor."""
 
-    printable = Printable(
-        {LoopKind.SERIAL, LoopKind.BLOCK, LoopKind.THREAD},
-        {*PRIMITIVES, *NATURAL_DIVISIONS, "ramp"},
-    )
-
     def __init__(self, options: Options, dump: Dump | None = None) -> None:
         self._options = options
-        self._compiler: DeviceCompiler = COMPILERS[options.target.kind](options, dump)
+        self._compiler = COMPILERS[options.target.kind](options, dump)
+        loops = {LoopKind.SERIAL, LoopKind.BLOCK, LoopKind.THREAD}
+        self.printable = Printable(loops, self._compiler.primitives)
 
     def passes(self) -> list[Pass]:
         return [RefusePackedCalls(), *device_passes(self._options.target)]
@@ -73,9 +69,15 @@ class GPUBackend:
         constants: int,
         state: int | None,
     ) -> Code:
-        files, images = self._compiler.link(program.code.values())
+        files, images, shaders = self._compiler.link(program.code)
         device = DeviceCode(
-            self._options.target.kind, images, tuple(kernels), plan, defers_checks=True, state=state
+            self._options.target.kind,
+            images,
+            tuple(kernels),
+            plan,
+            defers_checks=True,
+            state=state,
+            shaders=shaders,
         )
-        files = {**files, **host_files(program, device, constants, self._options)}
+        files = {**files, **host_files(program, device, files, constants, self._options)}
         return Code(files, constants, device=device)

@@ -1,37 +1,25 @@
 """The device compiler of each kind of GPU: from kernels to the files of an archive."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple, Protocol
 
+from mlfc.codegen.c.instructions import PRIMITIVES
 from mlfc.codegen.gpu.hiprtc import compile_hip
 from mlfc.codegen.gpu.nvrtc import compile_cuda
+from mlfc.codegen.gpu.passes import NATURAL_DIVISIONS
+from mlfc.codegen.gpu.protocol import DeviceCompiler, DeviceFiles
 from mlfc.codegen.gpu.source import device_source, kernel_source
+from mlfc.codegen.gpu.spirv.compiler import SpirvCompiler
 from mlfc.codegen.options import Options
 from mlfc.codegen.program import KernelCode
 from mlfc.codegen.protocol import Dump
-from mlfc.mlf import Blob
 from mlfc.tir.stmt import Function
-
-
-class DeviceFiles(NamedTuple):
-    """The members that hold a module's kernels."""
-
-    files: Mapping[str, Blob]
-    images: tuple[str, ...]
-    """Those that a driver loads. The host code includes them."""
-
-
-class DeviceCompiler(Protocol):
-    """All that differs between kinds of GPU, under the one back end and its plan of launches."""
-
-    def compile_kernel(self, function: Function) -> KernelCode: ...
-
-    def link(self, kernels: Collection[KernelCode]) -> DeviceFiles: ...
 
 
 class _SourceCompiler:
     """For a dialect of C."""
+
+    primitives = frozenset({*PRIMITIVES, *NATURAL_DIVISIONS, "ramp"})
 
     def __init__(self, options: Options, dump: Dump | None) -> None:
         self._options, self._dump = options, dump
@@ -40,8 +28,8 @@ class _SourceCompiler:
     def compile_kernel(self, function: Function) -> KernelCode:
         return kernel_source(function, self._options.target)
 
-    def _source(self, member: str, kernels: Collection[KernelCode]) -> str:
-        source = device_source(kernels, self._options.target)
+    def _source(self, member: str, kernels: Mapping[Function, KernelCode]) -> str:
+        source = device_source(kernels.values(), self._options.target)
         if self._dump:
             self._dump("c", member, partial(str, source))
         return source
@@ -50,7 +38,7 @@ class _SourceCompiler:
 class OpenCLCompiler(_SourceCompiler):
     """The driver compiles the source."""
 
-    def link(self, kernels: Collection[KernelCode]) -> DeviceFiles:
+    def link(self, kernels: Mapping[Function, KernelCode]) -> DeviceFiles:
         member = f"{self._stem}.cl"
         return DeviceFiles({member: self._source(member, kernels).encode()}, (member,))
 
@@ -58,7 +46,7 @@ class OpenCLCompiler(_SourceCompiler):
 class CudaCompiler(_SourceCompiler):
     """NVRTC compiles the source to machine code, and to PTX for later GPUs."""
 
-    def link(self, kernels: Collection[KernelCode]) -> DeviceFiles:
+    def link(self, kernels: Mapping[Function, KernelCode]) -> DeviceFiles:
         member = f"codegen/cuda/src/{self._options.name}_kernels.cu"
         source = self._source(member, kernels)
         cubin, ptx = compile_cuda(source, self._options.target.option("arch") or "")
@@ -71,7 +59,7 @@ class CudaCompiler(_SourceCompiler):
 class RocmCompiler(_SourceCompiler):
     """hiprtc compiles the source to a code object, which serves one processor."""
 
-    def link(self, kernels: Collection[KernelCode]) -> DeviceFiles:
+    def link(self, kernels: Mapping[Function, KernelCode]) -> DeviceFiles:
         member, image = f"codegen/rocm/src/{self._options.name}_kernels.hip", f"{self._stem}.hsaco"
         source, mcpu = self._source(member, kernels), self._options.target.option("mcpu") or ""
         if self._dump:
@@ -84,4 +72,5 @@ COMPILERS: dict[str, Callable[[Options, Dump | None], DeviceCompiler]] = {
     "cuda": CudaCompiler,
     "rocm": RocmCompiler,
     "opencl": OpenCLCompiler,
+    "vulkan": SpirvCompiler,
 }

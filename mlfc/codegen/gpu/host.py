@@ -1,6 +1,6 @@
 """Lays a program out in one block of device memory, and prints the C that describes it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import PurePosixPath
 
@@ -24,9 +24,17 @@ from mlfc.mlf.device import (
     first_state_member,
 )
 from mlfc.mlf.module import first_state
+from mlfc.mlf.shaders import workgroups
 from mlfc.target import Target
 from mlfc.tir.indexing import round_up
 from mlfc.tir.lowering.threads import can_fail
+
+_DRIVER_FILES = {
+    "cuda": ["streams.h", "cuda.c"],
+    "rocm": ["streams.h", "rocm.c"],
+    "opencl": ["opencl.c"],
+    "vulkan": [f"vulkan{x}" for x in ("_api.h", "_device.h", "_device.c", "_launches.c", ".c")],
+}
 
 
 def device_kernel(step: ProgramCall, name: str, target: Target) -> DeviceKernel:
@@ -36,7 +44,7 @@ def device_kernel(step: ProgramCall, name: str, target: Target) -> DeviceKernel:
     # A kernel that the tuner builds on its own has no fault to name.
     status = (step.status or 1) if can_fail(step.function) else 0
     grid, block = function.launch.grid, function.launch.block
-    shared = dynamic_shared_bytes(function, target)
+    shared = 0 if target.kind == "vulkan" else dynamic_shared_bytes(function, target)
     return DeviceKernel(name, function.name, grid, block, status, shared, gpu.starts_early)
 
 
@@ -75,9 +83,13 @@ def plan_block(program: Program, options: Options) -> tuple[Plan, list[DeviceKer
 
 
 def host_files(
-    program: Program, code: DeviceCode, constants_bytes: int, options: Options
+    program: Program,
+    code: DeviceCode,
+    files: Mapping[str, Blob],
+    constants_bytes: int,
+    options: Options,
 ) -> Mapping[str, Blob]:
-    """The generated C, and the part of the runtime that it needs."""
+    """The generated C, and the part of the runtime that it needs. `files` has the images."""
     images = {f"{options.prefix}_image{n}": member for n, member in enumerate(code.images)}
     weights = {f"{options.prefix}_constants": constants_member(options.name)} if code.plan else {}
     first = first_state(state.info for state in program.states)
@@ -91,6 +103,7 @@ def host_files(
         for port, offset in placed
         for info in tensor_infos([port])
     ]
+    grids = {x.name: x.launch.grid for x in program.kernels if x.launch}
     text = render(
         "gpu.c",
         name=options.name,
@@ -98,6 +111,10 @@ def host_files(
         code=code,
         plan=code.plan,
         images=list(images),
+        shaders={
+            shader.symbol: (symbol, len(files[member]), *workgroups(grids[shader.symbol]), shader)
+            for (symbol, member), shader in zip(images.items(), code.shaders, strict=False)
+        },
         embedded={
             symbol: PurePosixPath(x).name for symbol, x in (images | weights | starts).items()
         },
@@ -109,17 +126,14 @@ def host_files(
         constants_size=constants_bytes,
         first_state_size=len(first),
     )
-    sources = ["mlfc_gpu.c", f"mlfc_{code.kind}.c", *["mlfc_gpu_graph.c"] * (not code.plan)]
+    runtime = "gpu.h", "gpu.c", *_DRIVER_FILES[code.kind], *["gpu_graph.c"] * (not code.plan)
     return {
         f"codegen/host/src/{options.file_stem}0.c": text.encode(),
         **dict.fromkeys(starts.values(), first),
-        **_runtime(
-            "include", ["mlfc_gpu.h", *["mlfc_streams.h"] * (code.kind in ("cuda", "rocm"))]
-        ),
-        **_runtime("src", sources),
+        **dict(_runtime_member(f"mlfc_{name}") for name in runtime),
     }
 
 
-def _runtime(folder: str, names: Sequence[str]) -> dict[str, Blob]:
-    origin = resources.files("mlfc.runtime.gpu") / "c"
-    return {f"runtime/{folder}/{name}": (origin / name).read_bytes() for name in names}
+def _runtime_member(name: str) -> tuple[str, Blob]:
+    data = (resources.files("mlfc.runtime.gpu") / "c" / name).read_bytes()
+    return f"runtime/{'include' if name.endswith('.h') else 'src'}/{name}", data

@@ -23,6 +23,7 @@ from mlfc.codegen.c.instructions import Text
 from mlfc.codegen.c.literals import type_of
 from mlfc.codegen.c.printer import Body, Printer
 from mlfc.codegen.gpu.dialects import DIALECTS
+from mlfc.codegen.gpu.passes import NATURAL_DIVISIONS
 from mlfc.codegen.program import KernelCode
 from mlfc.target import Target
 from mlfc.tir.dtype import INDEX, DType
@@ -30,13 +31,6 @@ from mlfc.tir.expr import Buffer, Call, Const, Expr, Load, Op, address
 from mlfc.tir.indexing import round_up
 from mlfc.tir.instructions.warp import AWAIT_LAUNCH
 from mlfc.tir.lowering.threads import SHARED_ALIGNMENT, can_fail
-from mlfc.tir.passes.device import LaunchOnOneThread, NarrowIndices, PlanDeviceScratch, VerifyLaunch
-from mlfc.tir.passes.hoist_barriers import HoistBarriers
-from mlfc.tir.passes.lower_intrinsics import LowerIntrinsics
-from mlfc.tir.passes.manager import Pass
-from mlfc.tir.passes.narrow_sizes import ClampBeforeCast
-from mlfc.tir.passes.simplify import Simplify
-from mlfc.tir.passes.split_vectors import SplitVectors
 from mlfc.tir.stmt import (
     STATUS,
     Allocate,
@@ -52,29 +46,6 @@ from mlfc.tir.stmt import (
     statements,
     written,
 )
-
-NATURAL_DIVISIONS = {"natural_div": "/", "natural_rem": "%"}
-"""Unsigned, since a device's compiler cannot tell that a thread's number is not negative."""
-
-
-def device_passes(target: Target) -> list[Pass]:
-    """The passes that prepare loop functions for the target's GPU.
-
-    They follow the generic passes, and leave every function with a `launch`.
-    """
-    gpu = target.machine.gpu
-    assert gpu
-    return [
-        LaunchOnOneThread(),
-        VerifyLaunch(gpu.max_threads, gpu.shared_bytes),
-        *[HoistBarriers()] * (target.kind == "opencl"),
-        PlanDeviceScratch(),
-        SplitVectors(),
-        Simplify(),
-        ClampBeforeCast(),
-        NarrowIndices(),
-        LowerIntrinsics((target.kind, "default"), tuple(NATURAL_DIVISIONS)),
-    ]
 
 
 def kernel_source(function: Function, target: Target) -> KernelCode:

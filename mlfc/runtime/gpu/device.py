@@ -1,11 +1,14 @@
 """What the executor needs of a GPU's driver."""
 
+import ctypes
 import os
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
-from mlfc.errors import ArchiveError
+from mlfc.errors import ArchiveError, OptionError
 from mlfc.mlf.device import STATUS_BYTES, Launch
+
+_Device = TypeVar("_Device")
 
 
 class DriverError(ArchiveError):
@@ -19,6 +22,15 @@ def refuse_fork(owner: int) -> None:
     """
     if os.getpid() != owner:
         raise DriverError("a GPU's driver does not survive fork; start the process with spawn")
+
+
+def named_device(variable: str, devices: Sequence[_Device], usual: _Device) -> _Device:
+    """The one that a variable of the environment numbers, or else the usual one."""
+    if not (choice := os.environ.get(variable)):
+        return usual
+    if choice not in map(str, range(len(devices))):
+        raise OptionError(f"{variable} is {choice!r}; give a number that `mlfc devices` lists")
+    return devices[int(choice)]
 
 
 class DeviceInfo(NamedTuple):
@@ -61,3 +73,21 @@ def first_set(words: bytes) -> int | None:
     """The number of the first status word that is not zero."""
     rest = len(words.lstrip(b"\0"))
     return (len(words) - rest) // STATUS_BYTES if rest else None
+
+
+class StatusWords:
+    """The host's copy of status words that lie in a session's block, at `offsets`."""
+
+    def __init__(self, session: Session, offsets: Sequence[int]) -> None:
+        self._copy = ctypes.create_string_buffer(STATUS_BYTES * len(offsets))
+        self._span = offsets[0] if offsets else 0, ctypes.addressof(self._copy), len(self._copy)
+        session.write(*self._span)
+
+    def first_failure(self, session: Session) -> int | None:
+        if not len(self._copy):
+            session.finish()
+        session.read(*self._span)
+        if (number := first_set(self._copy.raw)) is not None:
+            self._copy.raw = bytes(len(self._copy))
+            session.write(*self._span)
+        return number

@@ -29,6 +29,7 @@ from mlfc.runtime.gpu.plans import (
 )
 from mlfc.runtime.gpu.ports import Route, ports_of, route
 from mlfc.runtime.gpu.streams import AnySession, StreamSession
+from mlfc.runtime.gpu.vulkan.session import VulkanSession
 from mlfc.runtime.graph import member
 
 _S = TypeVar("_S", bound=Session)
@@ -116,11 +117,18 @@ class GpuExecutor:
         self._on_own_stream(work)
 
 
-class _OpenCLExecutor(GpuExecutor):
+class _QueueExecutor(GpuExecutor):
+    """For OpenCL and Vulkan. It has one session, whose queue is its own."""
+
     def __init__(self, module: Module, code: DeviceCode, plan: Plan, weights: Weights) -> None:
         super().__init__(module, code, plan)
-        source, cuts = bytes(member(module, code.images[0])), boundaries(code, plan, weights)
-        session = OpenCLSession(source, code.kernels, cuts, status_words(code, plan))
+        images = [bytes(member(module, name)) for name in code.images]
+        places = boundaries(code, plan, weights), status_words(code, plan)
+        session: Session
+        if code.kind == "vulkan":
+            session = VulkanSession(images, code, plan.launches, *places)
+        else:
+            session = OpenCLSession(images[0], code.kernels, *places)
         self._session = _filled(session, weights)
 
     def _on_own_stream(self, work: Callable[..., int], *args: object) -> int:
@@ -272,7 +280,10 @@ class _Enqueued:
 
 def gpu_executor(module: Module, code: DeviceCode) -> GpuExecutor:
     """A GPU module, loaded on a device of its kind."""
-    kinds = {"opencl": _OpenCLExecutor, **dict.fromkeys(_WITH_STREAMS, StreamExecutor)}
+    kinds = {
+        **dict.fromkeys(("opencl", "vulkan"), _QueueExecutor),
+        **dict.fromkeys(_WITH_STREAMS, StreamExecutor),
+    }
     if code.kind not in kinds:
         raise ArchiveError(f"{module.name!r} is for the device {code.kind!r}; upgrade mlfc")
     return kinds[code.kind](module, code, *read_plan(module, code))

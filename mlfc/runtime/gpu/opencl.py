@@ -5,15 +5,14 @@ import functools
 import os
 import sys
 import weakref
-from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from ctypes import byref, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 from itertools import pairwise
 
-from mlfc.errors import OptionError
-from mlfc.mlf.device import STATUS_BYTES, DeviceKernel, Launch
-from mlfc.runtime.gpu.device import DeviceInfo, DriverError, first_set, refuse_fork
+from mlfc.mlf.device import DeviceKernel, Launch
+from mlfc.runtime.gpu.device import DeviceInfo, DriverError, StatusWords, named_device, refuse_fork
+from mlfc.runtime.gpu.plans import allocations, part_at, pieces
 from mlfc.target import parse_target
 
 LIBRARY = "libOpenCL.so.1"
@@ -112,11 +111,8 @@ class OpenCLDriver:
 
     def chosen_device(self) -> int:
         """The one that the environment names, or else the first GPU, or else the first."""
-        if not (choice := os.environ.get(_VARIABLE)):
-            return max(self.devices, key=lambda device: self.number(device, _TYPE) & _GPU)
-        if choice not in map(str, range(len(self.devices))):
-            raise OptionError(f"{_VARIABLE} is {choice!r}; give a number that `mlfc devices` lists")
-        return self.devices[int(choice)]
+        usual = max(self.devices, key=lambda device: self.number(device, _TYPE) & _GPU)
+        return named_device(_VARIABLE, self.devices, usual)
 
     def context(self, device: int) -> int:
         """It is kept for good, since making one takes long."""
@@ -171,21 +167,6 @@ def devices() -> list[DeviceInfo]:
     ]
 
 
-def _allocations(boundaries: Sequence[int], limit: int) -> list[int]:
-    """The fewest of the boundaries that cut the block into parts of at most `limit` bytes."""
-    cuts = [0]
-    for start, stop in pairwise(boundaries):
-        if stop - start > limit:
-            raise DriverError(
-                f"a tensor or the workspace takes {stop - start} bytes, and the device allocates "
-                f"at most {limit} at once (CL_DEVICE_MAX_MEM_ALLOC_SIZE); compile for a smaller "
-                "batch, or with the graph executor, which keeps tensors apart"
-            )
-        if stop - cuts[-1] > limit:
-            cuts.append(start)
-    return [*cuts, boundaries[-1]]
-
-
 class OpenCLSession:
     """A module's built program, its queue and its block of memory, on one device.
 
@@ -208,14 +189,14 @@ class OpenCLSession:
         device = cl.chosen_device()
         context = cl.context(device)
         self._queue = self._own("CommandQueue", "clCreateCommandQueue", context, device, 0)
-        self._cuts = _allocations(boundaries, cl.number(device, _MAX_ALLOCATION))
+        self._cuts = allocations(
+            boundaries, cl.number(device, _MAX_ALLOCATION), "CL_DEVICE_MAX_MEM_ALLOC_SIZE"
+        )
         self._parts = [
             self._own("MemObject", "clCreateBuffer", context, _READ_WRITE, stop - start, None)
             for start, stop in pairwise(self._cuts)
         ]
-        self._status = words[0] if words else 0
-        self._words = ctypes.create_string_buffer(STATUS_BYTES * len(words))
-        self._copy_words(self.write)
+        self._words = StatusWords(self, words)
         if kernels:
             self._program = self._build(context, device, source)
             self._check_threads(device)
@@ -255,7 +236,7 @@ class OpenCLSession:
 
     def _locate(self, offset: int) -> tuple[c_void_p, c_uint64]:
         """The allocation that holds a place of the block, and the offset within that."""
-        number = bisect_right(self._cuts, offset) - 1
+        number = part_at(self._cuts, offset)
         return c_void_p(self._parts[number]), c_uint64(offset - self._cuts[number])
 
     def write(self, offset: int, address: int, size: int) -> None:
@@ -265,26 +246,15 @@ class OpenCLSession:
         self._copy("clEnqueueReadBuffer", offset, address, size)
 
     def _copy(self, name: str, offset: int, address: int, size: int) -> None:
-        for part, (start, stop) in zip(self._parts, pairwise(self._cuts), strict=True):
-            first, end = max(start, offset), min(stop, offset + size)
-            if first < end:
-                span = first - start, end - first, address + first - offset
-                self._cl(name, self._queue, part, True, *span, 0, None, None)
+        for part, start, done, count in pieces(self._cuts, offset, size):
+            span = start, count, address + done
+            self._cl(name, self._queue, self._parts[part], True, *span, 0, None, None)
 
     def finish(self) -> None:
         self._cl("clFinish", self._queue)
 
     def first_failure(self) -> int | None:
-        if not len(self._words):
-            self.finish()
-        self._copy_words(self.read)
-        if (number := first_set(self._words.raw)) is not None:
-            self._words.raw = bytes(len(self._words))
-            self._copy_words(self.write)
-        return number
-
-    def _copy_words(self, copy: Callable[[int, int, int], None]) -> None:
-        copy(self._status, ctypes.addressof(self._words), len(self._words))
+        return self._words.first_failure(self)
 
     def launch(self, key: int, launches: Sequence[Launch], moved: Mapping[int, int]) -> None:
         assert not moved

@@ -1,6 +1,8 @@
 """Finds the launches of a GPU module, and the weights that they need, under either executor."""
 
-from itertools import cycle
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import cycle, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from mlfc.mlf import Module
 from mlfc.mlf.device import STATUS_BYTES, DeviceCode, Launch, Plan, constants_member
 from mlfc.mlf.graph import NO_OPERATION, graph_member, read_graph
 from mlfc.mlf.module import first_state
+from mlfc.runtime.gpu.device import DriverError
 from mlfc.runtime.graph import graph_params, member, port_storages
 
 Weights = dict[int, NDArray[np.uint8]]
@@ -26,11 +29,11 @@ def read_plan(module: Module, code: DeviceCode) -> tuple[Plan, Weights]:
         plan, weights = _from_graph(module, code)
     places = [*plan.ports, plan.status, *(x for launch in plan.launches for x in launch.args)]
     if not (
-        code.images
-        and len(plan.ports) == sum(map(len, module.port_bytes))
+        len(plan.ports) == sum(map(len, module.port_bytes))
         and all(0 <= place < plan.size for place in places)
         and all(0 <= launch.kernel < len(code.kernels) for launch in plan.launches)
         and all(min(x.grid, x.block) > 0 <= x.shared_bytes for x in code.kernels)
+        and _has_its_images(code, plan)
         and _has_its_words(code, plan)
         and (code.state is not None) == bool(module.states)
         and 0 <= (code.state or 0) <= plan.size - module.state_bytes
@@ -59,6 +62,23 @@ def status_words(code: DeviceCode, plan: Plan) -> range:
 def _has_its_words(code: DeviceCode, plan: Plan) -> bool:
     words, taken = status_words(code, plan), [x.args[-1:] for x in _checks(code, plan)]
     return words.stop <= plan.size and all(x == (y,) for x, y in zip(taken, cycle(words)))
+
+
+def _has_its_images(code: DeviceCode, plan: Plan) -> bool:
+    if code.kind != "vulkan":
+        return bool(code.images)
+    shaders = {x.symbol: x for x in code.shaders}
+    return (
+        len(code.images) == len(code.shaders)
+        and all(x.symbol in shaders for x in code.kernels)
+        and all(min(len(x.bindings), 1) <= x.descriptors <= len(x.bindings) for x in code.shaders)
+        and all(
+            0 <= x.argument < len(launch.args)
+            and 0 <= x.start < x.start + x.size <= plan.size - launch.args[x.argument]
+            for launch in plan.launches
+            for x in shaders[code.kernels[launch.kernel].symbol].bindings
+        )
+    )
 
 
 class Stretch(NamedTuple):
@@ -91,6 +111,37 @@ def boundaries(code: DeviceCode, plan: Plan, weights: Weights) -> list[int]:
         )
         places = {start, *(x for x in places if not start < x < stop)}
     return sorted({0, *(x for x in places if x <= plan.status), plan.size})
+
+
+def allocations(boundaries: Sequence[int], limit: int, name: str) -> list[int]:
+    """The fewest of the boundaries that cut the block into parts of at most `limit` bytes.
+
+    `name` is the driver's for that limit.
+    """
+    cuts = [0]
+    for start, stop in pairwise(boundaries):
+        if stop - start > limit:
+            raise DriverError(
+                f"a tensor or the workspace takes {stop - start} bytes, and the device allocates "
+                f"at most {limit} at once ({name}); compile for a smaller batch, or with the graph "
+                "executor, which keeps tensors apart"
+            )
+        if stop - cuts[-1] > limit:
+            cuts.append(start)
+    return [*cuts, boundaries[-1]]
+
+
+def part_at(cuts: Sequence[int], offset: int) -> int:
+    """The number of the allocation that holds a place of the block."""
+    return bisect_right(cuts, offset) - 1
+
+
+def pieces(cuts: Sequence[int], offset: int, size: int) -> Iterator[tuple[int, int, int, int]]:
+    """For each allocation that a copy meets: its number, the offsets in both, and the bytes."""
+    for part, (start, stop) in enumerate(pairwise(cuts)):
+        first, end = max(start, offset), min(stop, offset + size)
+        if first < end:
+            yield part, first - start, first - offset, end - first
 
 
 def _from_graph(module: Module, code: DeviceCode) -> tuple[Plan, Weights]:

@@ -37,6 +37,7 @@ _TANH = (
 
 
 def exp(x: Expr) -> Expr:
+    """For any `x`."""
     # Underflow costs some processors a hundred cycles, and masked attention is full of it.
     vanishes = x < -104
     x = op("select", vanishes, 0, op("min", x, 89))
@@ -63,6 +64,7 @@ def exp_within_range(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
+    """It is exactly 1 from 4 on."""
     # GELU divides by the root of 2 first, and a second division would double the time.
     match x:
         case Op("div", (y, Const(c) | Op("broadcast", (Const(c),)))) if 1e-9 < abs(c) < 1e9:
@@ -71,6 +73,7 @@ def erf(x: Expr) -> Expr:
 
 
 def tanh(x: Expr) -> Expr:
+    """It is exactly 1 from 9 on."""
     return _sigmoidal(x, 9.0, *_TANH)
 
 

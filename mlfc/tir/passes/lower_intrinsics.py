@@ -6,7 +6,8 @@ import mlfc.tir.instructions.arm_intrinsics
 import mlfc.tir.instructions.gpu_intrinsics
 import mlfc.tir.instructions.narrow_intrinsics
 import mlfc.tir.instructions.riscv_intrinsics
-import mlfc.tir.instructions.word_intrinsics  # noqa: F401  (each registers its rules)
+import mlfc.tir.instructions.word_intrinsics
+import mlfc.tir.routines  # noqa: F401  (each registers its rules)
 from mlfc.tir.analyzer import Analyzer
 from mlfc.tir.dtype import INDEX, INT32
 from mlfc.tir.expr import Const, Expr, Op, cast, op

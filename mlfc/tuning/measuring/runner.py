@@ -13,6 +13,7 @@ from mlfc.processes.pool import PopenPoolExecutor
 from mlfc.runtime.compiler import find_compiler
 from mlfc.runtime.gpu import cuda, opencl, rocm
 from mlfc.runtime.gpu.device import DriverError
+from mlfc.runtime.gpu.vulkan import devices as vulkan
 from mlfc.target import Target, missing_features, parse_target, runs_here
 from mlfc.target.gpus import arch_runs_on
 from mlfc.tuning.measuring.measure import (
@@ -130,6 +131,8 @@ def why_cannot_run(target: Target) -> str | None:
                 return f"{cannot}; its own target is '{own}'"
         elif target.kind == "opencl":
             opencl.devices()
+        elif target.kind == "vulkan":
+            vulkan.chosen_device()
         elif target.kind == "c":
             find_compiler()
     except Error as error:

@@ -87,13 +87,14 @@ def _rocm_target(request):
 
 
 def pytest_collection_modifyitems(items):
-    """Of the tests that other targets share with HIP's double, each file gives a sample."""
+    """Of the tests that other targets share with HIP's double and Vulkan, some are samples."""
     files = {}
     for item in items:
         params = getattr(getattr(item, "callspec", None), "params", {})
-        if "hip" in (params.get("target"), params.get("stream_target")):
-            files.setdefault(item.path.name, []).append(item)
-    kept = (sample(x, _HIP_SAMPLES.get(name, 0), SEED) for name, x in files.items())
+        kind = params.get("target") or params.get("stream_target")
+        if kind == "hip" or (kind == "vulkan" and item.path.name in _SAMPLES[kind]):
+            files.setdefault((kind, item.path.name), []).append(item)
+    kept = (sample(x, _SAMPLES[kind].get(name, 0), SEED) for (kind, name), x in files.items())
     dropped = set().union(*files.values()).difference(*kept)
     items[:] = [x for x in items if x not in dropped]
 
@@ -104,16 +105,22 @@ def _target(request):
     if request.param == "double":
         request.getfixturevalue("double")
         return "cuda -arch=sm_75"
-    return cuda.devices()[0].target if request.param == "cuda" else "opencl"
+    if request.param == "vulkan":
+        request.getfixturevalue("validated")
+    return cuda.devices()[0].target if request.param == "cuda" else request.param
 
 
 CUDA = ["double", pytest.param("cuda", marks=pytest.mark.requires_gpu("cuda"))]
 _ROCM = ["hip", pytest.param("rocm", marks=pytest.mark.requires_gpu("rocm"))]
-_HIP_SAMPLES = {"test_host.py": 4, "test_streams.py": 8, "test_random_graphs.py": 2}
+_SAMPLES = {
+    "hip": {"test_host.py": 4, "test_streams.py": 8, "test_random_graphs.py": 2},
+    "vulkan": {"test_parallel_operators.py": 5},
+}
 _OPENCL = pytest.param("opencl", marks=pytest.mark.requires_gpu("opencl"))
+_VULKAN = pytest.param("vulkan", marks=pytest.mark.requires_gpu("vulkan"))
 
 
-@pytest.fixture(params=[*CUDA, *_ROCM, _OPENCL])
+@pytest.fixture(params=[*CUDA, *_ROCM, _OPENCL, _VULKAN])
 def target(request):
     return _target(request)
 

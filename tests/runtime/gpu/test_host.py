@@ -80,12 +80,15 @@ def test_the_metadata_names_the_device(target, executor, tmp_path):
     entry = json.loads((tmp_path / "metadata.json").read_text())["modules"]["default"]
     assert entry["mlfc"]["format_version"] == 2
     (main,) = entry["memory"]["functions"]["main"]
-    assert main["device"] == {"cuda": 2, "opencl": 4, "rocm": 10}[kind := target.split()[0]]
+    assert (
+        main["device"]
+        == {"cuda": 2, "opencl": 4, "vulkan": 7, "rocm": 10}[kind := target.split()[0]]
+    )
     assert main["workspace_size_bytes"] >= 20 * 40 * 4
     assert main["constants_size_bytes"] >= 36 * 40 * 4
     members = {"cuda": {".cu", ".ptx", ".cubin"}, "opencl": {".cl"}, "rocm": {".hip", ".hsaco"}}
     suffixes = {path.suffix for path in tmp_path.glob("codegen/**/*")}
-    assert suffixes >= members[kind]
+    assert suffixes >= {**members, "vulkan": {".spv"}}[kind]
 
 
 def test_a_result_never_takes_the_place_of_an_argument():

@@ -1,22 +1,18 @@
 """Both hosts keep to what a modest OpenCL device allows, and get the same results from it."""
 
-import ctypes
 import re
-import shutil
-import subprocess
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-import mlfc
 from mlfc.codegen.gpu.rounding import ROUNDED_FUNCTIONS
 from mlfc.errors import ArchiveError
 from mlfc.runtime.gpu import opencl
-from tests.c_programs import Driver, link, parse_outputs, unpack
-from tests.external import tool
 from tests.gpu_kernels import opencl_queue
-from tests.models import Net, assert_same, normal, reference
+from tests.models import Net, assert_same, reference
+from tests.runtime.gpu.hosts import interposed, layers, run_from
 
 pytestmark = pytest.mark.requires_gpu("opencl")
 HERE = Path(__file__).parent
@@ -24,16 +20,7 @@ HERE = Path(__file__).parent
 
 @pytest.fixture(scope="session")
 def modest_loader(tmp_path_factory):
-    """It takes its other functions from a copy of the real one, which has another name."""
-    folder = tmp_path_factory.mktemp("modest")
-    ctypes.CDLL(opencl.LIBRARY)
-    path = re.search(r"/\S+/libOpenCL\.so\S*", Path("/proc/self/maps").read_text())[0]
-    real, modest = folder / "libOpenCL.so.9", folder / opencl.LIBRARY
-    real.write_bytes(Path(path).read_bytes().replace(b"libOpenCL.so.1\0", b"libOpenCL.so.9\0"))
-    flags = ["-shared", "-fPIC", f'-DLOADER="{real}"', f"-Wl,--no-as-needed,-rpath,{folder}"]
-    command = [tool("gcc"), *flags, HERE / "modest_opencl.c", real, "-ldl", "-o", modest]
-    subprocess.run(command, check=True)
-    return modest
+    return interposed(opencl.LIBRARY, HERE / "modest_opencl.c", tmp_path_factory.mktemp("modest"))
 
 
 @pytest.fixture(params=["python", "c"])
@@ -41,33 +28,7 @@ def run(request, modest_loader, monkeypatch, tmp_path):
     """Builds and runs a `Net` on the modest device. A refusal is an `ArchiveError`."""
     monkeypatch.setattr(opencl, "LIBRARY", str(modest_loader))
     monkeypatch.setenv("LD_LIBRARY_PATH", str(modest_loader.parent), prepend=":")
-
-    def from_python(model, feeds, **options):
-        return mlfc.load(mlfc.build(model, **options)).run(feeds)
-
-    def from_c(model, feeds, executor="aot", **options):
-        library, folder = mlfc.build(model, executor=executor, **options), tmp_path / "c"
-        module = library.module
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        unpack(folder, library)
-        sizes = ", ".join(str(x.nbytes) for x in (*module.inputs, *module.outputs))
-        (folder / "sizes.h").write_text(f"#define SIZES {sizes}\n#define INPUTS {len(feeds)}\n")
-        program = link(folder, HERE / "main.c", f"-D{executor.upper()}", "-ldl")
-        if (done := Driver(module, program).start(feeds)).returncode:
-            raise ArchiveError(done.stderr.decode())
-        return parse_outputs(module, done.stdout)
-
-    return {"python": from_python, "c": from_c}[request.param]
-
-
-def layers():
-    """Three weights of 4 KiB, and tensors of 2 KiB."""
-    net = Net()
-    x = net.input(normal(16, 32))
-    for seed in range(3):
-        x = net.MatMul(x, normal(32, 32, seed=seed))
-    return net.model(), net.feeds
+    return partial(run_from, request.param, tmp_path / "c")
 
 
 @pytest.mark.parametrize("executor", ["aot", "graph"])

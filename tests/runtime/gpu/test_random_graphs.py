@@ -7,12 +7,21 @@ import numpy as np
 import pytest
 
 import mlfc
+from mlfc.runtime.gpu.vulkan.devices import chosen_device
 from tests.narrow_floats import assert_within_rounding, narrowed, narrowed_feeds
 from tests.random_models import random_case
 from tests.sampling import seeds
 from tests.test_random_models import INTEGER_KINDS, check_case, check_compressed
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def target(target, seed):
+    """Some graphs have float64. On Vulkan, every other pair also has all that the device does."""
+    if target != "vulkan":
+        return target
+    return chosen_device().target if seed // 2 % 2 else "vulkan -supports_float64=1"
 
 
 @pytest.mark.parametrize("seed", seeds(4, 300))

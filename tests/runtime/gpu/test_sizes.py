@@ -91,8 +91,11 @@ def test_indices_have_32_bits_and_sizes_still_have_64(target):
     x, ends = net.input(normal(9, 5), "x"), net.input(i64(3), "ends")
     net.Softmax(net.Slice(x, i64(1), ends))
     library = mlfc.build(net.model(), target=target)
-    (source,) = (x for name, x in library.module.files.items() if name.endswith((".cu", ".hip", ".cl")))
-    assert b"const int thread" in source and b"const ptrdiff_t thread" not in source
+    if target != "vulkan":
+        (source,) = (
+            x for name, x in library.module.files.items() if name.endswith((".cu", ".hip", ".cl"))
+        )
+        assert b"const int thread" in source and b"const ptrdiff_t thread" not in source
     loaded = mlfc.load(library)
     for end in (3, -2, 2**32 + 2, -(2**32) + 4, 2**63 - 1, -(2**63)):
         feeds = {**net.feeds, "ends": i64(end)}

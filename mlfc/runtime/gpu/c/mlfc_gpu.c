@@ -29,6 +29,16 @@ int mlfc_gpu_bind(mlfc_gpu_model* model, const char* library, const char* names,
   return 0;
 }
 
+int mlfc_gpu_named_device(mlfc_gpu_model* model, const char* variable, void* const* devices,
+                          size_t count, void** device) {
+  char *end, *choice = getenv(variable);
+  if (!choice || !*choice) return 0;
+  unsigned long number = strtoul(choice, &end, 10);
+  if (*end || number >= count) return mlfc_gpu_fail(model, "%s names no device", variable);
+  *device = devices[number];
+  return 0;
+}
+
 static void close_session(mlfc_gpu_model* model) {
   if (model->session) model->driver->close(model);
   model->session = NULL;
@@ -102,6 +112,53 @@ int32_t mlfc_gpu_first_failure(const mlfc_gpu_model* model, const volatile int32
   for (size_t i = 0; i < model->plan->num_launches; ++i) {
     if (status_of(model, i) && *words++) return status_of(model, i);
   }
+  return 0;
+}
+
+int32_t mlfc_gpu_collect_failure(mlfc_gpu_model* model, int32_t* words, size_t size) {
+  if (model->driver->read(model, model->plan->status, words, size)) return -1;
+  int32_t status = mlfc_gpu_first_failure(model, words);
+  memset(words, 0, size);
+  return status && model->driver->write(model, model->plan->status, words, size) ? -1 : status;
+}
+
+static uint64_t later(uint64_t place, uint64_t after, uint64_t best) {
+  return after < place && place < best ? place : best;
+}
+
+/* The first offset after `start` that no buffer reaches across. */
+static uint64_t next_boundary(const mlfc_gpu_model* model, uint64_t start) {
+  const mlfc_gpu_plan* plan = model->plan;
+  uint64_t next = later(plan->status, start, plan->size);
+  for (size_t i = 0; i < plan->num_inputs + plan->num_outputs; ++i) {
+    next = later(plan->ports[i].offset, start, next);
+  }
+  if (plan->given.count) next = later(plan->given.offset, start, next);
+  if (plan->found.count) next = later(plan->found.offset, start, next);
+  if (!model->graph_plan) {
+    /* The workspace follows the constants. Buffers of different sizes take turns in it. */
+    if (start >= plan->constants_size) return next;
+    next = plan->constants_size;
+  }
+  for (size_t i = 0; i < plan->num_launches; ++i) {
+    const mlfc_gpu_launch* launch = &plan->launches[i];
+    for (uint32_t n = 0; n < launch->num_args; ++n) next = later(launch->args[n], start, next);
+  }
+  return start < plan->status ? next : plan->size;
+}
+
+int mlfc_gpu_part_end(mlfc_gpu_model* model, uint64_t start, uint64_t limit, const char* name,
+                      uint64_t* stop) {
+  uint64_t size = model->plan->size, next;
+  *stop = size - start <= limit ? size : next_boundary(model, start);
+  if (*stop - start > limit) {
+    return mlfc_gpu_fail(model,
+                         "a tensor or the workspace takes %llu bytes, and the device allocates at "
+                         "most %llu at once (%s); compile for a smaller batch, or with the graph "
+                         "executor, which keeps tensors apart",
+                         (unsigned long long)(*stop - start), (unsigned long long)limit, name);
+  }
+  while (*stop < size && (next = next_boundary(model, *stop)) - start <= limit) *stop = next;
   return 0;
 }
 

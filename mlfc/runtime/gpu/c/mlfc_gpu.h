@@ -54,12 +54,28 @@ int32_t mlfc_gpu_release(mlfc_gpu_model* model);
 /* The rest is for generated code and for the drivers. A model has one block of device memory, and
  * every place is an offset in it. */
 
+/* Bytes of one of a launch's arguments. */
+typedef struct {
+  uint32_t argument;
+  uint64_t start, size;
+  int writes;
+} mlfc_gpu_binding;
+
+/* A kernel's SPIR-V, with the columns and rows in which its blocks are dispatched. */
+typedef struct {
+  const char* code;
+  size_t size;
+  uint32_t columns, rows, shared_bytes, descriptors, num_bindings;
+  const mlfc_gpu_binding* bindings;
+} mlfc_gpu_shader;
+
 typedef struct {
   const char *name, *symbol;
   uint32_t grid, block;
   int32_t status; /* Of a check, which takes its status word last. Otherwise 0. */
   uint32_t shared_bytes; /* What a launch asks for, beside what the kernel declares. */
   int starts_early;      /* It waits for the launch before it itself. */
+  const mlfc_gpu_shader* shader; /* On Vulkan alone. */
 } mlfc_gpu_kernel;
 
 typedef struct {
@@ -112,7 +128,8 @@ typedef struct {
   void (*close)(mlfc_gpu_model* model);
 } mlfc_gpu_driver;
 
-extern const mlfc_gpu_driver mlfc_cuda_driver, mlfc_rocm_driver, mlfc_opencl_driver;
+extern const mlfc_gpu_driver mlfc_cuda_driver, mlfc_rocm_driver, mlfc_opencl_driver,
+    mlfc_vulkan_driver;
 
 struct mlfc_gpu_model {
   const mlfc_gpu_driver* driver;
@@ -142,6 +159,18 @@ size_t mlfc_gpu_count_checks(const mlfc_gpu_model* model);
 
 /* The status of the first of those whose word is set, or 0. */
 int32_t mlfc_gpu_first_failure(const mlfc_gpu_model* model, const volatile int32_t* words);
+
+/* The same where the words lie in the block: reads their `size` bytes, and clears them. */
+int32_t mlfc_gpu_collect_failure(mlfc_gpu_model* model, int32_t* words, size_t size);
+
+/* Where the longest allocation from `start` ends that cuts no buffer, and has at most `limit` bytes.
+ * `name` is the driver's for that limit. */
+int mlfc_gpu_part_end(mlfc_gpu_model* model, uint64_t start, uint64_t limit, const char* name,
+                      uint64_t* stop);
+
+/* Sets `device` to the one that a variable of the environment numbers, if that is set. */
+int mlfc_gpu_named_device(mlfc_gpu_model* model, const char* variable, void* const* devices,
+                          size_t count, void** device);
 
 /* Whether each size that the caller sets is in its range. */
 int mlfc_gpu_sizes_fit(const mlfc_gpu_plan* plan, const int64_t* sizes);

@@ -1,7 +1,6 @@
 /* The OpenCL driver. It uses the device that MLFC_OPENCL_DEVICE numbers, or else the first GPU, or
  * else the first device. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "mlfc_gpu.h"
 
@@ -76,45 +75,13 @@ static int choose_device(mlfc_gpu_model* model, session* s) {
     count += more < room ? more : room;
   }
   if (!count) return mlfc_gpu_fail(model, "no OpenCL platform has a device; install a driver");
-  char *end, *choice = getenv("MLFC_OPENCL_DEVICE");
-  if (choice && *choice) {
-    unsigned long number = strtoul(choice, &end, 10);
-    if (*end || number >= count) return mlfc_gpu_fail(model, "MLFC_OPENCL_DEVICE names no device");
-    s->device = devices[number];
-    return 0;
-  }
   s->device = devices[0];
-  while (count--) {
+  for (uint32_t i = count; i--;) {
     uint64_t type;
-    if (CALL(clGetDeviceInfo, devices[count], DEVICE_TYPE, sizeof type, &type, NULL)) return -1;
-    if (type & TYPE_GPU) s->device = devices[count];
+    if (CALL(clGetDeviceInfo, devices[i], DEVICE_TYPE, sizeof type, &type, NULL)) return -1;
+    if (type & TYPE_GPU) s->device = devices[i];
   }
-  return 0;
-}
-
-static uint64_t later(uint64_t place, uint64_t after, uint64_t best) {
-  return after < place && place < best ? place : best;
-}
-
-/* The first offset after `start` that no buffer reaches across. */
-static uint64_t next_boundary(const mlfc_gpu_model* model, uint64_t start) {
-  const mlfc_gpu_plan* plan = model->plan;
-  uint64_t next = later(plan->status, start, plan->size);
-  for (size_t i = 0; i < plan->num_inputs + plan->num_outputs; ++i) {
-    next = later(plan->ports[i].offset, start, next);
-  }
-  if (plan->given.count) next = later(plan->given.offset, start, next);
-  if (plan->found.count) next = later(plan->found.offset, start, next);
-  if (!model->graph_plan) {
-    /* The workspace follows the constants. Buffers of different sizes take turns in it. */
-    if (start >= plan->constants_size) return next;
-    next = plan->constants_size;
-  }
-  for (size_t i = 0; i < plan->num_launches; ++i) {
-    const mlfc_gpu_launch* launch = &plan->launches[i];
-    for (uint32_t n = 0; n < launch->num_args; ++n) next = later(launch->args[n], start, next);
-  }
-  return start < plan->status ? next : plan->size;
+  return mlfc_gpu_named_device(model, "MLFC_OPENCL_DEVICE", devices, count, &s->device);
 }
 
 static int allocate(mlfc_gpu_model* model, session* s) {
@@ -122,17 +89,7 @@ static int allocate(mlfc_gpu_model* model, session* s) {
   if (CALL(clGetDeviceInfo, s->device, DEVICE_MAX_ALLOCATION, sizeof limit, &limit, NULL)) return -1;
   part** link = &s->parts;
   for (uint64_t start = 0, stop; start < size; start = stop) {
-    stop = size - start <= limit ? size : next_boundary(model, start);
-    if (stop - start > limit) {
-      return mlfc_gpu_fail(model,
-                           "a tensor or the workspace takes %llu bytes, and the device allocates at "
-                           "most %llu at once (CL_DEVICE_MAX_MEM_ALLOC_SIZE); compile for a smaller "
-                           "batch, or with the graph executor, which keeps tensors apart",
-                           (unsigned long long)(stop - start), (unsigned long long)limit);
-    }
-    for (uint64_t next; stop < size && (next = next_boundary(model, stop)) - start <= limit;) {
-      stop = next;
-    }
+    if (mlfc_gpu_part_end(model, start, limit, "CL_DEVICE_MAX_MEM_ALLOC_SIZE", &stop)) return -1;
     part* p = *link = calloc(1, sizeof *p);
     if (!p) return mlfc_gpu_fail(model, "the host is out of memory");
     p->start = start, p->stop = stop, link = &p->next;
@@ -185,24 +142,20 @@ static int check_threads(mlfc_gpu_model* model, session* s) {
                        threads, least, least);
 }
 
-static int clear_words(mlfc_gpu_model* model, session* s) {
-  memset(s->words, 0, s->words_size);
-  return model->driver->write(model, model->plan->status, s->words, s->words_size);
-}
-
 static int opencl_open(mlfc_gpu_model* model) {
   const mlfc_gpu_plan* plan = model->plan;
   session* s = model->session = calloc(1, sizeof *s + plan->num_launches * sizeof(void*));
   if (!s) return mlfc_gpu_fail(model, "the host is out of memory");
   s->words_size = mlfc_gpu_count_checks(model) * sizeof *s->words;
-  if (!(s->words = malloc(s->words_size + 1))) {
+  if (!(s->words = calloc(s->words_size + 1, 1))) {
     return mlfc_gpu_fail(model, "the host is out of memory");
   }
   if (mlfc_gpu_bind(model, "libOpenCL.so.1", ENTRY_POINTS(NAME), &s->api) ||
       choose_device(model, s) ||
       CREATE(s->context, clCreateContext, NULL, 1, &s->device, NULL, NULL) ||
       CREATE(s->queue, clCreateCommandQueue, s->context, s->device, 0) ||
-      allocate(model, s) || clear_words(model, s) || (model->num_kernels && build(model, s))) {
+      allocate(model, s) || model->driver->write(model, plan->status, s->words, s->words_size) ||
+      (model->num_kernels && build(model, s))) {
     return -1;
   }
   for (size_t i = 0; i < plan->num_launches; ++i) {
@@ -257,9 +210,7 @@ static int opencl_launch(mlfc_gpu_model* model) {
 static int32_t opencl_finish(mlfc_gpu_model* model) {
   session* s = model->session;
   if (!s->words_size) return CALL(clFinish, s->queue);
-  if (opencl_read(model, model->plan->status, s->words, s->words_size)) return -1;
-  int32_t status = mlfc_gpu_first_failure(model, s->words);
-  return status && clear_words(model, s) ? -1 : status;
+  return mlfc_gpu_collect_failure(model, s->words, s->words_size);
 }
 
 /* There is no remedy for a failure to free, and its message would hide the cause of closing. */

@@ -1,0 +1,1 @@
+"""The Vulkan host. `c/mlfc_vulkan.c` makes the same calls."""
