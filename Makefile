@@ -23,7 +23,7 @@ LOWEST_TESTS := tests/test_dependencies.py tests/cli tests/quantize/test_static.
 
 .PHONY: demo chat benchmark-language test test-quick test-full test-gpu test-lowest lint zoo
 .PHONY: benchmark benchmark-general benchmark-pairs benchmark-compile benchmark-gpu benchmark-boards gpu-offline
-.PHONY: benchmark-shipping
+.PHONY: benchmark-shipping benchmark-rocm
 .PHONY: benchmark-quantize benchmark-gpu-counts benchmark-field benchmark-serving swap
 .PHONY: demo-web test-platforms benchmark-web
 
@@ -110,6 +110,9 @@ benchmark-gpu: $(ZOO_VENV)/.has-cuda
 benchmark-gpu-counts: $(ZOO_VENV)/.has-cuda
 	$(ZOO_VENV)/bin/python -m apps.benchmarks.gpu --export $(ZOO)/gpu
 	$(ZOO_VENV)/bin/python -m apps.benchmarks.gpu_counts $(ZOO)/gpu/*.onnx $(ARGS)
+
+benchmark-rocm: $(VENV)/.has-dev zoo
+	$(BIN)/python -m tests.runtime.gpu.rocm_models $(ZOO)/resnet18.onnx $(ZOO)/minilm.onnx
 
 $(ZOO_VENV)/.has-zoo: apps/benchmarks/zoo-requirements.txt
 	$(PYTHON) -m venv $(ZOO_VENV)

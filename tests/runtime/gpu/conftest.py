@@ -1,19 +1,17 @@
 """Gives each test a GPU target that can run here: on a device, or on a driver's double."""
 
-import functools
 import zlib
 from importlib.util import find_spec
 
 import pytest
 
 from mlfc.codegen.gpu import compilers
-from mlfc.codegen.gpu.hiprtc import compile_hip
 from mlfc.codegen.gpu.nvrtc import compile_cuda
 from mlfc.runtime.gpu import cuda, rocm
 from tests.external import unavailable
 from tests.hip_kernels import require_hiprtc
 from tests.runtime.gpu import double as doubles
-from tests.runtime.gpu.double import Double
+from tests.runtime.gpu.double import Double, HipDouble
 from tests.sampling import SEED, sample
 
 
@@ -50,27 +48,13 @@ def sm_90_double(double, monkeypatch):
 @pytest.fixture(scope="session")
 def built_hip_double(tmp_path_factory):
     require_hiprtc()
-    return Double(tmp_path_factory.mktemp("hip"), "fake_hip.cpp", "libamdhip64.so.7")
-
-
-_compile_hip = functools.lru_cache(16)(compile_hip)
+    return HipDouble(tmp_path_factory.mktemp("hip"))
 
 
 @pytest.fixture
 def hip_double(built_hip_double, monkeypatch):
     """Like `double`, for the HIP runtime."""
-
-    def compile_for_both(source, mcpu):
-        code = _compile_hip(source, mcpu)
-        host_source = source.replace("#include <hip/hip_runtime.h>", "")
-        built_hip_double.add(host_source, code.image, "-DFAKE_HIP")
-        return code
-
-    monkeypatch.setattr(compilers, "compile_hip", compile_for_both)
-    monkeypatch.setattr(rocm, "rocm_libraries", lambda _: [str(built_hip_double.path)])
-    monkeypatch.setattr(doubles, "platform", rocm)
-    monkeypatch.setenv("FAKE_CUDA_KERNELS", str(built_hip_double.folder))
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(built_hip_double.folder), prepend=":")
+    built_hip_double.install(monkeypatch)
     return built_hip_double
 
 

@@ -1,14 +1,18 @@
 """Builds the doubles of the CUDA driver and the HIP runtime, and the kernels that they run."""
 
 import ctypes
+import functools
 import re
 import subprocess
+import sys
 import zlib
 from pathlib import Path
 
 import numpy as np
 
-from mlfc.runtime.gpu import cuda
+from mlfc.codegen.gpu import compilers
+from mlfc.codegen.gpu.hiprtc import compile_hip
+from mlfc.runtime.gpu import cuda, rocm
 from tests.external import tool
 
 HERE = Path(__file__).parent
@@ -61,6 +65,25 @@ class Double:
 
     def move_to_pool(self, array, device):
         self._library.fake_pool(ctypes.c_uint64(array.address), device)
+
+
+class HipDouble(Double):
+    def __init__(self, folder):
+        super().__init__(folder, "fake_hip.cpp", "libamdhip64.so.7")
+        self._compile_hip = functools.lru_cache(16)(compile_hip)
+
+    def _compile_for_both(self, source, mcpu):
+        code = self._compile_hip(source, mcpu)
+        self.add(source.replace("#include <hip/hip_runtime.h>", ""), code.image, "-DFAKE_HIP")
+        return code
+
+    def install(self, monkeypatch):
+        """Puts it in the runtime's place, for this process and for its children."""
+        monkeypatch.setattr(compilers, "compile_hip", self._compile_for_both)
+        monkeypatch.setattr(rocm, "rocm_libraries", lambda _: [str(self.path)])
+        monkeypatch.setattr(sys.modules[__name__], "platform", rocm)
+        monkeypatch.setenv("FAKE_CUDA_KERNELS", str(self.folder))
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(self.folder), prepend=":")
 
 
 class CudaArray:
