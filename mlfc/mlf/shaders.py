@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 ENTRY_POINT = "main"
 MAX_DESCRIPTOR_ALIGNMENT = 256
+MAX_RANGE = 1 << 31
+"""The most that a descriptor spans, whatever the device allows, since an index is signed."""
 _MAX_WORKGROUPS = 65535
 """Along one axis, on every device."""
 
@@ -35,16 +37,23 @@ FEATURES = {
 """By the option of the target that allows each."""
 
 
-class _FloatControls(NamedTuple):
-    extension: str
+class FloatControl(NamedTuple):
+    """A promise about floats, which a device makes for each width by a property."""
+
+    property: str
+    """Without the width."""
     capability: int
     mode: int
 
 
-FLOAT_CONTROLS = _FloatControls("SPV_KHR_float_controls", 4466, 4461)
-"""How each module asks that NaN, infinities and the sign of zero be kept.
+FLOAT_EXTENSION = "SPV_KHR_float_controls"
+FLOAT_CONTROLS = (
+    FloatControl("shaderSignedZeroInfNanPreserveFloat", 4466, 4461),
+    FloatControl("shaderRoundingModeRTEFloat", 4467, 4462),
+)
+"""Each module asks that NaN, infinities and the sign of zero be kept, and for rounding to even.
 
-The host takes these instructions out for a device that makes no such promise.
+The host takes out the instructions of those that its device lacks.
 """
 
 
@@ -66,6 +75,8 @@ class Shader:
     bindings: tuple[ShaderBinding, ...]
     descriptors: int
     shared_bytes: int
+    checksum: int
+    """The CRC-32 of its module. A driver checks nothing, and may crash on a damaged one."""
 
 
 def workgroups(grid: int) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from mlfc.tir.instructions import approximations
 from mlfc.tir.procedure import Writer
 from mlfc.tir.routines import floats
 from mlfc.tir.routines.floats import Extended, first_of, is_infinite, is_nan, is_zero, series, terms
+from mlfc.tir.routines.quotients import near_quotient
 from mlfc.tir.routines.registry import computes
 
 _LN2 = Fraction(Context(prec=40).ln(2))
@@ -68,7 +69,7 @@ def _log(code: Writer, x: Expr) -> Expr:
     """By the series of `2 * atanh(s)`, whose first term is `f - s * f`."""
     m, power = _near_one(x)
     f = m - 1
-    s = op("raw_div", f, m + 1)
+    s = near_quotient(f, m + 1)
     tail = s * s * series(s * s, (2 / (2 * k + 3) for k in terms(x, 4, 10)))
     log = _log_or_limit(x, op("fma", power, float(_LN2), f - s * (f - tail)))
     return op("select", floats.is_negative(x) & ~is_zero(x), math.nan, log)
@@ -78,7 +79,7 @@ def _log(code: Writer, x: Expr) -> Expr:
 def _log1p(code: Writer, x: Expr) -> Expr:
     """What rounding added to `1 + x` comes off again, times the slope."""
     whole = 1 + x
-    added = op("select", (x > -1) & (x < 2**24), op("raw_div", whole - 1 - x, whole), 0)
+    added = op("select", (x > -1) & (x < 2**24), near_quotient(whole - 1 - x, whole), 0)
     return op("select", op("eq", whole, 1), x, op("log", whole) - added)
 
 
@@ -86,9 +87,9 @@ def _extended_log(x: Expr) -> Extended:
     m, power = _near_one(x)
     one, f = Extended.of(const(1, x.dtype)), m - 1
     divisor = Extended.of(m) + one
-    guess = op("raw_div", f, divisor.high)
+    guess = near_quotient(f, divisor.high)
     rest = Extended.of(f) + Extended.of(-guess) * divisor
-    s = Extended(guess, op("raw_div", rest.high, divisor.high))
+    s = Extended(guess, near_quotient(rest.high, divisor.high))
     z = s * s
     tail = Extended.of(z.high * series(z.high, (1 / (2 * k + 5) for k in terms(x, 6, 12))))
     half = s * (one + z * (Extended.constant(Fraction(1, 3), x.dtype) + tail))

@@ -1,13 +1,14 @@
 """Quotients and square roots that are correctly rounded, and exact remainders.
 
 An error of one ulp would move a quantised value by a step, or make `floor(6 / 3)` 1. So the
-device's `raw_div` and `raw_sqrt` of float32 are only guesses, which their remainders correct. Those
-are small, and so are exact although their terms wrap in 32 bits.
+device's `raw_div` and `raw_sqrt` are only guesses, which their remainders correct. Those are small,
+and so are exact although their terms wrap. Even in float64, a guess need only be as good as a
+float32, which is all that Vulkan promises.
 """
 
 import math
 
-from mlfc.tir.dtype import FLOAT32, FLOAT64, INT32, UINT32
+from mlfc.tir.dtype import FLOAT64, INT32, UINT32, DType
 from mlfc.tir.encoding import bitcast
 from mlfc.tir.expr import Expr, cast, const, op
 from mlfc.tir.procedure import Writer
@@ -15,38 +16,49 @@ from mlfc.tir.routines import floats
 from mlfc.tir.routines.floats import first_of, is_infinite, is_nan, is_zero
 from mlfc.tir.routines.registry import computes
 
+_DIGITS = {32: (25, 0), 64: (18, 18, 18)}
+"""The bits that each step adds to a quotient. The last step's guess is off by less than one."""
+
 
 @computes("div")
 def _div(code: Writer, a: Expr, b: Expr) -> Expr:
-    if a.dtype == FLOAT64:
-        return op("raw_div", a, b)
     if not a.dtype.is_float:
         return _long_division(code, a, b)
     (m, above), (n, below) = floats.unpacked(a), floats.unpacked(b)
-    m, power = op("select", m < n, m * 2, m), above - below - cast(m < n, INT32)
-    # The quotient has 26 bits, and the last also says whether any follow.
-    q = _rough_quotient(m, n, 2.0**25)
-    q += _rough_quotient(op("shl", m, 25) - q * n, n, 1)
-    rest = op("shl", m, 25) - q * n
-    step = cast(rest >= n, INT32) - cast(rest < 0, INT32)
-    q = (q + step) | cast(op("ne", rest, step * n), INT32)
-    # A subnormal result keeps fewer than 24 of them. A carry raises the exponent.
-    dropped = op("min", op("max", -124 - power, 2), 28)
+    width, bias = floats.fraction_bits(a), floats.bias(a)
+    rest, power = op("select", m < n, m * 2, m), above - below - cast(m < n, INT32)
+    # The quotient has two bits more than a significand, and the last also says whether any follow.
+    q: Expr = const(0, m.dtype)
+    for places in _DIGITS[a.dtype.bits]:
+        digit = _rough_quotient(rest, n, 2.0**places)
+        q, rest = op("shl", q, places) + digit, op("shl", rest, places) - digit * n
+    step = cast(rest >= n, m.dtype) - cast(rest < 0, m.dtype)
+    q = (q + step) | cast(op("ne", rest, step * n), m.dtype)
+    # A subnormal result keeps fewer of them. A carry raises the exponent.
+    dropped = cast(op("min", op("max", 3 - bias - power, 2), width + 5), m.dtype)
     nudge = (op("shr", q, dropped) & 1) + op("shl", 1, dropped - 1) - 1
-    size = op("shl", op("max", power + 126, 0), 23) + op("shr", q + nudge, dropped)
+    exponent = cast(op("max", power + (bias - 1), 0), m.dtype)
+    size = op("shl", exponent, width) + op("shr", q + nudge, dropped)
     undefined = (is_zero(a) & is_zero(b)) | (is_infinite(a) & is_infinite(b))
     result = first_of(
         (is_nan(a) | is_nan(b) | undefined, math.nan),
         (is_zero(a) | is_infinite(b), 0),
-        (is_infinite(a) | is_zero(b) | (power > 127), math.inf),
-        otherwise=bitcast(size, FLOAT32),
+        (is_infinite(a) | is_zero(b) | (power > bias), math.inf),
+        otherwise=bitcast(size, a.dtype),
     )
     return floats.negated_if(op("ne", floats.is_negative(a), floats.is_negative(b)), result)
 
 
 def _rough_quotient(a: Expr, b: Expr, scale: float) -> Expr:
-    ratio = cast(a, FLOAT32) * op("raw_div", 1, cast(b, FLOAT32))
-    return op("raw_cast", op("floor", ratio * scale), dtype=INT32)
+    """Of integers. It must fit 32 bits."""
+    real = DType("float", a.dtype.bits)
+    ratio = cast(a, real) * op("raw_div", 1, cast(b, real))
+    return cast(op("raw_cast", op("floor", ratio * scale), dtype=INT32), a.dtype)
+
+
+def near_quotient(a: Expr, b: Expr) -> Expr:
+    """One that is within a few ulp."""
+    return a / b if a.dtype == FLOAT64 else op("raw_div", a, b)
 
 
 def _long_division(code: Writer, a: Expr, b: Expr) -> Expr:
@@ -65,24 +77,31 @@ def _long_division(code: Writer, a: Expr, b: Expr) -> Expr:
 
 @computes("sqrt")
 def _sqrt(code: Writer, a: Expr) -> Expr:
-    root = op("raw_sqrt", a) if a.dtype == FLOAT64 else _positive_root(a)
     return first_of(
         (is_zero(a) | is_nan(a), a),
         (floats.is_negative(a), math.nan),
         (is_infinite(a), a),
-        otherwise=root,
+        otherwise=_positive_root(a),
     )
 
 
 def _positive_root(a: Expr) -> Expr:
-    m, power = floats.unpacked(a)
-    m = op("shl", m, power & 1)
-    q = op("raw_cast", op("raw_sqrt", cast(m, FLOAT32) * 2.0**23), dtype=INT32)
-    q += _rough_quotient(op("shl", m, 23) - q * q + q, q, 0.5)
+    (m, power), width = floats.unpacked(a), floats.fraction_bits(a)
+    m = op("shl", m, cast(power & 1, m.dtype))
+    square = cast(m, a.dtype) * 2.0**width
+    root = op("raw_sqrt", square)
+    if a.dtype == FLOAT64:
+        # Each of Newton's steps adds the bits of a float32.
+        slope = op("raw_div", 0.5, root)
+        for _ in range(2):
+            root += (square - root * root) * slope
+    q = op("raw_cast", root, dtype=m.dtype)
+    q += _rough_quotient(op("shl", m, width) - q * q + q, q, 0.5)
     # The root is nearest to q if its square is over q * q - q, and at most q * q + q.
-    rest = op("shl", m, 23) - q * q
-    q += cast(rest > q, INT32) - cast(rest <= -q, INT32)
-    return bitcast(op("shl", op("shr", power, 1) + 126, 23) + q, FLOAT32)
+    rest = op("shl", m, width) - q * q
+    q += cast(rest > q, m.dtype) - cast(rest <= -q, m.dtype)
+    exponent = cast(op("shr", power, 1) + (floats.bias(a) - 1), m.dtype)
+    return bitcast(op("shl", exponent, width) + q, a.dtype)
 
 
 @computes("rem")

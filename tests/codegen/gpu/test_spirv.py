@@ -109,37 +109,38 @@ def test_every_narrow_float_is_widened_and_rounded(dtype):
     )
 
 
-@pytest.fixture(params=[-4, 0, 4])
-def rough_device(request, monkeypatch):
-    """Moves the device's own quotients and roots by so many ulp."""
+def roughen(monkeypatch, error):
+    """Moves the device's own quotients and roots by so many ulp of a float32, in either width."""
     exact = values.Values.apply
 
     def rough(self, name, dtype, operand, args):
         result = exact(self, name, dtype, operand, args)
-        if name not in ("raw_div", "raw_sqrt") or dtype != FLOAT32:
+        if name not in ("raw_div", "raw_sqrt") or not dtype.is_float:
             return result
-        word = DType("int", 32)
-        bits = exact(self, "bitcast", word, dtype, [result])
-        moved = exact(self, "add", word, word, [bits, self.constant(request.param, word)])
-        return exact(self, "bitcast", dtype, word, [moved])
+        factor = self.constant(1 + error * 2.0**-23, dtype)
+        return exact(self, "mul", dtype, dtype, [result, factor])
 
     monkeypatch.setattr(values.Values, "apply", rough)
 
 
-def test_quotients_and_roots_are_rounded_correctly_from_any_guess(rough_device):
-    a, b = RANDOM_BITS.view("f")
-    whole = np.arange(1, 4097, dtype="f")
-    halves = np.arange(9, dtype="f") * np.finfo("f").smallest_subnormal
+@pytest.mark.parametrize("error", [-4, 0, 4])
+@pytest.mark.parametrize("kind", "fd")
+def test_quotients_and_roots_are_rounded_correctly_from_any_guess(kind, error, monkeypatch):
+    roughen(monkeypatch, error)
+    a, b = RANDOM_BITS.view(kind)
+    whole = np.arange(1, 4097, dtype=kind)
+    halves = np.arange(9, dtype=kind) * np.finfo(kind).smallest_subnormal
     a = np.concatenate([a, whole * whole, whole * 3, halves])
-    b = np.concatenate([b, whole, whole, np.full(9, 2, "f")])
-    quotient, root = on_device(lambda x, y: [x / y, op("sqrt", x)], a, b, target="vulkan")
+    b = np.concatenate([b, whole, whole, np.full(9, 2, kind)])
+    quotient, root = on_device(lambda x, y: [x / y, op("sqrt", x)], a, b)
     with np.errstate(all="ignore"):
         assert_same("div", quotient, a / b)
         assert_same("sqrt", root, np.sqrt(a))
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64] if FULL else [FLOAT32], ids=str)
-def test_the_accuracy_of_the_routines(dtype):
+def test_the_accuracy_of_the_routines(dtype, monkeypatch):
+    roughen(monkeypatch, 4 * (dtype == FLOAT64))
     names = sorted(primitives.LIBRARY_FUNCTIONS | {"rem"})
     a, b = RANDOM_BITS[:, :10_000].view(dtype.numpy)
     near = np.concatenate(

@@ -1,5 +1,6 @@
 """The device compiler of the `vulkan` target."""
 
+import zlib
 from collections.abc import Mapping
 
 from mlfc.codegen.gpu.protocol import DeviceFiles
@@ -28,10 +29,12 @@ class SpirvCompiler:
 
     def link(self, kernels: Mapping[Function, KernelCode]) -> DeviceFiles:
         files = {f"{self._stem}{n}.spv": x.binary or b"" for n, x in enumerate(kernels.values())}
-        return DeviceFiles(files, tuple(files), tuple(map(self._shader, kernels)))
+        shaders = map(self._shader, kernels, files.values())
+        return DeviceFiles(files, tuple(files), tuple(shaders))
 
-    def _shader(self, function: Function) -> Shader:
+    def _shader(self, function: Function, module: bytes) -> Shader:
         assert function.launch
         bindings = tuple(x for parts in bindings_of(function, self._limits).values() for x in parts)
         descriptors = min(len(bindings), self._limits.descriptors)
-        return Shader(function.name, bindings, descriptors, function.launch.shared_bytes)
+        shared_bytes = function.launch.shared_bytes
+        return Shader(function.name, bindings, descriptors, shared_bytes, zlib.crc32(module))

@@ -12,7 +12,7 @@ from mlfc.codegen.available import mentioned
 from mlfc.codegen.gpu.spirv.assembler import Assembler, Id
 from mlfc.codegen.gpu.spirv.values import Values
 from mlfc.errors import UnsupportedError
-from mlfc.mlf.shaders import MAX_DESCRIPTOR_ALIGNMENT, ShaderBinding
+from mlfc.mlf.shaders import MAX_DESCRIPTOR_ALIGNMENT, MAX_RANGE, ShaderBinding
 from mlfc.target.vulkan import VulkanLimits
 from mlfc.tir.expr import Buffer
 from mlfc.tir.indexing import ceil_div, round_up
@@ -22,17 +22,17 @@ from mlfc.tir.stmt import STATUS, Function, written
 
 _WORD = 4
 _DEVICE_SCOPE, _WORKGROUP_SCOPE, _RELAXED = 1, 2, 0
-_MAX_BYTES = 2**31
 
 
 def bindings_of(function: Function, limits: VulkanLimits) -> dict[Buffer, list[ShaderBinding]]:
     """Those of each buffer that a kernel uses. One that no descriptor could span has several."""
     used, changed = mentioned(function.body), written(function.body) | {function.scratch}
-    most = (limits.buffer_range - MAX_DESCRIPTOR_ALIGNMENT) // VECTOR_BYTES * VECTOR_BYTES
+    room = min(limits.buffer_range, MAX_RANGE) - MAX_DESCRIPTOR_ALIGNMENT
+    most = room // VECTOR_BYTES * VECTOR_BYTES
     found = {}
     for number, param in enumerate((*function.params, *[STATUS] * can_fail(function))):
         assert isinstance(param, Buffer)
-        if (size := round_up(max(param.nbytes, 1), _WORD)) > _MAX_BYTES:
+        if (size := round_up(max(param.nbytes, 1), _WORD)) > MAX_RANGE:
             raise UnsupportedError(
                 f"{function.name} uses a tensor of {size:,} bytes, and a Vulkan kernel addresses "
                 "at most 2 GiB; compile for a smaller batch"
@@ -73,6 +73,7 @@ class Memory:
         self._views: dict[ShaderBinding, dict[int, Id]] = defaultdict(dict)
         self._read: set[Buffer] = set()
         self._atomic: set[Buffer] = set()
+        self._handed_on: set[Buffer] = set()
         self._specialized = functools.cache(self._specialization)
 
     def allocate_private(self, buffer: Buffer) -> None:
@@ -90,10 +91,14 @@ class Memory:
         assert root.dtype.bytes == 1 and root in self._bindings
         self._places[buffer] = _Place(root, offset)
 
-    def finish(self, *, has_barriers: bool) -> None:
+    def note_barrier(self) -> None:
+        """Other threads may take up whatever has been read or written so far."""
+        self._handed_on |= {x for x, parts in self._bindings.items() if self._views[parts[0]]}
+
+    def finish(self) -> None:
         """Say what a driver may not assume, now that every access is known."""
         for buffer, parts in self._bindings.items():
-            passes_values = buffer in self._read and (has_barriers or buffer in self._atomic)
+            passes_values = buffer in self._handed_on or buffer in self._read & self._atomic
             for binding in parts:
                 for view in (views := self._views[binding]).values():
                     if not binding.writes:
@@ -196,13 +201,12 @@ class Memory:
             return self._over(position, _WORD // size), bit
 
         def among(parts: Sequence[ShaderBinding]) -> Id:
-            first, *rest = parts
-            if not rest:
-                return bound(first)
-            inside = asm.emit(
-                "ULessThan", asm.type("Bool"), position, asm.number(rest[0].start // size)
-            )
-            return asm.choose(inside, result, lambda: bound(first), lambda: among(rest))
+            if len(parts) == 1:
+                return bound(parts[0])
+            low, high = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+            border = asm.number(high[0].start // size)
+            is_low = asm.emit("ULessThan", asm.type("Bool"), position, border)
+            return asm.choose(is_low, result, lambda: among(low), lambda: among(high))
 
         def bound(binding: ShaderBinding) -> Id:
             own = (

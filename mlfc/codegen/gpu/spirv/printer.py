@@ -9,7 +9,7 @@ from mlfc.codegen.gpu.passes import spirv_passes
 from mlfc.codegen.gpu.spirv.assembler import Assembler, Id
 from mlfc.codegen.gpu.spirv.memory import Memory
 from mlfc.codegen.gpu.spirv.values import Values
-from mlfc.mlf.shaders import ENTRY_POINT, FLOAT_CONTROLS, workgroups
+from mlfc.mlf.shaders import ENTRY_POINT, FLOAT_CONTROLS, FLOAT_EXTENSION, workgroups
 from mlfc.target.vulkan import VulkanLimits
 from mlfc.tir.dtype import INDEX, DType
 from mlfc.tir.expr import Address, Buffer, Call, Const, Expr, Load, Op, Sum, Var
@@ -55,6 +55,10 @@ def kernel_module(function: Function, limits: VulkanLimits) -> bytes:
     return _Printer(function, limits).module()
 
 
+def _has_barrier(stmt: Stmt) -> bool:
+    return Barrier() in statements(stmt)
+
+
 class _Printer:
     def __init__(self, kernel: Function, limits: VulkanLimits) -> None:
         self._kernel, self._asm = kernel, Assembler()
@@ -68,22 +72,22 @@ class _Printer:
         asm, kernel, main = self._asm, self._kernel, self._asm.new_id()
         assert kernel.launch
         thread, body, threads = Var("thread"), kernel.body, kernel.launch.block
-        has_barriers = Barrier() in statements(body)
         if checks_loops(kernel):
             # lavapipe's lanes that have no thread would spin, and use up the others' turns. It
             # keeps this test only in a block of several.
-            body, threads = If(thread < threads, body), max(threads, 2 - has_barriers)
+            body, threads = If(thread < threads, body), max(threads, 2 - _has_barrier(body))
         with asm.function(main, asm.type("Void"), []):
             with self._with(thread, self._coordinates(_LOCAL_ID)[0]):
                 self._stmt(body)
             asm.add("Return")
-        self._memory.finish(has_barriers=has_barriers)
+        self._memory.finish()
         asm.header("EntryPoint", _COMPUTE, main, ENTRY_POINT, *self._inputs.values())
         asm.header("ExecutionMode", main, _LOCAL_SIZE, threads, 1, 1)
-        asm.header("Capability", FLOAT_CONTROLS.capability)
-        asm.header("Extension", FLOAT_CONTROLS.extension)
-        for width in sorted(self._values.float_widths):
-            asm.header("ExecutionMode", main, FLOAT_CONTROLS.mode, width)
+        asm.header("Extension", FLOAT_EXTENSION)
+        for control in FLOAT_CONTROLS:
+            asm.header("Capability", control.capability)
+            for width in sorted(self._values.float_widths):
+                asm.header("ExecutionMode", main, control.mode, width)
         asm.header("Name", main, kernel.name)
         return asm.binary()
 
@@ -114,6 +118,12 @@ class _Printer:
         with self._available.block():
             self._stmt(stmt)
 
+    def _turn(self, body: Stmt) -> None:
+        """All of it comes before a barrier of the next turn."""
+        self._stmt(body)
+        if _has_barrier(body):
+            self._memory.note_barrier()
+
     def _stmt(self, stmt: Stmt) -> None:
         asm = self._asm
         match stmt:
@@ -135,14 +145,14 @@ class _Printer:
                 self._available.overwrite(written(body))
                 loop = asm.loop(first, lambda x: asm.emit("SLessThan", asm.type("Bool"), x, end))
                 with loop as counter, self._with(var, counter):
-                    self._stmt(body)
+                    self._turn(body)
             case While(condition, body):
                 self._available.overwrite(written(body))
                 with (
                     self._available.block(),
                     asm.loop(asm.number(0), lambda _: self._value(condition)),
                 ):
-                    self._stmt(body)
+                    self._turn(body)
             case If(condition, body, otherwise):
                 sides = (functools.partial(self._block, x) for x in (body, otherwise))
                 asm.choose(self._value(condition), None, *sides)
@@ -155,6 +165,7 @@ class _Printer:
             case Barrier():
                 scope = asm.number(_WORKGROUP_SCOPE)
                 asm.add("ControlBarrier", scope, scope, asm.number(_ALL_MEMORY))
+                self._memory.note_barrier()
             case Return(value):
                 asm.add("ReturnValue", self._value(value))
             case Evaluate() if stmt == AWAIT_LAUNCH:

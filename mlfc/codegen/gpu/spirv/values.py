@@ -48,7 +48,8 @@ PRIMITIVES = frozenset(
     {*_INSTRUCTIONS, *HALVING_PRIMITIVES, "raw_rem", "cast", "raw_cast", "bitcast", "guard", "ramp"}
 )
 _WRAPPING = ("add", "sub", "mul", "neg", "not", "raw_shl")
-_ROUNDED = ("FAdd", "FSub", "FMul")
+_ROUNDED = ("FAdd", "FSub", "FMul", "FDiv", "Fma")
+"""Unless it is told not to, a driver may fuse these, or split them and reorder their terms."""
 
 
 def _is_float(dtype: DType) -> bool:
@@ -177,11 +178,8 @@ class Values:
             return [self._retyped(x, type, asm.word) for x in values]
         words: list[Id] = []
         for n, value in enumerate(values):
-            field = (
-                self._converted(value, dtype, DType("uint", dtype.bits))
-                if dtype.kind != "float"
-                else value
-            )
+            unsigned = DType("uint", dtype.bits)
+            field = value if dtype.kind == "float" else self._converted(value, dtype, unsigned)
             if bit := n * dtype.bits % 32:
                 shifted = asm.on_word("ShiftLeftLogical", field, bit)
                 words[-1] = asm.emit("BitwiseOr", asm.word, words[-1], shifted)

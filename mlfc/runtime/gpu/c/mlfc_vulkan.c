@@ -78,7 +78,7 @@ static int vulkan_write(mlfc_gpu_model* model, uint64_t offset, const void* data
   for (uint64_t done = 0, count; (count = size - done); done += count) {
     const mlfc_vulkan_part* p = chunk(s, offset + done, &count);
     if ((s->launched || s->staged + count > s->room) && submit(s, NULL)) return -1;
-    if (!s->staged && CALL(vkBeginCommandBuffer, s->uploads, INFO(VkCommandBufferBeginInfo, .pNext = NULL))) return -1;
+    if (!s->staged && mlfc_vulkan_begin(vk, s->uploads)) return -1;
     memcpy(s->mapped + s->staged, (const char*)data + done, count);
     VkBufferCopy region = {s->staged, offset + done - p->start, count};
     mlfc_vulkan_barrier(vk, s->uploads, 0);
@@ -93,7 +93,7 @@ static int vulkan_read(mlfc_gpu_model* model, uint64_t offset, void* data, size_
   mlfc_vulkan* vk = &s->vk;
   for (uint64_t done = 0, count; (count = size - done); done += count) {
     const mlfc_vulkan_part* p = chunk(s, offset + done, &count);
-    if (CALL(vkBeginCommandBuffer, s->download, INFO(VkCommandBufferBeginInfo, .pNext = NULL))) return -1;
+    if (mlfc_vulkan_begin(vk, s->download)) return -1;
     VkBufferCopy region = {offset + done - p->start, 0, count};
     mlfc_vulkan_barrier(vk, s->download, 0);
     vk->api.vkCmdCopyBuffer(s->download, p->buffer, s->staging, 1, &region);

@@ -72,7 +72,7 @@ typedef struct {
   uint32_t maxComputeSharedMemorySize, maxComputeWorkGroupCount[3];
   uint32_t maxComputeWorkGroupInvocations, maxComputeWorkGroupSize[3], unused5[13];
   size_t minMemoryMapAlignment; uint64_t unused6[2], minStorageBufferOffsetAlignment;
-  uint32_t unused7[36]; uint64_t unused8[3];
+  uint32_t unused7[35]; uint64_t unused8[3];
 } VkPhysicalDeviceLimits;
 typedef struct {
   uint32_t apiVersion, driverVersion, vendorID, deviceID, deviceType;
@@ -85,7 +85,8 @@ typedef struct {
 } VkPhysicalDeviceMaintenance3Properties;
 typedef struct {
   VK_HEAD uint32_t unused0[3], shaderSignedZeroInfNanPreserveFloat32;
-  uint32_t shaderSignedZeroInfNanPreserveFloat64, unused1[12];
+  uint32_t shaderSignedZeroInfNanPreserveFloat64, unused1[7];
+  uint32_t shaderRoundingModeRTEFloat32, shaderRoundingModeRTEFloat64, unused2[3];
 } VkPhysicalDeviceFloatControlsProperties;
 typedef struct {
   uint32_t unused0[39], shaderFloat64, shaderInt64, unused1[14];
@@ -222,6 +223,7 @@ typedef struct {
   X(int32_t, vkCreateCommandPool, (void*, void*, void*, void*))                                   \
   X(void, vkDestroyCommandPool, (void*, uint64_t, void*))                                         \
   X(int32_t, vkAllocateCommandBuffers, (void*, void*, void*))                                     \
+  X(int32_t, vkResetCommandBuffer, (void*, uint32_t))                                             \
   X(int32_t, vkBeginCommandBuffer, (void*, void*))                                                \
   X(int32_t, vkEndCommandBuffer, (void*))                                                         \
   X(void, vkCmdBindPipeline, (void*, uint32_t, uint64_t))                                         \

@@ -1,5 +1,5 @@
-/* Opens the Vulkan device that MLFC_VULKAN_DEVICE numbers, or else the first discrete GPU, the first
- * integrated one, or the first device. */
+/* Opens the Vulkan device that MLFC_VULKAN_DEVICE numbers, or else the first discrete GPU, the
+ * first integrated one, or the first device. */
 #include "mlfc_vulkan_device.h"
 
 #include <stdlib.h>
@@ -14,8 +14,29 @@
 
 enum { MAX_LISTED = 64, INCOMPLETE = 5 };
 
+#define SMALLER "free some of the device's memory, or compile for a smaller batch"
+#define INSTALL "install your GPU's Vulkan driver, or mesa-vulkan-drivers to run on the CPU"
+#define OTHER "choose another device with MLFC_VULKAN_DEVICE"
+
+/* The last stands for all others. */
+static const struct {
+  int32_t status;
+  const char *meaning, *remedy;
+} errors[] = {
+    {-1, "VK_ERROR_OUT_OF_HOST_MEMORY", SMALLER},
+    {-2, "VK_ERROR_OUT_OF_DEVICE_MEMORY", SMALLER},
+    {-3, "VK_ERROR_INITIALIZATION_FAILED", INSTALL},
+    {-4, "VK_ERROR_DEVICE_LOST", "release the model, or use a smaller one if a run timed out"},
+    {-9, "VK_ERROR_INCOMPATIBLE_DRIVER", INSTALL},
+    {0, "a Vulkan error", OTHER},
+};
+
 int mlfc_vulkan_check(mlfc_vulkan* vk, const char* call, int32_t status) {
-  return status ? mlfc_gpu_fail(vk->model, "%s failed with Vulkan error %d", call, (int)status) : 0;
+  if (!status) return 0;
+  size_t n = 0;
+  while (errors[n].status && errors[n].status != status) ++n;
+  return mlfc_gpu_fail(vk->model, "%s failed with %s (%d); %s", call, errors[n].meaning,
+                       (int)status, errors[n].remedy);
 }
 
 int mlfc_vulkan_own(mlfc_vulkan* vk, mlfc_vulkan_destroy destroy, uint64_t handle) {
@@ -33,7 +54,8 @@ static int choose_device(mlfc_vulkan* vk) {
   void* devices[MAX_LISTED];
   uint32_t listed = MAX_LISTED, count = 0;
   int32_t status = vk->api.vkEnumeratePhysicalDevices(vk->instance, &listed, devices);
-  if (status != INCOMPLETE && mlfc_vulkan_check(vk, "vkEnumeratePhysicalDevices", status)) return -1;
+  if (status == INCOMPLETE) status = 0;
+  if (mlfc_vulkan_check(vk, "vkEnumeratePhysicalDevices", status)) return -1;
   int best = -1;
   for (uint32_t i = 0; i < listed; ++i) {
     VkPhysicalDeviceProperties has;
@@ -44,7 +66,7 @@ static int choose_device(mlfc_vulkan* vk) {
     if (rank > best) best = rank, vk->physical = devices[i];
     devices[count++] = devices[i];
   }
-  if (!count) return mlfc_gpu_fail(vk->model, "no device has Vulkan 1.1; install a driver");
+  if (!count) return mlfc_gpu_fail(vk->model, "no device has Vulkan 1.1; " INSTALL);
   return mlfc_gpu_named_device(vk->model, "MLFC_VULKAN_DEVICE", devices, count, &vk->physical);
 }
 
@@ -66,29 +88,35 @@ static int find_family(mlfc_vulkan* vk, uint32_t* family) {
   for (*family = 0; *family < count; ++*family) {
     if (families[*family].queueFlags & VK_QUEUE_COMPUTE_BIT) return 0;
   }
-  return mlfc_gpu_fail(vk->model, "the device has no queue for computing; set MLFC_VULKAN_DEVICE");
+  return mlfc_gpu_fail(vk->model, "the device has no queue for computing; " OTHER);
 }
 
 static void read_properties(mlfc_vulkan* vk, int has_controls) {
-  VkPhysicalDeviceFloatControlsProperties* floats = INFO(VkPhysicalDeviceFloatControlsProperties, .pNext = NULL);
+  VkPhysicalDeviceFloatControlsProperties* floats = BLANK(VkPhysicalDeviceFloatControlsProperties);
   VkPhysicalDeviceMaintenance3Properties* memory =
       INFO(VkPhysicalDeviceMaintenance3Properties, .pNext = has_controls ? floats : NULL);
   VkPhysicalDeviceProperties2* all = INFO(VkPhysicalDeviceProperties2, .pNext = memory);
   vk->api.vkGetPhysicalDeviceProperties2(vk->physical, all);
   vk->limits = all->properties.limits;
   vk->max_allocation = memory->maxMemoryAllocationSize;
-  vk->keeps_nans = floats->shaderSignedZeroInfNanPreserveFloat32 &&
-                   (floats->shaderSignedZeroInfNanPreserveFloat64 || !vk->features[3]);
+  /* An index into a descriptor is signed. */
+  if (vk->limits.maxStorageBufferRange > 1u << 31) vk->limits.maxStorageBufferRange = 1u << 31;
+  int no_doubles = !vk->features[3];
+  vk->float_controls[0] = floats->shaderSignedZeroInfNanPreserveFloat32 &&
+                          (floats->shaderSignedZeroInfNanPreserveFloat64 || no_doubles);
+  vk->float_controls[1] =
+      floats->shaderRoundingModeRTEFloat32 && (floats->shaderRoundingModeRTEFloat64 || no_doubles);
 }
 
 /* It gets each feature that a kernel could use, and no other: checked buffer accesses cost time. */
 static int create_device(mlfc_vulkan* vk, uint32_t family) {
   const char* extensions[] = {"VK_KHR_8bit_storage", "VK_KHR_shader_float_controls"};
   int has_bytes = 0, has_controls = 0;
-  if (has_extension(vk, extensions[0], &has_bytes) || has_extension(vk, extensions[1], &has_controls)) {
+  if (has_extension(vk, extensions[0], &has_bytes) ||
+      has_extension(vk, extensions[1], &has_controls)) {
     return -1;
   }
-  VkPhysicalDevice8BitStorageFeatures* bytes = INFO(VkPhysicalDevice8BitStorageFeatures, .pNext = NULL);
+  VkPhysicalDevice8BitStorageFeatures* bytes = BLANK(VkPhysicalDevice8BitStorageFeatures);
   VkPhysicalDevice16BitStorageFeatures* halves =
       INFO(VkPhysicalDevice16BitStorageFeatures, .pNext = has_bytes ? bytes : NULL);
   VkPhysicalDeviceFeatures2* all = INFO(VkPhysicalDeviceFeatures2, .pNext = halves);
@@ -155,7 +183,8 @@ int mlfc_vulkan_buffer(mlfc_vulkan* vk, uint64_t size, uint64_t* buffer, char** 
   VkMemoryRequirements needs;
   vk->api.vkGetBufferMemoryRequirements(vk->device, *buffer, &needs);
   uint32_t allowed = needs.memoryTypeBits;
-  uint32_t type = mapped ? memory_type(vk, allowed, mappable | VK_MEMORY_PROPERTY_HOST_CACHED_BIT, mappable)
+  uint32_t cached = mappable | VK_MEMORY_PROPERTY_HOST_CACHED_BIT;
+  uint32_t type = mapped ? memory_type(vk, allowed, cached, mappable)
                          : memory_type(vk, allowed, VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0);
   uint64_t memory;
   return -(OWN(memory, vkFreeMemory, vkAllocateMemory,
@@ -170,12 +199,17 @@ int mlfc_vulkan_command_buffer(mlfc_vulkan* vk, void** commands) {
               commands);
 }
 
+int mlfc_vulkan_begin(mlfc_vulkan* vk, void* commands) {
+  return -(CALL(vkResetCommandBuffer, commands, 0) ||
+           CALL(vkBeginCommandBuffer, commands, BLANK(VkCommandBufferBeginInfo)));
+}
+
 void mlfc_vulkan_barrier(mlfc_vulkan* vk, void* commands, int for_host) {
   uint32_t stages = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
   uint32_t writes = VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT;
   uint32_t accesses = writes | VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_READ_BIT;
   VkMemoryBarrier* barrier = INFO(VkMemoryBarrier, .srcAccessMask = writes,
                                   .dstAccessMask = for_host ? VK_ACCESS_HOST_READ_BIT : accesses);
-  vk->api.vkCmdPipelineBarrier(commands, stages, for_host ? VK_PIPELINE_STAGE_HOST_BIT : stages, 0, 1,
-                               barrier, 0, NULL, 0, NULL);
+  vk->api.vkCmdPipelineBarrier(commands, stages, for_host ? VK_PIPELINE_STAGE_HOST_BIT : stages, 0,
+                               1, barrier, 0, NULL, 0, NULL);
 }

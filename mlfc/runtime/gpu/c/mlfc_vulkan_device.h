@@ -1,11 +1,11 @@
-/* A Vulkan device for one model: which it is, what it allows, and what must be destroyed with it. */
+/* A model's Vulkan device: which it is, what it allows, and what must be destroyed with it. */
 #ifndef MLFC_VULKAN_DEVICE_H_
 #define MLFC_VULKAN_DEVICE_H_
 
 #include "mlfc_gpu.h"
 #include "mlfc_vulkan_api.h"
 
-enum { MLFC_VULKAN_FEATURES = 4 };
+enum { MLFC_VULKAN_FEATURES = 4, MLFC_VULKAN_FLOAT_CONTROLS = 2 };
 
 typedef void (*mlfc_vulkan_destroy)(void* device, uint64_t handle, void* allocator);
 
@@ -25,15 +25,17 @@ typedef struct {
   uint64_t pool, max_allocation;
   VkPhysicalDeviceLimits limits;
   uint32_t features[MLFC_VULKAN_FEATURES]; /* 8-bit and 16-bit buffers, int64 and float64. */
-  int keeps_nans;
+  int float_controls[MLFC_VULKAN_FLOAT_CONTROLS]; /* It keeps NaNs, and it rounds to even. */
   mlfc_vulkan_object* objects;
 } mlfc_vulkan;
 
 /* These act on `vk`. Each that has a result gives 0, or -1 from mlfc_gpu_fail. */
 #define INFO(type, ...) (&(type){.sType = type##_TYPE, __VA_ARGS__})
+#define BLANK(type) (&(type){.sType = type##_TYPE})
 #define CALL(name, ...) mlfc_vulkan_check(vk, #name, vk->api.name(__VA_ARGS__))
-#define OWN(handle, destroy, name, ...) \
-  (CALL(name, vk->device, __VA_ARGS__, NULL, &(handle)) || mlfc_vulkan_own(vk, vk->api.destroy, handle))
+#define OWN(handle, destroy, name, ...)                    \
+  (CALL(name, vk->device, __VA_ARGS__, NULL, &(handle)) || \
+   mlfc_vulkan_own(vk, vk->api.destroy, handle))
 #define CREATE(handle, kind, ...) \
   OWN(handle, vkDestroy##kind, vkCreate##kind, INFO(Vk##kind##CreateInfo, __VA_ARGS__))
 
@@ -48,6 +50,7 @@ void mlfc_vulkan_close(mlfc_vulkan* vk);
 int mlfc_vulkan_buffer(mlfc_vulkan* vk, uint64_t size, uint64_t* buffer, char** mapped);
 
 int mlfc_vulkan_command_buffer(mlfc_vulkan* vk, void** commands);
+int mlfc_vulkan_begin(mlfc_vulkan* vk, void* commands);
 
 /* What follows in the queue, or else the host, waits for all that came before. */
 void mlfc_vulkan_barrier(mlfc_vulkan* vk, void* commands, int for_host);
@@ -58,7 +61,8 @@ typedef struct mlfc_vulkan_part {
   struct mlfc_vulkan_part* next;
 } mlfc_vulkan_part;
 
-static inline const mlfc_vulkan_part* mlfc_vulkan_part_at(const mlfc_vulkan_part* p, uint64_t offset) {
+static inline const mlfc_vulkan_part* mlfc_vulkan_part_at(const mlfc_vulkan_part* p,
+                                                          uint64_t offset) {
   while (p->next && offset >= p->stop) p = p->next;
   return p;
 }

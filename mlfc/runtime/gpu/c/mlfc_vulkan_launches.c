@@ -8,8 +8,12 @@
 
 #include "mlfc_vulkan_device.h"
 
-enum { HEADER_WORDS = 5, OP_NAME = 5, OP_EXTENSION = 10, OP_EXECUTION_MODE = 16, OP_CAPABILITY = 17 };
-enum { KEEPS_NANS_CAPABILITY = 4466, KEEPS_NANS_MODE = 4461, VECTOR_BYTES = 16 };
+enum { OP_NAME = 5, OP_EXTENSION = 10, OP_EXECUTION_MODE = 16, OP_CAPABILITY = 17 };
+enum { HEADER_WORDS = 5, VECTOR_BYTES = 16 };
+
+static const struct {
+  uint32_t capability, mode;
+} float_controls[MLFC_VULKAN_FLOAT_CONTROLS] = {{4466, 4461}, {4467, 4462}};
 
 static const struct {
   uint32_t capability;
@@ -43,10 +47,12 @@ int mlfc_vulkan_check_kernels(mlfc_vulkan* vk) {
   struct {
     const char* name;
     uint64_t limit, needed;
-  } limits[] = {{"maxComputeWorkGroupInvocations", threads < width ? threads : width, 0},
-                {"maxComputeSharedMemorySize", has->maxComputeSharedMemorySize, 0},
-                {"maxPerStageDescriptorStorageBuffers", has->maxPerStageDescriptorStorageBuffers, 0},
-                {"maxStorageBufferRange", has->maxStorageBufferRange, 0}};
+  } limits[] = {
+      {"maxComputeWorkGroupInvocations", threads < width ? threads : width, 0},
+      {"maxComputeSharedMemorySize", has->maxComputeSharedMemorySize, 0},
+      {"maxPerStageDescriptorStorageBuffers", has->maxPerStageDescriptorStorageBuffers, 0},
+      {"maxStorageBufferRange", has->maxStorageBufferRange, 0},
+  };
   int used[MLFC_VULKAN_FEATURES] = {0};
   for (size_t i = 0; i < vk->model->num_kernels; ++i) {
     const mlfc_gpu_shader* shader = vk->model->kernels[i].shader;
@@ -68,7 +74,8 @@ int mlfc_vulkan_check_kernels(mlfc_vulkan* vk) {
     if (used[n] && !vk->features[n]) lack(list, "%s", features[n].name, 0);
   }
   for (size_t n = 0; n < sizeof limits / sizeof *limits; ++n) {
-    if (limits[n].needed > limits[n].limit) lack(list, "a %s of %llu", limits[n].name, limits[n].needed);
+    uint64_t needed = limits[n].needed;
+    if (needed > limits[n].limit) lack(list, "a %s of %llu", limits[n].name, needed);
   }
   if (!*list) return 0;
   return mlfc_gpu_fail(vk->model, "the model needs %s, which the device lacks; compile it with the "
@@ -118,7 +125,8 @@ static uint32_t next_binding(const mlfc_vulkan* vk, size_t launch, const dispatc
   return next;
 }
 
-static int find_descriptors(mlfc_vulkan* vk, const mlfc_vulkan_part* parts, size_t launch, dispatch* d) {
+static int find_descriptors(mlfc_vulkan* vk, const mlfc_vulkan_part* parts, size_t launch,
+                            dispatch* d) {
   const mlfc_gpu_shader* shader = shader_of(vk, launch);
   int share = shader->num_bindings > shader->descriptors;
   VkDescriptorBufferInfo* last = NULL;
@@ -131,7 +139,8 @@ static int find_descriptors(mlfc_vulkan* vk, const mlfc_vulkan_part* parts, size
     uint64_t start = x.start - p->start, stop = (x.stop < p->stop ? x.stop : p->stop) - p->start;
     if (!(share && last && last->buffer == p->buffer &&
           stop - last->offset <= vk->limits.maxStorageBufferRange)) {
-      *(last = &d->buffers[count++]) = (VkDescriptorBufferInfo){p->buffer, start - start % alignment(vk), 0};
+      last = &d->buffers[count++];
+      *last = (VkDescriptorBufferInfo){p->buffer, start - start % alignment(vk), 0};
     }
     last->range = larger(last->range, stop - last->offset);
     d->constants[n][0] = (uint32_t)(start - last->offset), d->constants[n][1] = count - 1;
@@ -145,16 +154,21 @@ static int find_descriptors(mlfc_vulkan* vk, const mlfc_vulkan_part* parts, size
   return 0;
 }
 
-static int is_float_control(const uint32_t* x) {
-  switch (*x & 0xFFFF) {
-    case OP_CAPABILITY: return x[1] == KEEPS_NANS_CAPABILITY;
-    case OP_EXECUTION_MODE: return x[2] == KEEPS_NANS_MODE;
-    case OP_EXTENSION: return !strcmp((const char*)(x + 1), "SPV_KHR_float_controls");
-    default: return 0;
+/* Whether an instruction asks for a float control that the device does not have. */
+static int is_lacking(const mlfc_vulkan* vk, const uint32_t* x) {
+  uint32_t opcode = *x & 0xFFFF;
+  int has_any = 0;
+  for (int n = 0; n < MLFC_VULKAN_FLOAT_CONTROLS; ++n) {
+    int asks = (opcode == OP_CAPABILITY && x[1] == float_controls[n].capability) ||
+               (opcode == OP_EXECUTION_MODE && x[2] == float_controls[n].mode);
+    if (asks) return !vk->float_controls[n];
+    has_any |= vk->float_controls[n];
   }
+  if (opcode != OP_EXTENSION || has_any) return 0;
+  return !strcmp((const char*)(x + 1), "SPV_KHR_float_controls");
 }
 
-/* It leaves out the float controls, unless the device has them. */
+/* It leaves out the float controls that the device lacks. */
 static int make_module(mlfc_vulkan* vk, const mlfc_gpu_shader* shader, dispatch* d) {
   const uint32_t *x, *code = (const uint32_t*)shader->code;
   uint32_t* kept = malloc(shader->size);
@@ -162,7 +176,9 @@ static int make_module(mlfc_vulkan* vk, const mlfc_gpu_shader* shader, dispatch*
   size_t count = HEADER_WORDS;
   memcpy(kept, code, 4 * count);
   PREAMBLE(x, code) {
-    if (vk->keeps_nans || !is_float_control(x)) memcpy(kept + count, x, 4 * (*x >> 16)), count += *x >> 16;
+    if (is_lacking(vk, x)) continue;
+    memcpy(kept + count, x, 4 * (*x >> 16));
+    count += *x >> 16;
   }
   size_t rest = shader->size - 4 * (size_t)(x - code);
   memcpy(kept + count, x, rest);
@@ -197,13 +213,14 @@ static int make_pipeline(mlfc_vulkan* vk, size_t launch, dispatch* all) {
   for (uint32_t n = 0; n < count; ++n) d->entries[n] = (VkSpecializationMapEntry){n, 4 * n, 4};
   VkSpecializationInfo values = {count, d->entries, 4 * count, d->constants};
   VkPipelineShaderStageCreateInfo* stage =
-      INFO(VkPipelineShaderStageCreateInfo, .stage = VK_SHADER_STAGE_COMPUTE_BIT, .module = d->module,
-           .pName = "main", .pSpecializationInfo = &values);
+      INFO(VkPipelineShaderStageCreateInfo, .stage = VK_SHADER_STAGE_COMPUTE_BIT,
+           .module = d->module, .pName = "main", .pSpecializationInfo = &values);
   return OWN(d->pipeline, vkDestroyPipeline, vkCreateComputePipelines, 0, 1,
              INFO(VkComputePipelineCreateInfo, .stage = *stage, .layout = d->layout));
 }
 
-static int record_dispatch(mlfc_vulkan* vk, uint64_t pool, size_t launch, const dispatch* d, void* commands) {
+static int record_dispatch(mlfc_vulkan* vk, uint64_t pool, size_t launch, const dispatch* d,
+                           void* commands) {
   uint32_t count = shader_of(vk, launch)->descriptors;
   uint64_t set;
   if (CALL(vkAllocateDescriptorSets, vk->device,
@@ -219,15 +236,18 @@ static int record_dispatch(mlfc_vulkan* vk, uint64_t pool, size_t launch, const 
            .descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, .pBufferInfo = d->buffers),
       0, NULL);
   vk->api.vkCmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, d->pipeline);
-  vk->api.vkCmdBindDescriptorSets(commands, VK_PIPELINE_BIND_POINT_COMPUTE, d->layout, 0, 1, &set, 0, NULL);
+  vk->api.vkCmdBindDescriptorSets(commands, VK_PIPELINE_BIND_POINT_COMPUTE, d->layout, 0, 1, &set,
+                                  0, NULL);
   vk->api.vkCmdDispatch(commands, shader_of(vk, launch)->columns, shader_of(vk, launch)->rows, 1);
   return 0;
 }
 
 static int make_room(mlfc_vulkan* vk, size_t launch, dispatch* d) {
   size_t count = shader_of(vk, launch)->num_bindings + 1;
-  d->constants = calloc(count, sizeof *d->constants), d->buffers = calloc(count, sizeof *d->buffers);
-  d->entries = calloc(2 * count, sizeof *d->entries), d->slots = calloc(count, sizeof *d->slots);
+  d->constants = calloc(count, sizeof *d->constants);
+  d->buffers = calloc(count, sizeof *d->buffers);
+  d->entries = calloc(2 * count, sizeof *d->entries);
+  d->slots = calloc(count, sizeof *d->slots);
   if (d->constants && d->buffers && d->entries && d->slots) return 0;
   return mlfc_gpu_fail(vk->model, "the host is out of memory");
 }
@@ -237,8 +257,9 @@ int mlfc_vulkan_record(mlfc_vulkan* vk, const mlfc_vulkan_part* parts, void* com
   VkDescriptorPoolSize size = {VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1};
   for (size_t i = 0; i < count; ++i) size.descriptorCount += shader_of(vk, i)->descriptors;
   uint64_t pool;
-  if (CREATE(pool, DescriptorPool, .maxSets = (uint32_t)count + 1, .poolSizeCount = 1, .pPoolSizes = &size) ||
-      CALL(vkBeginCommandBuffer, commands, INFO(VkCommandBufferBeginInfo, .pNext = NULL))) {
+  if (CREATE(pool, DescriptorPool, .maxSets = (uint32_t)count + 1, .poolSizeCount = 1,
+             .pPoolSizes = &size) ||
+      mlfc_vulkan_begin(vk, commands)) {
     return -1;
   }
   mlfc_vulkan_barrier(vk, commands, 0);

@@ -97,4 +97,4 @@ class Loader:
     def listed(self, kind: str, name: str, *args: object) -> list[Any]:
         self(name, *args, count := ctypes.c_uint32(), None)
         self(name, *args, count, items := (c_type(kind) * count.value)())
-        return list(items)
+        return list(items[: count.value])

@@ -4,7 +4,7 @@ import functools
 import os
 from typing import Any
 
-from mlfc.mlf.shaders import FEATURES
+from mlfc.mlf.shaders import FEATURES, FLOAT_CONTROLS, MAX_RANGE
 from mlfc.runtime.gpu.device import DeviceInfo, DriverError, named_device, refuse_fork
 from mlfc.runtime.gpu.vulkan.api import INSTALL, VARIABLE, VK, Loader, new
 
@@ -12,7 +12,7 @@ LIBRARY = "libvulkan.so.1"
 _BYTES_EXTENSION, _FLOATS_EXTENSION = b"VK_KHR_8bit_storage", b"VK_KHR_shader_float_controls"
 _MAX_THREADS, _MAX_SHARED_BYTES = 256, 48 << 10
 """A device's target allows no more, since larger blocks leave few side by side."""
-_MAX_DESCRIPTORS, _MAX_RANGE = 32, 1 << 31
+_MAX_DESCRIPTORS = 32
 
 
 class PhysicalDevice:
@@ -32,13 +32,11 @@ class PhysicalDevice:
             pNext=floats if _FLOATS_EXTENSION in names else None,
         )
         memory = new("VkPhysicalDeviceMaintenance3Properties", pNext=subgroups)
-        vk(
-            "vkGetPhysicalDeviceProperties2",
-            handle,
-            found := new("VkPhysicalDeviceProperties2", pNext=memory),
-        )
+        found = new("VkPhysicalDeviceProperties2", pNext=memory)
+        vk("vkGetPhysicalDeviceProperties2", handle, found)
         self.properties, self.limits = found.properties, found.properties.limits
         self.max_allocation: int = memory.maxMemoryAllocationSize
+        self.max_range: int = min(self.limits.maxStorageBufferRange, MAX_RANGE)
         self.subgroup_size: int = subgroups.subgroupSize
         self.max_threads: int = min(
             self.limits.maxComputeWorkGroupInvocations, self.limits.maxComputeWorkGroupSize[0]
@@ -48,10 +46,10 @@ class PhysicalDevice:
         vk("vkGetPhysicalDeviceFeatures2", handle, chain)
         self.features = [x for x, part in parts.items() if getattr(part, FEATURES[x].name)]
         """By their options."""
-        self.keeps_nans = bool(floats.shaderSignedZeroInfNanPreserveFloat32) and (
-            bool(floats.shaderSignedZeroInfNanPreserveFloat64)
-            or "supports_float64" not in self.features
-        )
+        widths = 32, *[64] * ("supports_float64" in self.features)
+        self.float_controls = [
+            x for x in FLOAT_CONTROLS if all(getattr(floats, f"{x.property}{n}") for n in widths)
+        ]
 
     def feature_chain(self) -> tuple[Any, dict[str, Any]]:
         """Structs with every feature off, and the one that holds each of `FEATURES`."""
@@ -71,7 +69,7 @@ class PhysicalDevice:
             "max_per_stage_descriptor_storage_buffer": min(
                 self.limits.maxPerStageDescriptorStorageBuffers, _MAX_DESCRIPTORS
             ),
-            "max_storage_buffer_range": min(self.limits.maxStorageBufferRange, _MAX_RANGE),
+            "max_storage_buffer_range": self.max_range,
             **dict.fromkeys(self.features, 1),
         }
         return " ".join(["vulkan", *(f"-{name}={value}" for name, value in limits.items())])

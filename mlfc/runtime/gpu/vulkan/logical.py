@@ -105,6 +105,8 @@ class LogicalDevice:
         return int(self.vk.filled("void*", "vkAllocateCommandBuffers", self.handle, request))
 
     def begin(self, commands: int) -> None:
+        """Start afresh, even if an interrupt cut the last recording short."""
+        self.vk("vkResetCommandBuffer", commands, 0)
         self.vk("vkBeginCommandBuffer", commands, new("VkCommandBufferBeginInfo"))
 
     def barrier(self, commands: int, *, for_host: bool = False) -> None:

@@ -1,6 +1,7 @@
 """Makes the pipeline and the descriptor set of each launch."""
 
 import ctypes
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from mlfc.errors import ArchiveError
 from mlfc.mlf.device import BUFFER_ALIGNMENT
-from mlfc.mlf.shaders import ENTRY_POINT, FEATURES, FLOAT_CONTROLS, Shader
+from mlfc.mlf.shaders import ENTRY_POINT, FEATURES, FLOAT_CONTROLS, FLOAT_EXTENSION, Shader
 from mlfc.runtime.gpu.device import DriverError
 from mlfc.runtime.gpu.plans import part_at
 from mlfc.runtime.gpu.vulkan.api import VK, array, new
@@ -17,7 +18,7 @@ from mlfc.runtime.gpu.vulkan.devices import PhysicalDevice
 from mlfc.runtime.gpu.vulkan.logical import LogicalDevice
 from mlfc.runtime.gpu.vulkan.spans import ByteSpan, descriptors_of
 
-_MAGIC, _HEADER_WORDS = 0x07230203, 5
+_HEADER_WORDS = 5
 _EXTENSION, _EXECUTION_MODE, _CAPABILITY, _NAME = 10, 16, 17, 5
 _STORAGE = VK.DESCRIPTOR_TYPE_STORAGE_BUFFER
 _Words = NDArray[np.uint32]
@@ -33,23 +34,26 @@ def _preamble(words: _Words) -> Iterator[tuple[int, _Words]]:
         start += length
 
 
-def adapted(image: bytes, device: PhysicalDevice) -> _Words:
-    """A kernel's SPIR-V, without the float controls unless the device has them."""
-    words = np.frombuffer(image, np.uint32, len(image) // 4)
-    if len(words) <= _HEADER_WORDS or words[0] != _MAGIC:
-        raise ArchiveError("a kernel's SPIR-V is damaged; build the archive again")
+def adapted(image: bytes, shader: Shader, device: PhysicalDevice) -> _Words:
+    """A kernel's SPIR-V, without the float controls that the device lacks."""
+    if zlib.crc32(image) != shader.checksum:
+        raise ArchiveError(f"the SPIR-V of {shader.symbol} is damaged; build the archive again")
+    words = np.frombuffer(image, np.uint32)
     preamble = list(_preamble(words))
-    kept = (x for opcode, x in preamble if device.keeps_nans or not _is_float_control(opcode, x))
+    kept = (x for opcode, x in preamble if not _is_lacking(opcode, x, device))
     end = _HEADER_WORDS + sum(len(x) for _, x in preamble)
     return np.concatenate([words[:_HEADER_WORDS], *kept, words[end:]])
 
 
-def _is_float_control(opcode: int, words: _Words) -> bool:
-    if opcode == _EXTENSION:
-        return words[1:].tobytes().rstrip(b"\0") == FLOAT_CONTROLS.extension.encode()
-    if opcode == _EXECUTION_MODE:
-        return FLOAT_CONTROLS.mode in words[2:3]
-    return opcode == _CAPABILITY and FLOAT_CONTROLS.capability in words[1:]
+def _is_lacking(opcode: int, words: _Words, device: PhysicalDevice) -> bool:
+    if opcode == _EXTENSION and not device.float_controls:
+        return words[1:].tobytes().rstrip(b"\0") == FLOAT_EXTENSION.encode()
+    return any(
+        (opcode == _CAPABILITY and words[1] == x.capability)
+        or (opcode == _EXECUTION_MODE and words[2] == x.mode)
+        for x in FLOAT_CONTROLS
+        if x not in device.float_controls
+    )
 
 
 def check_device(
@@ -76,11 +80,7 @@ def check_device(
             limits.maxPerStageDescriptorStorageBuffers,
             "maxPerStageDescriptorStorageBuffers",
         ),
-        (
-            max(bindings, default=0) + _alignment(device),
-            limits.maxStorageBufferRange,
-            "maxStorageBufferRange",
-        ),
+        (max(bindings, default=0) + _alignment(device), device.max_range, "maxStorageBufferRange"),
     ):
         lacking += [f"a {name} of {needed}"] * (needed > limit)
     if lacking:
@@ -123,9 +123,8 @@ class Pipelines:
 
     def dispatch(self, shader: Shader, code: _Words, spans: Sequence[ByteSpan]) -> Dispatch:
         physical, share = self._device.physical, len(spans) > shader.descriptors
-        most = physical.limits.maxStorageBufferRange
         ranges, constants = descriptors_of(
-            spans, self._cuts, _alignment(physical), most, share=share
+            spans, self._cuts, _alignment(physical), physical.max_range, share=share
         )
         if len(ranges) > shader.descriptors:
             raise DriverError(
@@ -143,20 +142,11 @@ class Pipelines:
     def _lay_out(self, shader: Shader, code: _Words, share: bool) -> tuple[int, int, int]:
         create = self._device.create
         module = create("ShaderModule", codeSize=code.nbytes, pCode=np.ctypeslib.as_ctypes(code))
-        counts, kind = (
-            [shader.descriptors] if share else [1] * shader.descriptors,
-            "VkDescriptorSetLayoutBinding",
-        )
-        stage = VK.SHADER_STAGE_COMPUTE_BIT
+        counts = [shader.descriptors] if share else [1] * shader.descriptors
+        kind, stage = "VkDescriptorSetLayoutBinding", VK.SHADER_STAGE_COMPUTE_BIT
         bindings = [
-            new(
-                kind,
-                binding=number,
-                descriptorType=_STORAGE,
-                descriptorCount=count,
-                stageFlags=stage,
-            )
-            for number, count in enumerate(counts)
+            new(kind, binding=n, descriptorType=_STORAGE, descriptorCount=count, stageFlags=stage)
+            for n, count in enumerate(counts)
         ]
         set_layout = create(
             "DescriptorSetLayout", bindingCount=len(counts), pBindings=array(kind, bindings)

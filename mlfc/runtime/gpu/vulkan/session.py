@@ -1,6 +1,7 @@
 """Runs a module on a Vulkan device."""
 
 import ctypes
+import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -17,6 +18,12 @@ from mlfc.runtime.gpu.vulkan.pipelines import Pipelines, adapted, check_device
 from mlfc.runtime.gpu.vulkan.spans import barriers, spans_of
 
 _STAGING_BYTES = 16 << 20
+
+
+def _destroy(owned: ExitStack, process: int) -> None:
+    """In a fork, the driver would hang, or free what the parent still uses."""
+    if os.getpid() == process:
+        owned.close()
 
 
 class VulkanSession:
@@ -36,14 +43,14 @@ class VulkanSession:
     ) -> None:
         physical, self._kernels = chosen_device(), code.kernels
         binaries = {
-            x.symbol: adapted(y, physical) for x, y in zip(code.shaders, images, strict=True)
+            x.symbol: adapted(y, x, physical) for x, y in zip(code.shaders, images, strict=True)
         }
         threads = max((x.block for x in code.kernels), default=0)
         check_device(physical, list(binaries.values()), code.shaders, threads)
         self._cuts = allocations(boundaries, physical.max_allocation, "maxMemoryAllocationSize")
 
         owned = ExitStack()
-        weakref.finalize(self, owned.close).atexit = False
+        weakref.finalize(self, _destroy, owned, os.getpid()).atexit = False
         self._device = device = LogicalDevice(physical, owned)
         self._parts = [device.storage(stop - start) for start, stop in pairwise(self._cuts)]
         self._room, self._staged = min(self._cuts[-1], physical.max_allocation, _STAGING_BYTES), 0

@@ -16,7 +16,9 @@
 #define REAL(name) ((PFN_##name)dlsym(dlopen(LOADER, RTLD_NOW), #name))
 #define MAY_FAIL if (fails(__func__)) return VK_ERROR_OUT_OF_DEVICE_MEMORY
 
-static int fails(const char* name) { return getenv("MODEST_FAIL") && !strcmp(getenv("MODEST_FAIL"), name); }
+static int fails(const char* name) {
+  return getenv("MODEST_FAIL") && !strcmp(getenv("MODEST_FAIL"), name);
+}
 
 static uint64_t limit(const char* name, uint64_t usual) {
   return getenv(name) ? strtoull(getenv(name), NULL, 10) : usual;
@@ -38,10 +40,10 @@ static void trace(const char* format, ...) {
     MAY_FAIL;                                                                      \
     return ((__typeof__(&name))dlsym(dlopen(LOADER, RTLD_NOW), #name))(a, b, c, d, e, f); \
   }
-PASS(vkCreateInstance) PASS(vkEnumeratePhysicalDevices) PASS(vkCreateBuffer) PASS(vkBindBufferMemory)
-PASS(vkMapMemory) PASS(vkCreatePipelineLayout) PASS(vkCreateDescriptorPool)
+PASS(vkCreateInstance) PASS(vkEnumeratePhysicalDevices) PASS(vkCreateBuffer)
+PASS(vkBindBufferMemory) PASS(vkMapMemory) PASS(vkCreatePipelineLayout) PASS(vkCreateDescriptorPool)
 PASS(vkAllocateDescriptorSets) PASS(vkCreateCommandPool) PASS(vkAllocateCommandBuffers)
-PASS(vkBeginCommandBuffer) PASS(vkEndCommandBuffer)
+PASS(vkResetCommandBuffer) PASS(vkBeginCommandBuffer) PASS(vkEndCommandBuffer)
 
 VkResult vkQueueWaitIdle(VkQueue queue) {
   VkResult result = REAL(vkQueueWaitIdle)(queue);
@@ -55,7 +57,8 @@ VkResult vkQueueSubmit(VkQueue queue, uint32_t count, const VkSubmitInfo* work, 
   return REAL(vkQueueSubmit)(queue, count, work, fence);
 }
 
-VkResult vkEnumerateDeviceExtensionProperties(void* device, void* layer, uint32_t* count, void* all) {
+VkResult vkEnumerateDeviceExtensionProperties(void* device, void* layer, uint32_t* count,
+                                              void* all) {
   MAY_FAIL;
   *count = 0;
   return VK_SUCCESS;
@@ -74,18 +77,21 @@ void vkGetPhysicalDeviceProperties2(VkPhysicalDevice device, VkPhysicalDevicePro
   for (VkBaseOutStructure* x = all->pNext; x; x = x->pNext) {
     assert(x->sType != VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FLOAT_CONTROLS_PROPERTIES);
     if (x->sType != VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_3_PROPERTIES) continue;
-    ((VkPhysicalDeviceMaintenance3Properties*)x)->maxMemoryAllocationSize = limit("MODEST_BYTES", 1 << 30);
+    ((VkPhysicalDeviceMaintenance3Properties*)x)->maxMemoryAllocationSize =
+        limit("MODEST_BYTES", 1 << 30);
   }
 }
 
 /* The validation layer then refuses a kernel that needs any feature or extension. */
-VkResult vkCreateDevice(VkPhysicalDevice device, const VkDeviceCreateInfo* info, void* with, VkDevice* made) {
+VkResult vkCreateDevice(VkPhysicalDevice device, const VkDeviceCreateInfo* info, void* with,
+                        VkDevice* made) {
   MAY_FAIL;
   assert(!info->enabledExtensionCount);
   return REAL(vkCreateDevice)(device, info, with, made);
 }
 
-VkResult vkAllocateMemory(VkDevice device, const VkMemoryAllocateInfo* info, void* with, VkDeviceMemory* made) {
+VkResult vkAllocateMemory(VkDevice device, const VkMemoryAllocateInfo* info, void* with,
+                          VkDeviceMemory* made) {
   MAY_FAIL;
   trace("allocate %lu\n", info->allocationSize);
   assert(info->allocationSize <= limit("MODEST_BYTES", 1 << 30));
@@ -107,11 +113,14 @@ VkResult vkCreateDescriptorSetLayout(VkDevice device, const VkDescriptorSetLayou
 }
 
 VkResult vkCreateComputePipelines(VkDevice device, VkPipelineCache cache, uint32_t count,
-                                  const VkComputePipelineCreateInfo* info, void* with, VkPipeline* made) {
+                                  const VkComputePipelineCreateInfo* info, void* with,
+                                  VkPipeline* made) {
   MAY_FAIL;
   const VkSpecializationInfo* constants = info->stage.pSpecializationInfo;
   trace("pipeline");
-  for (uint32_t n = 0; n < constants->mapEntryCount; ++n) trace(" %u", ((uint32_t*)constants->pData)[n]);
+  for (uint32_t n = 0; n < constants->mapEntryCount; ++n) {
+    trace(" %u", ((uint32_t*)constants->pData)[n]);
+  }
   trace("\n");
   return REAL(vkCreateComputePipelines)(device, cache, count, info, with, made);
 }
@@ -133,8 +142,10 @@ void vkCmdDispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z)
 }
 
 void vkCmdPipelineBarrier(VkCommandBuffer commands, uint32_t before, uint32_t after, uint32_t flags,
-                          uint32_t count, const VkMemoryBarrier* barrier, uint32_t buffers, void* buffer,
-                          uint32_t images, void* image) {
-  trace("command barrier %x %x %x %x\n", before, after, barrier->srcAccessMask, barrier->dstAccessMask);
-  REAL(vkCmdPipelineBarrier)(commands, before, after, flags, count, barrier, buffers, buffer, images, image);
+                          uint32_t count, const VkMemoryBarrier* barrier, uint32_t buffers,
+                          void* buffer, uint32_t images, void* image) {
+  trace("command barrier %x %x %x %x\n", before, after, barrier->srcAccessMask,
+        barrier->dstAccessMask);
+  REAL(vkCmdPipelineBarrier)(commands, before, after, flags, count, barrier, buffers, buffer,
+                             images, image);
 }

@@ -1,7 +1,9 @@
 """Both hosts keep to what the least of Vulkan's devices allows, and make the same calls."""
 
 import ctypes
+import os
 import re
+import signal
 import subprocess
 from dataclasses import replace
 from functools import partial
@@ -55,13 +57,19 @@ def many_inputs(count, length=300):
     return net.model(), net.feeds
 
 
+def layout(name):
+    """A struct's size and its members' offsets in Python, by the C that gives each."""
+    kind = api.c_type(name)
+    members = (x for x, _ in kind._fields_ if not x.startswith("unused"))
+    offsets = {f"offsetof({name}, {x})": getattr(kind, x).offset for x in members}
+    return {f"sizeof({name})": ctypes.sizeof(kind), **offsets}
+
+
 def test_the_declarations_are_vulkan_s(headers, tmp_path):
     checks = [f"VK_{name} == {value}" for name, value in vars(api.VK).items()]
     for name in api.STRUCTS:
         kind = api.c_type(name)
-        checks.append(f"sizeof({name}) == {ctypes.sizeof(kind)}")
-        members = (x for x, _ in kind._fields_ if not x.startswith("unused"))
-        checks += (f"offsetof({name}, {x}) == {getattr(kind, x).offset}" for x in members)
+        checks += (f"{x} == {value}" for x, value in layout(name).items())
         if hasattr(kind, "sType"):
             words = re.findall(r"\d+Bit|[A-Z][a-z]+|\d", name.removeprefix("Vk"))
             checks.append(f"VK_STRUCTURE_TYPE_{'_'.join(words).upper()} == {api.new(name).sType}")
@@ -69,6 +77,20 @@ def test_the_declarations_are_vulkan_s(headers, tmp_path):
     (tmp_path / "checks.c").write_text("\n".join(lines))
     subprocess.run([tool("gcc"), "-fsyntax-only", tmp_path / "checks.c"], check=True)
     assert len(checks) > 200
+
+
+@pytest.mark.parametrize("triple", ["i386-linux-gnu", "armv7a-linux-gnueabihf"])
+def test_the_declarations_hold_on_a_32_bit_host(headers, triple):
+    figures = [x for name in api.STRUCTS for x in layout(name)]
+    command = [tool("clang"), "-target", triple, "-ffreestanding", "-S", "-o-", "-xc", "-"]
+    command += "-idirafter", "/usr/include"
+
+    def under(header):
+        source = f"{header}\nint figures[] = {{{', '.join(figures)}}};"
+        text = subprocess.check_output(command, input=source, text=True)
+        return dict(zip(figures, re.findall(r"\.long\s+(\d+)", text), strict=True))
+
+    assert under(api._HEADER) == under("#include <vulkan/vulkan.h>")
 
 
 @pytest.mark.parametrize("executor", ["aot", "graph"])
@@ -91,6 +113,18 @@ def test_more_buffers_than_descriptors_and_a_tensor_beyond_one(run, monkeypatch)
     assert_same(run(net.model(), net.feeds, target=SMALL_RANGE), reference(net.model(), net.feeds))
     with pytest.raises(ArchiveError, match="too far apart for its 4 descriptors"):
         run(*many_inputs(5, 900), target=SMALL_RANGE)
+
+
+def test_a_tensor_in_hundreds_of_parts_compiles():
+    net = Net()
+    net.Gather(normal(80_000), net.input(i64(0)))
+    module = mlfc.build(net.model(), target="vulkan -max_storage_buffer_range=1024").module
+    assert max(len(x.bindings) for x in module.device.shaders) > 400
+
+
+def test_no_descriptor_spans_more_than_an_index_reaches(modest, monkeypatch):
+    monkeypatch.setenv("MODEST_RANGE", str(2**32 - 1))
+    assert devices.chosen_device().max_range == 2**31
 
 
 def test_loading_names_all_that_the_device_lacks(run, monkeypatch):
@@ -155,9 +189,11 @@ def test_each_failure_of_the_driver_is_reported(modest, monkeypatch, tmp_path):
     for name in names:
         monkeypatch.setenv("MODEST_FAIL", name)
         for host in hosts:
-            with pytest.raises(ArchiveError, match=rf"{name} failed with .*-2"):
+            with pytest.raises(
+                ArchiveError, match=rf"{name} failed with VK_ERROR_OUT_OF_DEV.*; free"
+            ):
                 host(FEEDS)
-    assert len(names) == 20
+    assert len(names) == 21
 
 
 def test_a_model_runs_again_after_a_failed_submission(modest, monkeypatch):
@@ -165,6 +201,35 @@ def test_a_model_runs_again_after_a_failed_submission(modest, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ArchiveError, match="vkQueueSubmit"):
         patch.setenv("MODEST_FAIL", "vkQueueSubmit")
         model.run(FEEDS)
+    assert_same(model.run(FEEDS), EXPECTED)
+
+
+def test_a_model_runs_again_after_an_interrupted_recording(monkeypatch):
+    model = mlfc.load(mlfc.build(MODEL, target="vulkan"))
+    model.run(FEEDS)
+    call = api.Loader.__call__
+
+    def interrupted(self, name, *args):
+        if name == "vkEndCommandBuffer":
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+        call(self, name, *args)
+
+    monkeypatch.setattr(api.Loader, "__call__", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.run(FEEDS)
+    assert_same(model.run(FEEDS), EXPECTED)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_fork_that_drops_a_model_leaves_the_driver_alone():
+    model = mlfc.load(mlfc.build(MODEL, target="vulkan"))
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(10)
+        del model
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
     assert_same(model.run(FEEDS), EXPECTED)
 
 
@@ -209,3 +274,11 @@ def test_damaged_bindings_are_refused():
         code = replace(module.device, shaders=(replace(first, bindings=bindings), *others))
         with pytest.raises(ArchiveError, match="damaged"):
             gpu_executor(module, code)
+
+
+def test_damaged_spirv_never_reaches_the_driver():
+    module = mlfc.build(MODEL, target="vulkan").module
+    whole = bytes(module.files[name := module.device.images[0]])
+    for wrong in b"", whole[:-40], whole[:-9] + b"\x7f" + whole[-8:]:
+        with pytest.raises(ArchiveError, match=r"SPIR-V of \w+ is damaged"):
+            gpu_executor(replace(module, files={**module.files, name: wrong}), module.device)
