@@ -43,12 +43,14 @@ def _is_size(node: Expr) -> bool:
     return node.dtype.kind == "index" and not node.vars
 
 
+def typical_size(low: float, high: float) -> int:
+    """The value in a range at which schedules are ranked and measured."""
+    return max(int(low), ceil_div(int(high), _CAPACITY_PER_USE))
+
+
 def typical_sizes(*roots: Expr) -> dict[Expr, int]:
-    """For each of the `free_sizes`, the value at which schedules are ranked and measured."""
-    return {
-        size: max(int(low), ceil_div(int(high), _CAPACITY_PER_USE))
-        for size, (low, high) in free_sizes(*roots).items()
-    }
+    """That of each of the `free_sizes`."""
+    return {size: typical_size(*bounds) for size, bounds in free_sizes(*roots).items()}
 
 
 def typical_extents(stage: Stage, limits: Mapping[Axis, int] | None = None) -> dict[Axis, int]:

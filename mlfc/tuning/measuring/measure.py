@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from mlfc.errors import Error
+from mlfc.errors import Error, InputError
 from mlfc.mlf import Module, TensorInfo
 from mlfc.mlf.names import pool_taking_symbol
 from mlfc.runtime.calls import pointer_function
 from mlfc.runtime.code import load_code
 from mlfc.runtime.memory import allocate
 from mlfc.runtime.state import HostState
+from mlfc.tir.analysis.skipping import typical_size
 from mlfc.tir.dtype import Array, DType
 from mlfc.tuning.measuring.gpu_measure import OnDevice
 from mlfc.tuning.tasks.database import WRONG_ANSWER
@@ -102,12 +103,19 @@ def time_job(job: Job) -> Measurement:
     inputs = [_aligned(info, arrays[info.name]) for info in job.default.inputs]
     outputs = [_aligned(info, 0) for info in job.default.outputs]
     # A dynamic model takes its sizes after its inputs, and gives others after its outputs.
-    for group, sizes in ((inputs, job.default.input_sizes), (outputs, job.default.output_sizes)):
-        group += [np.array([size.high for size in sizes], np.int64)] if sizes else []
+    ranges = [(x.low, x.high) for x in job.default.input_sizes]
+    sizes = np.array([typical_size(*x) for x in ranges], np.int64)
+    found = np.zeros(len(job.default.output_sizes), np.int64)
+    inputs, outputs = [*inputs, *[sizes][: sizes.size]], [*outputs, *[found][: found.size]]
     load = OnDevice if job.default.device else _Loaded
     default, candidate = (load(x, [*inputs, *outputs]) for x in (job.default, job.candidate))
 
-    default.call()
+    try:
+        default.call()
+    except (TrialError, InputError):
+        # It may take only some sizes, such as multiples of 32. The largest is likelier to be one.
+        sizes[:] = [high for _, high in ranges]
+        default.call()
     expected = [output.copy() for output in outputs]
     for output in outputs:
         # What the default left must not pass for the candidate's work. It may leave some

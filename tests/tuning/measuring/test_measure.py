@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import mlfc
 from mlfc.tir.digest import digest
 from mlfc.tir.pickling import dumps, loads
 from mlfc.tuning import JSONDatabase, LocalBuilder, LocalRunner, RoundRobin
+from mlfc.tuning.measuring import measure
 from tests.external import tool
 from tests.models import Net, normal
 from tests.tuning.support import FaultyBuilder, contexts_of, matmuls
@@ -78,3 +80,13 @@ def test_a_candidate_that_does_not_build_is_a_failed_result(tmp_path):
         RoundRobin(builder, None, database).tune(contexts_of(matmuls(8, 16)), trials=2)
     reason = "does not build: ScheduleError: there is no stage nowhere"
     assert [x.error for x in database.records()] == [reason] * 2
+
+
+@pytest.mark.parametrize(("most", "timed"), [(64, 16), (20, 20)])
+def test_a_whole_model_is_timed_at_typical_sizes_if_it_takes_them(most, timed, monkeypatch):
+    net, seen = Net(), set()
+    net.Reshape(net.input(normal(4), "x", ["n"]), np.array([-1, 4]))
+    module = mlfc.build(net.model(), dims={"n": range(4, most + 1)}, threads=1).module
+    monkeypatch.setattr(measure._Loaded, "turn", lambda self, _: seen.add(*self._arrays[1]) or 1.0)
+    measure.time_job(measure.Job(module, module, seconds=0))
+    assert seen == {timed}
