@@ -119,10 +119,10 @@ class TiledSketch(TiledReduction):
         *others, whole = self._blockings(rows, vectors)
         unit = work.rows if work.outer_rows else rows
         blockings = [*(x for x in others if x.block * unit >= _LEAST_BLOCK_ROWS), whole]
-        # The last section of the weights is stored whole.
+        # The last section of the weights is stored whole, so it may not be much shorter.
         panels = ceil_div(work.columns, vectors * self._lanes)
         widths = [
-            n for n in _share_sizes(panels) if -panels % n <= panels // 10 and n >= min(panels, 2)
+            n for n in _share_sizes(panels) if -panels % n <= panels // 24 and n >= min(panels, 2)
         ]
         # A window's taps would each get a copy.
         copied = math.prod(x.extent for x in roles.stage.all_axes if x in roles.data.vars)
