@@ -19,6 +19,8 @@ _FLAGS = (
     "-fno-gpu-flush-denormals-to-zero",
     # Vectors are copied as words.
     "-fno-strict-aliasing",
+    # Schedules make their own, and LLVM 19 crashes on a vector of pointers to a thread's arrays.
+    "-fno-vectorize",
     # The newest that every runtime from ROCm 6.0 on loads.
     "-mcode-object-version=5",
     # Otherwise a symbol is named for a temporary path, and no two builds are the same.

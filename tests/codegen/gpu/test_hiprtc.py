@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mlfc
-from mlfc.codegen.gpu import hiprtc
+from mlfc.codegen.gpu import compilers, hiprtc
 from mlfc.codegen.gpu.hiprtc import compile_hip, hiprtc_version
 from mlfc.errors import OptionError, UnsupportedError
 from mlfc.support.rocm_paths import rocm_libraries
@@ -21,7 +21,9 @@ from tests.codegen.gpu.test_gpu_source import elementwise
 from tests.gpu_kernels import for_device
 from tests.hip_kernels import beyond_registers, kernels_in, require_hiprtc
 from tests.models import Net, normal
+from tests.random_models import random_case
 from tests.sampling import SEED, sample
+from tests.test_random_models import INTEGER_KINDS
 from tests.tuning.sketches.test_gpu_sketches import LAYERS, large, octets
 
 SOURCE = 'extern "C" __global__ void twice(float* x) { x[threadIdx.x] *= 2; }'
@@ -161,6 +163,15 @@ def test_a_tile_of_integers_stays_in_registers(compiler):
     schedule = sketch_for(task).schedule(BlockTiling(8, 8, 4, 8, 4, 32)._asdict())
     source = for_device([lower(schedule, "kernel")], target)[1]
     assert beyond_registers(compile_hip(source, "gfx1100").image) == {}
+
+
+def test_a_loop_may_choose_between_a_threads_array_and_a_tensor(compiler, monkeypatch):
+    case, sources = random_case(39, INTEGER_KINDS[3], open_size=1), []
+    monkeypatch.setattr(
+        compilers, "compile_hip", lambda *x: sources.append(x[0]) or compile_hip(*x)
+    )
+    mlfc.build(case.model, dims=case.dims, target="rocm -mcpu=gfx90a")
+    assert re.search(r"\? in\d+\[.*\] : s0\[", sources[0])
 
 
 def test_a_spill_would_be_noticed(compiler):
