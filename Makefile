@@ -54,7 +54,7 @@ test-gpu: $(VENV)/.has-dev
 
 # A few tests of each dependency, with the oldest release that pyproject.toml allows.
 test-lowest: $(LOWEST)/.has-lowest
-	$(LOWEST)/bin/python -m pytest -n auto -ra $(LOWEST_TESTS) $(ARGS)
+	$(LOWEST)/bin/python -m pytest -n auto -ra -k 'not vulkan and not rocm' $(LOWEST_TESTS) $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ import pytest
 
 from mlfc.tir import verify
 from tests.external import unavailable
-from tests.sampling import FULL
+from tests.sampling import FULL, keep_samples
 
 pytest_plugins = ["pytester"]
 
@@ -27,6 +27,14 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("mlfc")
+
+
+def pytest_collection_modifyitems(items):
+    def group(item):
+        mark = item.get_closest_marker("sampled")
+        return mark and (item.function, *mark.args)
+
+    keep_samples(items, group)
 
 
 @pytest.fixture(scope="session")

@@ -19,3 +19,14 @@ def sample(items, quick, seed=0):
     if FULL or len(items) <= quick:
         return items
     return [items[i] for i in sorted(random.Random(seed).sample(range(len(items)), quick))]
+
+
+def keep_samples(items, group):
+    """Drops tests from pytest's list. `group` gives a test's key and that key's count, or None."""
+    groups = {}
+    for item in items:
+        if key := group(item):
+            groups.setdefault(key, []).append(item)
+    kept = (sample(tests, count, SEED) for (_, count), tests in groups.items())
+    dropped = set().union(*groups.values()).difference(*kept)
+    items[:] = [x for x in items if x not in dropped]

@@ -75,6 +75,7 @@ def check_every_way(monkeypatch, folder, model, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [x for x in models.BUILDS if "cuda" not in x])
+@pytest.mark.sampled(8)
 def test_every_way_gives_the_same_archive(monkeypatch, folder, name):
     make, options = models.BUILDS[name]
     check_every_way(monkeypatch, folder, make()[0], **options)

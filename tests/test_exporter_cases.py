@@ -10,6 +10,7 @@ from tests.models import assert_same, reference
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["c", "llvm"])
+@pytest.mark.sampled(1)
 def test_every_case_agrees_with_onnxruntime(shared, target):
     cases = runpy.run_path(shared / "cases" / "exporter_cases.py")["CASES"]
     failures = {}

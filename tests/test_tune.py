@@ -68,6 +68,7 @@ def code(records=None):
     ],
     ids=["faster", "slower", "broken", "unmeasurable"],
 )
+@pytest.mark.sampled(2)
 def test_the_whole_model_has_the_last_word(tmp_path, whole, improved):
     path = tmp_path / "r.jsonl"
     result = tune(NET.model(), records=path, trials=12, threads=1, runner=Scripted(whole))
@@ -79,6 +80,7 @@ def test_the_whole_model_has_the_last_word(tmp_path, whole, improved):
 @pytest.mark.slow
 @pytest.mark.parametrize(("cost", "winners"), [(1.0, [True, True]), (3.0, [True, False])])
 @pytest.mark.parametrize("together", [True, False])
+@pytest.mark.sampled(1)
 def test_a_tuner_leaves_the_tasks_of_another_alone(tmp_path, together, cost, winners):
     def share(task, database, cost):
         runner = Scripted(lambda job: Measurement(cost, 2.0))
@@ -116,6 +118,7 @@ def test_a_winner_must_fit_in_the_ram(tmp_path, max_ram, improved):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.sampled(1)
 def test_a_killed_tuner_loses_no_record_leaves_no_process_and_resumes(tmp_path, ending):
     path = tmp_path / "r.jsonl"
     with subprocess.Popen(command(tmp_path, "-o", path), stderr=subprocess.PIPE) as tuner:

@@ -127,6 +127,7 @@ def test_direct_arithmetic_is_the_textbook_count(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", networks.NETWORKS)
+@pytest.mark.sampled(3)
 def test_a_network_is_valid_and_gives_varied_results(tmp_path, name):
     networks.write(name, tmp_path, 2 if name == "transposed_conv" else 32)
     case = read_case(tmp_path / f"{name}.onnx")

@@ -23,6 +23,7 @@ def test_multiply_accumulates_follow_from_the_shapes_that_onnx_infers(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("folder", ["tiny", "micro"])
+@pytest.mark.sampled(1)
 def test_the_tables(shared, folder, capsys):
     tool("arm-none-eabi-gcc"), tool("qemu-system-arm")
     main([str(shared / folder), "--only", "ad", "dilated-1d", "--types"])

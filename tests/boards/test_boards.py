@@ -82,6 +82,7 @@ def test_results_agree_with_onnxruntime(board, style):
 
 @every_board
 @pytest.mark.slow
+@pytest.mark.sampled(3)
 def test_an_int8_model_gives_the_bits_of_the_host(board, shared):
     path = shared / "tiny/kws_int8.onnx"
     module = mlfc.build(path, target=board.target, io_in_workspace=True).module

@@ -81,6 +81,7 @@ def check_example(kind, library, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "form"), CASES)
+@pytest.mark.sampled(4)
 def test_two_models_with_state_share_a_firmware(kind, form, tmp_path):
     check_example(kind, recurrent(form, "n" * 64), tmp_path)
 
@@ -92,6 +93,7 @@ def wake_word(shared):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(2)
 def test_a_wake_word(kind, shared, tmp_path):
     check_example(kind, wake_word(shared), tmp_path)
 

@@ -162,6 +162,7 @@ def test_random_quantised_networks(seed):
 
 
 @pytest.mark.parametrize("sizes", [(48, 6), (400,)])
+@pytest.mark.sampled(1)
 def test_a_residual_block_streams(sizes):
     net, rank = Net(), len(sizes)
     same = {"pads": [2] * 2 * rank, "dilations": [2] * rank}
@@ -249,6 +250,7 @@ def test_a_check_stays_ahead_of_what_it_guards():
         ("resnet8", 23_500, 23_500),
     ],
 )
+@pytest.mark.sampled(2)
 def test_mlperf_tiny(shared, name, max_ram, most):
     model = shared / "tiny" / f"{name}_int8.onnx"
     built = build(model, target=M4, max_ram=max_ram)

@@ -112,6 +112,7 @@ def test_onnxruntime_quantiser(net, form, scheme, caplog):
 @pytest.mark.parametrize(
     ("net", "form", "scheme"), VARIANTS if FULL else [VARIANTS[0], VARIANTS[14]]
 )
+@pytest.mark.sampled(3)
 def test_every_target_gives_the_same_bits(net, form, scheme, target):
     model, samples = quantized(net, form, scheme)
     assert_exact(model, samples, target)
@@ -144,6 +145,7 @@ def stacked(results, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS[:2])
+@pytest.mark.sampled(3)
 def test_tiny_models(tiny, target):
     model, samples, peers = tiny
     results = assert_exact(model, samples, target)
@@ -159,6 +161,7 @@ def test_tiny_models_layer_by_layer(tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_tiny_models_as_tflite_micro(tiny):
     model, samples, peers = tiny
     results = assert_exact(model, samples, rounding="tflite-micro")

@@ -12,7 +12,7 @@ from tests.external import unavailable
 from tests.hip_kernels import require_hiprtc
 from tests.runtime.gpu import double as doubles
 from tests.runtime.gpu.double import Double, HipDouble
-from tests.sampling import SEED, sample
+from tests.sampling import keep_samples
 
 
 @pytest.fixture(scope="session")
@@ -72,15 +72,15 @@ def _rocm_target(request):
 
 def pytest_collection_modifyitems(items):
     """Of the tests that other targets share with HIP's double and Vulkan, some are samples."""
-    files = {}
-    for item in items:
+
+    def group(item):
         params = getattr(getattr(item, "callspec", None), "params", {})
-        kind = params.get("target") or params.get("stream_target")
-        if kind == "hip" or (kind == "vulkan" and item.path.name in _SAMPLES[kind]):
-            files.setdefault((kind, item.path.name), []).append(item)
-    kept = (sample(x, _SAMPLES[kind].get(name, 0), SEED) for (kind, name), x in files.items())
-    dropped = set().union(*files.values()).difference(*kept)
-    items[:] = [x for x in items if x not in dropped]
+        kind, file = params.get("target") or params.get("stream_target"), item.path.name
+        if kind == "hip" or (kind == "vulkan" and file in _SAMPLES[kind]):
+            return (kind, file), _SAMPLES[kind].get(file, 0)
+        return None
+
+    keep_samples(items, group)
 
 
 def _target(request):

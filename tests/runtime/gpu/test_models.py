@@ -41,7 +41,7 @@ def test_the_stress_cases(shared, target):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "int8"])
-@pytest.mark.parametrize("name", sample(["ad", "kws", "resnet8", "vww"], 2, SEED))
+@pytest.mark.parametrize("name", sample(["ad", "kws", "resnet8", "vww"], 1, SEED))
 def test_the_tiny_models(shared, target, name, dtype):
     model = onnx.load(shared / "tiny" / f"{name}_{dtype}.onnx")
     peers = np.load(shared / "tiny" / f"{name}_{dtype}.npz")

@@ -229,6 +229,7 @@ def run_kernels(name, target, *, on_noise):
 @pytest.mark.parametrize(
     ("target", "on_noise"), [("opencl", False), ("opencl", True), (SMALL, False)]
 )
+@pytest.mark.sampled(1)
 def test_oclgrind_finds_no_race_and_no_bad_access(tmp_path, target, on_noise):
     """After a failed check a kernel may be given anything. It must still keep to its buffers."""
     require_opencl()

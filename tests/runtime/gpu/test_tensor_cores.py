@@ -106,6 +106,7 @@ def results_of(cases, target):
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.sampled(12)
 def test_any_tiling_of_a_product(cuda_target, name):
     # The double runs the source, and so has the instructions of any architecture.
     target = cuda_target.replace("sm_75", "sm_80") if name == "bfloat16" else cuda_target

@@ -37,6 +37,7 @@ KINDS = ("float", "quantized", "products", "attention", "int32", "compressed", "
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize("seed", seeds(4, 210))
+@pytest.mark.sampled(6)
 def test_random_graphs(tmp_path, seed, platform):
     kind, target = KINDS[seed % len(KINDS)], PLATFORMS[platform][seed // 2 % 2]
     case = random_case(seed, kind, open_size=seed % 3 == 0)
