@@ -206,6 +206,11 @@ def statements(root: Stmt) -> Iterator[Stmt]:
         stack.extend(reversed(children(stmt)))
 
 
+def has_barrier(stmt: Stmt) -> bool:
+    """Whether a block's threads meet anywhere in the statement."""
+    return any(isinstance(x, Barrier) for x in statements(stmt))
+
+
 def all_expressions(root: Stmt) -> Iterator[Expr]:
     """The expressions of every statement under `root`."""
     return (expr for stmt in statements(root) for expr in expressions(stmt))

@@ -43,6 +43,7 @@ from mlfc.tir.stmt import (
     Store,
     While,
     all_expressions,
+    has_barrier,
     statements,
     written,
 )
@@ -72,13 +73,9 @@ def device_source(kernels: Collection[KernelCode], target: Target) -> str:
     return "\n".join([dialect.prelude, *definitions, *helpers, *(x.text for x in kernels)])
 
 
-def _has_barrier(stmt: Stmt) -> bool:
-    return any(isinstance(x, Barrier) for x in statements(stmt))
-
-
 def _exchanged(function: Function) -> set[Buffer]:
     """Where threads may pass values. Under `restrict`, a load could move across their barrier."""
-    if not _has_barrier(function.body):
+    if not has_barrier(function.body):
         return set()
     return written(function.body) & {y for x in all_expressions(function.body) for y in x.buffers}
 
@@ -117,7 +114,7 @@ class _Kernel(Body):
         self.stmt(function.body)
         head = dialect.kernel.format(name=function.name, threads=function.launch.block)
         loops = (x for x in statements(function.body) if isinstance(x, While))
-        if any(Barrier() in statements(x) for x in loops):
+        if any(map(has_barrier, loops)):
             head = dialect.waits_in_while + head
         return "\n".join([f"{head}({', '.join(params) or 'void'}) {{", *self.lines, "}\n"])
 
@@ -153,7 +150,7 @@ class _Kernel(Body):
     def _single(self, stmt: Stmt) -> None:
         match stmt:
             case For(var, _, _, body, kind) if kind in self._dialect.ids:
-                meets = kind is LoopKind.THREAD and _has_barrier(body)
+                meets = kind is LoopKind.THREAD and has_barrier(body)
                 qualifier = self._dialect.synchronized_id if meets else "const"
                 self.line(f"{qualifier} {self.declare(var)} = {self._dialect.ids[kind]};")
                 self.stmt(body)

@@ -5,7 +5,7 @@ Each result is within 5e-7 of the true one, relatively, and NaN gives NaN.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from mlfc.tir.dtype import FLOAT32, FLOAT64, INT32
 from mlfc.tir.expr import Const, Expr, Op, cast, const, op
@@ -43,7 +43,7 @@ def exp(x: Expr) -> Expr:
     x = op("select", vanishes, 0, op("min", x, 89))
     shifted = op("fma", x, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
-    result = _polynomial(op("fma", n, -_LN2_LOW, op("fma", n, -_LN2_HIGH, x)), _EXP)
+    result = polynomial(op("fma", n, -_LN2_LOW, op("fma", n, -_LN2_HIGH, x)), _EXP)
     # 2**n is applied in halves: near the ends of the range it is not itself a normal float.
     integer = INT32.with_lanes(x.dtype.lanes)
     power = op("bitcast", shifted, dtype=integer) - 0x4B400000 + 2 * 127
@@ -60,7 +60,7 @@ def exp_within_range(x: Expr) -> Expr:
     shifted = op("fma", x, 1 / math.log(2), rounder)
     rest = op("fma", shifted - rounder, -math.log(2), x)
     power = op("shl", op("bitcast", shifted, dtype=INT32), 23)
-    return _polynomial(rest, _SHORT_EXP) * op("bitcast", power, dtype=x.dtype)
+    return polynomial(rest, _SHORT_EXP) * op("bitcast", power, dtype=x.dtype)
 
 
 def erf(x: Expr) -> Expr:
@@ -92,7 +92,7 @@ def _wave(x: Expr, lead: float) -> Expr:
     shifted = op("fma", x, 1 / math.pi, lead) + _ROUNDER
     turns, wide = cast(shifted - _ROUNDER - lead, FLOAT64), cast(x, FLOAT64)
     rest = op("fma", turns, -_PI_LOW, op("fma", turns, -_PI_HIGH, wide))
-    result = cast(rest * _polynomial(rest * rest, _SIN), FLOAT32)
+    result = cast(rest * polynomial(rest * rest, _SIN), FLOAT32)
     integer = INT32.with_lanes(x.dtype.lanes)
     sign = op("shl", op("bitcast", shifted, dtype=integer), 31)
     return op("bitcast", op("xor", op("bitcast", result, dtype=integer), sign), dtype=x.dtype)
@@ -101,12 +101,14 @@ def _wave(x: Expr, lead: float) -> Expr:
 def _sigmoidal(x: Expr, limit: float, above: Sequence[float], below: Sequence[float]) -> Expr:
     """An odd rational function. The fit passes 1 just before `limit`, so the ends are exact."""
     x = op("max", op("min", x, limit), -limit)
-    ratio = x * _polynomial(x * x, above) / _polynomial(x * x, below)
+    ratio = x * polynomial(x * x, above) / polynomial(x * x, below)
     return op("max", op("min", ratio, 1), -1)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    result = const(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
+def polynomial(x: Expr, coefficients: Iterable[float]) -> Expr:
+    """By Horner's rule. The lowest coefficient comes first."""
+    *lower, highest = coefficients
+    result = const(highest, x.dtype)
+    for coefficient in reversed(lower):
         result = op("fma", result, x, coefficient)
     return result

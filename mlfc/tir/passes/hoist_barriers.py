@@ -8,7 +8,6 @@ from mlfc.tir.expr import TRUE, ZERO, Const, Expr, Var, as_expr, const, op
 from mlfc.tir.passes.manager import FunctionPass
 from mlfc.tir.passes.simplify import map_children_knowing
 from mlfc.tir.stmt import (
-    Barrier,
     For,
     Function,
     If,
@@ -16,10 +15,10 @@ from mlfc.tir.stmt import (
     Stmt,
     While,
     branch,
+    has_barrier,
     map_children,
     map_own_exprs,
     seq,
-    statements,
     written,
 )
 
@@ -36,13 +35,9 @@ class HoistBarriers(FunctionPass):
         return replace(function, body=_only_if(TRUE, _fixed_loops(function.body, Analyzer())))
 
 
-def _has_barrier(stmt: Stmt) -> bool:
-    return any(isinstance(x, Barrier) for x in statements(stmt))
-
-
 def _fixed_loops(stmt: Stmt, known: Analyzer) -> Stmt:
     """The statement, in which a loop with barriers has a constant length if it has a bound."""
-    if not _has_barrier(stmt):
+    if not has_barrier(stmt):
         return stmt
     stmt = map_children_knowing(stmt, known, _fixed_loops)
     if not isinstance(stmt, For) or isinstance(length := stmt.stop - stmt.start, Const):
@@ -61,7 +56,7 @@ def _only_if(taken: Expr, stmt: Stmt) -> Stmt:
     def guarded(value: Expr) -> Expr:
         return value if isinstance(value, Const) else _guard(taken, value)
 
-    if not _has_barrier(stmt):
+    if not has_barrier(stmt):
         return branch(taken, stmt)
     match stmt:
         case If(condition) if condition.buffers & written(stmt):

@@ -5,9 +5,10 @@ import math
 
 from mlfc.tir.dtype import INT32, UINT32, UINT64
 from mlfc.tir.expr import Expr, cast, const, op
+from mlfc.tir.instructions.approximations import polynomial
 from mlfc.tir.procedure import Writer
 from mlfc.tir.routines import floats
-from mlfc.tir.routines.floats import first_of, negated_if, series, terms
+from mlfc.tir.routines.floats import first_of, negated_if, terms
 from mlfc.tir.routines.registry import computes
 
 _WORD = (1 << 32) - 1
@@ -70,7 +71,7 @@ def _sine_and_cosine(x: Expr) -> tuple[Expr, Expr]:
     r = op("select", floats.is_infinite(x) | floats.is_nan(x), math.nan, r)
     quarters = op("select", small, 0, quarters)
     cosine, ratio = (
-        series(r * r, ((-1) ** k / math.factorial(2 * k + odd) for k in terms(x, 6, 10)))
+        polynomial(r * r, ((-1) ** k / math.factorial(2 * k + odd) for k in terms(x, 6, 10)))
         for odd in (0, 1)
     )
 
@@ -103,7 +104,7 @@ def _atan(code: Writer, x: Expr) -> Expr:
     t = op("select", steep, 1 / size, size)
     far = t > math.tan(math.pi / 8)
     t = op("select", far, (t - 1) / (t + 1), t)
-    angle = t * series(t * t, ((-1) ** k / (2 * k + 1) for k in terms(x, 10, 21)))
+    angle = t * polynomial(t * t, ((-1) ** k / (2 * k + 1) for k in terms(x, 10, 21)))
     angle = op("select", far, angle + math.pi / 4, angle)
     return negated_if(floats.is_negative(x), op("select", steep, math.pi / 2 - angle, angle))
 

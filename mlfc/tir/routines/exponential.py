@@ -7,9 +7,10 @@ from fractions import Fraction
 from mlfc.tir.dtype import FLOAT32, INT32
 from mlfc.tir.expr import Expr, cast, const, op
 from mlfc.tir.instructions import approximations
+from mlfc.tir.instructions.approximations import polynomial
 from mlfc.tir.procedure import Writer
 from mlfc.tir.routines import floats
-from mlfc.tir.routines.floats import Extended, first_of, is_infinite, is_nan, is_zero, series, terms
+from mlfc.tir.routines.floats import Extended, first_of, is_infinite, is_nan, is_zero, terms
 from mlfc.tir.routines.quotients import near_quotient
 from mlfc.tir.routines.registry import computes
 
@@ -27,7 +28,7 @@ def _extended_exp(x: Extended, estimate: Expr) -> Expr:
     """`estimate` is near `x`, and is right where that is infinite or NaN."""
     dtype, n = estimate.dtype, op("round", x.high * float(1 / _LN2))
     r = x + Extended.of(n) * Extended.constant(-_LN2, dtype)
-    tail = series(r.high, (1 / math.factorial(k + 3) for k in terms(estimate, 8, 13)))
+    tail = polynomial(r.high, (1 / math.factorial(k + 3) for k in terms(estimate, 8, 13)))
     result = Extended.of(tail * r.high) + Extended.of(const(0.5, dtype))
     for _ in range(2):
         result = result * r + Extended.of(const(1, dtype))
@@ -46,7 +47,7 @@ def _exp(code: Writer, x: Expr) -> Expr:
 
 @computes("expm1")
 def _expm1(code: Writer, x: Expr) -> Expr:
-    near = x * series(x, (1 / math.factorial(k + 1) for k in terms(x, 9, 17)))
+    near = x * polynomial(x, (1 / math.factorial(k + 1) for k in terms(x, 9, 17)))
     return op("select", op("abs", x) < 0.7, near, op("exp", x) - 1)
 
 
@@ -70,7 +71,7 @@ def _log(code: Writer, x: Expr) -> Expr:
     m, power = _near_one(x)
     f = m - 1
     s = near_quotient(f, m + 1)
-    tail = s * s * series(s * s, (2 / (2 * k + 3) for k in terms(x, 4, 10)))
+    tail = s * s * polynomial(s * s, (2 / (2 * k + 3) for k in terms(x, 4, 10)))
     log = _log_or_limit(x, op("fma", power, float(_LN2), f - s * (f - tail)))
     return op("select", floats.is_negative(x) & ~is_zero(x), math.nan, log)
 
@@ -91,7 +92,7 @@ def _extended_log(x: Expr) -> Extended:
     rest = Extended.of(f) + Extended.of(-guess) * divisor
     s = Extended(guess, near_quotient(rest.high, divisor.high))
     z = s * s
-    tail = Extended.of(z.high * series(z.high, (1 / (2 * k + 5) for k in terms(x, 6, 12))))
+    tail = Extended.of(z.high * polynomial(z.high, (1 / (2 * k + 5) for k in terms(x, 6, 12))))
     half = s * (one + z * (Extended.constant(Fraction(1, 3), x.dtype) + tail))
     return Extended.of(power) * Extended.constant(_LN2, x.dtype) + half + half
 

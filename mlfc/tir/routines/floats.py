@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -82,15 +81,6 @@ def scaled(x: Expr, power: Expr) -> Expr:
         exponent = cast(part + bias(x), bits(x).dtype)
         x *= bitcast(op("shl", exponent, fraction_bits(x)), x.dtype)
     return x
-
-
-def series(x: Expr, coefficients: Iterable[float]) -> Expr:
-    """A polynomial, from its lowest coefficient on."""
-    *lower, highest = coefficients
-    result = const(highest, x.dtype)
-    for coefficient in reversed(lower):
-        result = op("fma", result, x, coefficient)
-    return result
 
 
 def terms(x: Expr, single: int, double: int) -> range:

@@ -25,22 +25,26 @@ def interposed(library, source, folder):
     return folder / library
 
 
-def c_runner(library, folder):
-    """A function from feeds to outputs, through a C program. A refusal is an `ArchiveError`."""
+def c_driver(library, folder, *flags, compiler="gcc"):
+    """The program of main.c, linked to the library's module."""
     module = library.module
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
     unpack(folder, library)
     sizes = ", ".join(str(x.nbytes) for x in (*module.inputs, *module.outputs))
     (folder / "sizes.h").write_text(f"#define SIZES {sizes}\n#define INPUTS {len(module.inputs)}\n")
-    program = link(
-        folder, Path(__file__).with_name("main.c"), f"-D{module.executor.upper()}", "-ldl"
-    )
+    main, flags = Path(__file__).with_name("main.c"), [*flags, f"-D{module.executor.upper()}"]
+    return Driver(module, link(folder, main, *flags, "-ldl", compiler=compiler))
+
+
+def c_runner(library, folder):
+    """A function from feeds to outputs, through a C program. A refusal is an `ArchiveError`."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    program = c_driver(library, folder)
 
     def run(feeds):
-        if (done := Driver(module, program).start(feeds)).returncode:
+        if (done := program.start(feeds)).returncode:
             raise ArchiveError(done.stderr.decode())
-        return parse_outputs(module, done.stdout)
+        return parse_outputs(library.module, done.stdout)
 
     return run
 

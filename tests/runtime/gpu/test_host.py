@@ -9,7 +9,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,9 +20,10 @@ from mlfc.codegen.gpu import host
 from mlfc.errors import ArchiveError, InputError, OptionError, UnsupportedError
 from mlfc.runtime.gpu import cuda, opencl
 from mlfc.tuning.measuring.gpu_measure import OnDevice
-from tests.c_programs import SANITIZED, Driver, link, unpack
+from tests.c_programs import SANITIZED, unpack
 from tests.models import Net, assert_same, i64, normal, reference
 from tests.runtime.gpu.double import CudaArray, driver_in_use
+from tests.runtime.gpu.hosts import c_driver
 
 EXECUTORS = pytest.mark.parametrize("executor", ["aot", "graph"])
 
@@ -44,15 +44,10 @@ OUT_OF_RANGE = {**FEEDS, "rows": i64(3, 1 << 40)}
 
 def c_program(folder, target, executor="aot", compiler="gcc", model=MODEL, flags=(), **options):
     library = mlfc.build(model, target=target, executor=executor, **options)
-    module = library.module
-    unpack(folder, library)
-    sizes = ", ".join(str(x.nbytes) for x in (*module.inputs, *module.outputs))
-    (folder / "sizes.h").write_text(f"#define SIZES {sizes}\n#define INPUTS {len(module.inputs)}\n")
     # The address sanitizer cannot follow the double's fibers.
-    flags = [*flags, f"-D{executor.upper()}", "-pedantic", "-Wl,--no-as-needed", "-ldl"]
+    flags = [*flags, "-pedantic", "-Wl,--no-as-needed"]
     flags += ["-fsanitize=undefined", SANITIZED[1]] if compiler == "gcc" else []
-    main = Path(__file__).with_name("main.c")
-    return Driver(module, link(folder, main, *flags, compiler=compiler))
+    return c_driver(library, folder, *flags, compiler=compiler)
 
 
 @EXECUTORS

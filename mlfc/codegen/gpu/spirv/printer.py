@@ -31,7 +31,7 @@ from mlfc.tir.stmt import (
     Stmt,
     Store,
     While,
-    statements,
+    has_barrier,
     written,
 )
 
@@ -55,10 +55,6 @@ def kernel_module(function: Function, limits: VulkanLimits) -> bytes:
     return _Printer(function, limits).module()
 
 
-def _has_barrier(stmt: Stmt) -> bool:
-    return Barrier() in statements(stmt)
-
-
 class _Printer:
     def __init__(self, kernel: Function, limits: VulkanLimits) -> None:
         self._kernel, self._asm = kernel, Assembler()
@@ -75,7 +71,7 @@ class _Printer:
         if checks_loops(kernel):
             # lavapipe's lanes that have no thread would spin, and use up the others' turns. It
             # keeps this test only in a block of several.
-            body, threads = If(thread < threads, body), max(threads, 2 - _has_barrier(body))
+            body, threads = If(thread < threads, body), max(threads, 2 - has_barrier(body))
         with asm.function(main, asm.type("Void"), []):
             with self._with(thread, self._coordinates(_LOCAL_ID)[0]):
                 self._stmt(body)
@@ -121,7 +117,7 @@ class _Printer:
     def _turn(self, body: Stmt) -> None:
         """All of it comes before a barrier of the next turn."""
         self._stmt(body)
-        if _has_barrier(body):
+        if has_barrier(body):
             self._memory.note_barrier()
 
     def _stmt(self, stmt: Stmt) -> None:
